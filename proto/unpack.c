@@ -279,6 +279,24 @@ opd_status unpack_mismatch(const char *key, const char *expected, const msgpack_
                     object_text(object).text);
 }
 
+opd_status unpack_failure(const msgpack_object *map, opd_error *error)
+{
+    const msgpack_object *code = unpack_find(map, "code");
+    const msgpack_object *message = unpack_find(map, "message");
+    opd_status status = OPD_INVALID_ARGUMENT;
+
+    if (!code) {
+        return OPD_OK;
+    }
+    while (status < OPD_INTERNAL && !unpack_equals(code, opd_status_name(status))) {
+        status++;
+    }
+    if (!message || message->type != MSGPACK_OBJECT_STR) {
+        return OPD_FAIL(error, status, "no cause was given");
+    }
+    return OPD_FAIL(error, status, "%.*s", (int)message->via.str.size, message->via.str.ptr);
+}
+
 opd_status unpack_fields(const msgpack_object *map, const char *const *keys, size_t count,
                          bool lenient, const msgpack_object **values, opd_error *error)
 {

@@ -38,6 +38,9 @@ struct object_text object_text(const msgpack_object *object);
 opd_status unpack_mismatch(const char *key, const char *expected, const msgpack_object *object,
                            opd_error *error);
 
+/* Reads a failure's `code` and `message` from a map. Returns OPD_OK if there is no `code`. */
+opd_status unpack_failure(const msgpack_object *map, opd_error *error);
+
 /* Sets values[i] to the value under keys[i], or NULL if that is absent or nil. A repeated key
  * fails, and so does an unknown one unless `lenient`. There are at most 64 keys. */
 opd_status unpack_fields(const msgpack_object *map, const char *const *keys, size_t count,

@@ -120,15 +120,5 @@ void message_put_failure(struct pack *pack, const opd_error *error)
 
 opd_status letter_failure(const struct letter *letter, opd_error *error)
 {
-    const msgpack_object *code = letter_field(letter, "code");
-    const char *text = unpack_string(letter_field(letter, "message"), letter->unpacked.zone);
-    opd_status status = OPD_INVALID_ARGUMENT;
-
-    if (!code) {
-        return OPD_OK;
-    }
-    while (status < OPD_INTERNAL && !unpack_equals(code, opd_status_name(status))) {
-        status++;
-    }
-    return OPD_FAIL(error, status, "%s", text ? text : "no cause was given");
+    return unpack_failure(&letter->unpacked.data, error);
 }

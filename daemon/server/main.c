@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/check.h"
-#include "daemon/server/flags.h"
+#include "daemon/server/config/check.h"
+#include "daemon/server/config/flags.h"
 #include "daemon/server/server.h"
 
 enum {

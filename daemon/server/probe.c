@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "daemon/server/framing.h"
+#include "daemon/server/clients/framing.h"
 
 #define GREETING "\0SP\0\0\x30\0\0"
 #define IPC_MARK "\x01"

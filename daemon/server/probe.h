@@ -2,7 +2,7 @@
 #ifndef SERVER_PROBE_H
 #define SERVER_PROBE_H
 
-#include "daemon/server/listener.h"
+#include "daemon/server/clients/listener.h"
 
 /* Zeroed, it is ready. */
 struct probe {

@@ -5,7 +5,7 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/admission.h"
+#include "daemon/server/calls/admission.h"
 #include "proto/channel.h"
 #include "proto/text.h"
 

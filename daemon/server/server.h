@@ -9,19 +9,19 @@
 
 #include <uv.h>
 
-#include "daemon/server/access.h"
 #include "daemon/server/alarm.h"
-#include "daemon/server/config.h"
-#include "daemon/server/connection.h"
+#include "daemon/server/calls/region.h"
+#include "daemon/server/calls/sweeper.h"
+#include "daemon/server/clients/access.h"
+#include "daemon/server/clients/connection.h"
+#include "daemon/server/clients/listener.h"
+#include "daemon/server/config/config.h"
 #include "daemon/server/http/http.h"
-#include "daemon/server/lifecycle.h"
-#include "daemon/server/listener.h"
-#include "daemon/server/models.h"
-#include "daemon/server/region.h"
+#include "daemon/server/models/lifecycle.h"
+#include "daemon/server/models/models.h"
+#include "daemon/server/models/state.h"
 #include "daemon/server/service.h"
-#include "daemon/server/state.h"
-#include "daemon/server/supervisor.h"
-#include "daemon/server/sweeper.h"
+#include "daemon/server/workers/supervisor.h"
 
 enum server_phase {
     SERVER_SERVING,

@@ -9,7 +9,7 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/lifecycle.h"
+#include "daemon/server/models/lifecycle.h"
 #include "daemon/server/server.h"
 #include "proto/text.h"
 

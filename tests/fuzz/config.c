@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/access.h"
-#include "daemon/server/flags.h"
-#include "daemon/server/settings.h"
+#include "daemon/server/clients/access.h"
+#include "daemon/server/config/flags.h"
+#include "daemon/server/config/settings.h"
 #include "proto/unpack.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/framing.h"
+#include "daemon/server/clients/framing.h"
 #include "proto/interface.h"
 #include "proto/unpack.h"
 #include "tests/fuzz/fuzz.h"

@@ -201,9 +201,9 @@ def config() -> Iterator[bytes]:
     """The keys come from the tables in the source, so that a new one is not missed."""
     values = ["2", "true", "16M", "float16", "labels.txt", "1x3x8x8, a=4x* b=2", "0.5, 1, 2"]
     for source, headings in [
-        ("server/flags.c", ["[opd]"]),
-        ("server/settings.c", [""]),
-        ("server/port_settings.c", ['[output "y"]']),
+        ("server/config/flags.c", ["[opd]"]),
+        ("server/config/settings.c", [""]),
+        ("server/config/port_settings.c", ['[output "y"]']),
         ("../proto/preprocess.c", ["[input]", "[input x]"]),
     ]:
         words = set(re.findall(r'"([a-z][a-z0-9_-]+)"', (DAEMON / source).read_text()))

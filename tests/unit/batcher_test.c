@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "daemon/server/batcher.h"
+#include "daemon/server/calls/batcher.h"
 #include "proto/interface.h"
 
 enum {

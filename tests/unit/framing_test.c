@@ -8,7 +8,7 @@
 #include <cmocka.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/framing.h"
+#include "daemon/server/clients/framing.h"
 
 #define GREETING "\0SP\0\0\x30\0\0"
 

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/server/region.h"
+#include "daemon/server/calls/region.h"
 
 enum {
     PAGES = 64,

@@ -3,7 +3,7 @@
 #ifndef SERVER_HTTP_BUFFER_H
 #define SERVER_HTTP_BUFFER_H
 
-#include "daemon/server/region.h"
+#include "daemon/server/calls/region.h"
 
 struct server;
 

@@ -210,11 +210,8 @@ opd_status exchange_read_reply(struct exchange *exchange, opd_error *error)
     if (!failure) {
         return status;
     }
-    const char *code = unpack_string(unpack_find(failure, "code"), unpacked->zone);
-    const char *message = unpack_string(unpack_find(failure, "message"), unpacked->zone);
-    status = code ? opd_status_from_name(code) : OPD_INTERNAL;
-    status = status ? status : OPD_INTERNAL;
-    return OPD_FAIL(error, status, "%s", message ? message : "the reply is malformed");
+    status = unpack_failure(failure, error);
+    return status ? status : OPD_FAIL(error, OPD_INTERNAL, "the reply is malformed");
 }
 
 static opd_status compress(struct exchange *exchange, opd_error *error)

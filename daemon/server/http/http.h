@@ -10,7 +10,7 @@
 #include <sys/queue.h>
 #include <uv.h>
 
-#include "daemon/server/listener.h"
+#include "daemon/server/clients/listener.h"
 
 /* Zeroed, it takes every function below. */
 struct http {

@@ -6,7 +6,7 @@
 #include <gnutls/abstract.h>
 #include <microhttpd.h>
 
-#include "daemon/server/config.h"
+#include "daemon/server/config/config.h"
 
 struct identity;
 

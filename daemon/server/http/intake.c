@@ -3,7 +3,7 @@
 #include <strings.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/admission.h"
+#include "daemon/server/calls/admission.h"
 #include "daemon/server/server.h"
 #include "proto/text.h"
 

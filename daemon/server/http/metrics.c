@@ -272,7 +272,7 @@ static void put_workers(struct page *page, const struct supervisor *supervisor)
             const struct worker *worker = supervisor->workers[id];
 
             (void)snprintf(labels, sizeof labels, "worker=\"%u\",device=%s", worker->id,
-                           quoted(worker->device).text);
+                           quoted(worker->greeting.device).text);
             put(page, "", labels, metric->value(worker));
         }
     }

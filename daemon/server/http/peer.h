@@ -4,7 +4,7 @@
 
 #include <microhttpd.h>
 
-#include "daemon/server/call.h"
+#include "daemon/server/calls/call.h"
 
 /* What the stall timeout watches. */
 enum peer_stage {

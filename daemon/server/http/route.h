@@ -2,7 +2,7 @@
 #ifndef SERVER_HTTP_ROUTE_H
 #define SERVER_HTTP_ROUTE_H
 
-#include "daemon/server/access.h"
+#include "daemon/server/clients/access.h"
 
 struct exchange;
 

@@ -1,0 +1,45 @@
+/* Who may do what.
+ *
+ * With a token file, every request but `health` needs a token. Admin methods also need a peer that
+ * is root or the daemon's own user, or else an admin token. */
+#ifndef SERVER_CLIENTS_ACCESS_H
+#define SERVER_CLIENTS_ACCESS_H
+
+#include <sys/socket.h>
+
+#include "daemon/server/config/config.h"
+#include "proto/request.h"
+
+enum right {
+    RIGHT_NONE,
+    RIGHT_USE,
+    RIGHT_ADMIN,
+};
+
+/* Zeroed, it asks for no token. */
+struct access {
+    bool needs_token;
+    struct token *tokens;
+    size_t count;
+};
+
+/* Reads the token files, again if it has before. After a failure the old tokens hold. */
+opd_status access_load(struct access *access, const struct config *config, opd_error *error);
+void access_fini(struct access *access);
+
+/* `token` may be NULL. `trusted` is what access_trusts_peer() said of the connection. */
+opd_status access_check(const struct access *access, enum right needed, const char *token,
+                        bool trusted, opd_error *error);
+
+/* The same for a request, whose token it then blots out of its message, since workers read that. */
+opd_status access_check_request(const struct access *access, const struct request *request,
+                                bool trusted, opd_error *error);
+
+/* Whether the other end of a Unix socket is root or this process's user. */
+bool access_trusts_peer(int descriptor);
+
+/* Refuses to listen where other machines could connect unchecked, unless that was asked for. */
+opd_status access_check_address(const struct config *config, const struct sockaddr *address,
+                                opd_error *error);
+
+#endif

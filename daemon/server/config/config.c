@@ -1,0 +1,138 @@
+#include "daemon/server/config/config.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "daemon/base/log.h"
+#include "daemon/base/size.h"
+#include "daemon/remote/dial.h"
+#include "proto/installed.h"
+#include "proto/text.h"
+
+static opd_status check_folder(const char *flag, const char *path, opd_error *error)
+{
+    DIR *folder = opendir(path);
+
+    if (!folder) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--%s: cannot read the folder %s: %s", flag,
+                        path, strerror(errno));
+    }
+    (void)closedir(folder);
+    return OPD_OK;
+}
+
+/* Connections must not take the descriptors that replacing a worker needs. */
+static void fit_descriptors(struct config *config)
+{
+    size_t reserve = 64 + 8 * config_worker_count(config);
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) {
+        return;
+    }
+    struct rlimit raised = {size_min(config->max_connections + reserve, limit.rlim_max),
+                            limit.rlim_max};
+    if (raised.rlim_cur > limit.rlim_cur && setrlimit(RLIMIT_NOFILE, &raised) == 0) {
+        limit = raised;
+    }
+    size_t room = size_max(limit.rlim_cur, reserve + 1) - reserve;
+    if (room < config->max_connections) {
+        log_info("the limit on open files leaves room for %zu connections", room);
+        config->max_connections = room;
+    }
+}
+
+static opd_status check_file(const char *flag, const char *path, opd_error *error)
+{
+    if (path && access(path, R_OK) != 0) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--%s: cannot read %s: %s", flag, path,
+                        strerror(errno));
+    }
+    return OPD_OK;
+}
+
+static opd_status check_certificates(const struct config *config, opd_error *error)
+{
+    if (!config->http_cert != !config->http_key) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--http-cert and --http-key go together");
+    }
+    if (config->http_cert && !config->http) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "--http-cert needs --http; it does not protect --listen");
+    }
+    if (config->remote_workers.count > 0 &&
+        !(config->remote_cert && config->remote_key && config->remote_ca)) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "--remote-worker needs --remote-cert, --remote-key and --remote-ca");
+    }
+    opd_status status = check_file("http-cert", config->http_cert, error);
+    status = status ? status : check_file("http-key", config->http_key, error);
+    status = status ? status : check_file("remote-cert", config->remote_cert, error);
+    status = status ? status : check_file("remote-key", config->remote_key, error);
+    return status ? status : check_file("remote-ca", config->remote_ca, error);
+}
+
+static opd_status check_remote_workers(const struct config *config, opd_error *error)
+{
+    struct credentials credentials = {config->remote_cert, config->remote_key, config->remote_ca};
+
+    for (size_t i = 0; i < config->remote_workers.count; i++) {
+        if (dial_check(config->remote_workers.items[i], &credentials, error)) {
+            return error_prefix(error, "--remote-worker: ");
+        }
+    }
+    return OPD_OK;
+}
+
+size_t config_worker_count(const struct config *config)
+{
+    return config->workers + config->gpus.count + config->remote_workers.count;
+}
+
+static opd_status check_workers(const struct config *config, opd_error *error)
+{
+    size_t count = config_worker_count(config);
+
+    if (count == 0 || count >= CONFIG_MAX_WORKERS) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "--workers, --gpu and --remote-worker make %zu workers; expected 1 to %d",
+                        count, CONFIG_MAX_WORKERS - 1);
+    }
+    return OPD_OK;
+}
+
+opd_status config_complete(struct config *config, opd_error *error)
+{
+    opd_status status = check_workers(config, error);
+
+    status = status ? status : check_certificates(config, error);
+    status = status ? status : check_remote_workers(config, error);
+    if (status == OPD_OK && config->models) {
+        status = check_folder("models", config->models, error);
+    }
+    for (size_t i = 0; status == OPD_OK && i < config->plugins.count; i++) {
+        status = check_folder("plugins", config->plugins.items[i], error);
+    }
+    if (status != OPD_OK) {
+        return status;
+    }
+    installed_path(INSTALLED_WORKER, config->worker_program, sizeof config->worker_program);
+    installed_path(INSTALLED_PLUGINS, config->installed_plugins, sizeof config->installed_plugins);
+    if (access(config->worker_program, X_OK) != 0) {
+        return OPD_FAIL(error, OPD_NOT_FOUND,
+                        "cannot run %s: %s; opd runs from where \"make install\" puts it",
+                        config->worker_program, strerror(errno));
+    }
+    /* A request and its reply must fit the budget together. */
+    config->max_message_bytes = size_min(config->max_message_bytes, config->max_memory_bytes / 2);
+    fit_descriptors(config);
+    return OPD_OK;
+}
+
+void config_fini(struct config *config)
+{
+    pool_fini(&config->pool);
+}

@@ -1,0 +1,84 @@
+/* The daemon's settings. They do not change once it runs. */
+#ifndef SERVER_CONFIG_CONFIG_H
+#define SERVER_CONFIG_CONFIG_H
+
+#include <limits.h>
+#include <opd/plugin.h>
+
+#include "daemon/base/pool.h"
+
+enum {
+    CONFIG_MAX_WORKERS = 64, /* a set of workers is a uint64_t; reloads keep one place free */
+    CONFIG_MAX_REPEATS = CONFIG_MAX_WORKERS,
+    CONFIG_MAX_BATCH = 1024,
+    CONFIG_MAX_QUEUE = 65536,
+    CONFIG_MAX_MS = 86400000,
+};
+
+struct strings {
+    const char *items[CONFIG_MAX_REPEATS];
+    size_t count;
+};
+
+/* Strings are NULL when absent. */
+struct config {
+    const char *file;
+    struct strings listen;
+    const char *http;
+    const char *http_cert;
+    const char *http_key;
+    const char *token_file;
+    const char *admin_token_file;
+    bool allow_anonymous;
+
+    const char *models;
+    bool watch;
+    struct strings plugins;
+    const char *state_folder;
+    opd_log_level log_level;
+
+    size_t workers; /* on this machine's CPU */
+    size_t threads; /* 0: the workers share the cores */
+    const char *cpu_mask;
+    opd_dtype precision;
+    struct strings gpus; /* distinct, each as DEVICE:INDEX */
+    struct strings remote_workers;
+    const char *remote_cert;
+    const char *remote_key;
+    const char *remote_ca;
+    size_t remote_timeout_ms;
+
+    size_t max_batch;
+    size_t max_queue;
+    size_t max_run_ms;
+    size_t max_in_flight;
+    size_t max_connections;
+    size_t max_message_bytes;
+    size_t max_request_bytes;
+    size_t max_memory_bytes;
+    size_t max_image_pixels;
+    size_t start_timeout_ms;
+    size_t load_timeout_ms;
+    size_t cool_down_ms;
+    size_t stall_timeout_ms;
+    size_t stop_delay_ms;
+    size_t stop_timeout_ms;
+
+    bool check;
+    bool help;
+    bool version;
+
+    char worker_program[PATH_MAX];
+    char installed_plugins[PATH_MAX];
+    struct pool pool; /* holds the strings */
+};
+
+/* Checks the settings against each other and the files that they name, and derives from the machine
+ * what they left open. */
+opd_status config_complete(struct config *config, opd_error *error);
+void config_fini(struct config *config);
+
+/* Of all kinds. */
+size_t config_worker_count(const struct config *config);
+
+#endif

@@ -7,8 +7,10 @@
 #include <inttypes.h>
 
 enum {
-    GRANULE = 16,     /* parts meet at multiples of this, so that no tile is cut */
-    MANY_ROWS = 1024, /* enough to share out evenly, so rows stay whole */
+    GRANULE = 16,        /* parts meet at multiples of this, so that no tile is cut */
+    MANY_ROWS = 1024,    /* enough to share out evenly, so rows stay whole */
+    MOST_WARM = 8 << 20, /* bytes; two tensors of more are unlikely to be in the last cache */
+    SHORT_ROW = 4 << 10, /* bytes; threads that shared one would fetch each other's lines */
 };
 
 /* Leaves out axes of size 1, whose strides may be anything. */
@@ -102,8 +104,10 @@ static void choose_rows(struct copy *copy)
 
 void copy_init(struct copy *copy, const opd_tensor *to, const opd_tensor *from)
 {
+    int64_t count = opd_shape_count(to->rank, to->shape);
+
     *copy = (struct copy){.element = opd_dtype_size(to->dtype)};
-    if (opd_shape_count(to->rank, to->shape) == 0) {
+    if (count == 0) {
         return;
     }
     sort_axes(copy, to, from);
@@ -114,9 +118,11 @@ void copy_init(struct copy *copy, const opd_tensor *to, const opd_tensor *from)
 
     struct copy_axis rows = copy->axes[copy->rank - 2];
     struct copy_axis columns = copy->axes[copy->rank - 1];
-    bool by_rows = rows.size >= columns.size || rows.size >= MANY_ROWS;
+    bool by_rows = rows.size >= columns.size || rows.size >= MANY_ROWS ||
+                   (rows.size >= 4 * GRANULE && columns.size < SHORT_ROW / (int64_t)copy->element);
 
-    copy->plane = copy_plane_avx2(rows, columns, copy->element);
+    copy->plane =
+        copy_plane_avx2(rows, columns, copy->element, count > MOST_WARM / (int64_t)copy->element);
     if (!copy->plane) {
         copy->plane = copy_plane_portable(rows, columns, copy->element);
     }

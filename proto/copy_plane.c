@@ -27,6 +27,7 @@
 enum {
     VECTOR = 16, /* bytes */
     SCALAR_TILE = 64,
+    BAND = 256,      /* rows of a transposition whose half-written lines wait in the cache */
     MOST_NARROW = 4, /* channels */
 };
 

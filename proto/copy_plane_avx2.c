@@ -4,6 +4,7 @@
 #ifdef __x86_64__
 
 #include <immintrin.h>
+#include <inttypes.h>
 
 #define AVX2 __attribute__((target("avx2")))
 #define LOAD(address) _mm256_loadu_ps((const float *)(address))
@@ -12,10 +13,9 @@
 enum {
     SIZE = 4,
     LANES = 8,
-    TILE_ROWS = 4,
-    TILE_COLUMNS = LINE / SIZE,
-    PAGE = 4096,
-    NARROW_BAND = 16,
+    QUAD = 4,           /* rows that one shuffle network transposes */
+    TILE = LINE / SIZE, /* elements on a side */
+    STRETCH = 4 * TILE, /* of the longer axis, which is finished before the next is begun */
 };
 
 /* For a part that is smaller than a tile. */
@@ -48,47 +48,111 @@ AVX2 INLINE void load_transposed(__m256 *rows, const char *from, int64_t stride)
     rows[3] = _mm256_unpackhi_ps(high_ac, high_bd);
 }
 
-AVX2 INLINE void tile(char *to, int64_t to_stride, const char *from, int64_t from_stride)
+/* Four whole lines of the destination. Their left halves are given. */
+AVX2 INLINE void store_quad(char *to, int64_t to_stride, const __m256 *left, const char *from,
+                            int64_t from_stride)
 {
-    __m256 left[TILE_ROWS];
-    __m256 right[TILE_ROWS];
+    __m256 right[QUAD];
 
-    load_transposed(left, from, from_stride);
     load_transposed(right, from + LANES * from_stride, from_stride);
-    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+    UNROLL for (int i = 0; i < QUAD; i++)
     {
-        /* For the next strip: there are more rows than the CPU would follow by itself. */
-        __builtin_prefetch(to + i * to_stride + LINE);
         STORE(to + i * to_stride, left[i]);
         STORE(to + i * to_stride + LANES * SIZE, right[i]);
     }
 }
 
-/* In strips, as the portable routine goes, and for its reason. */
-AVX2 static void copy_wide(PLANE, size_t element)
+/* Asks for four lines of the next stretch on each side. */
+INLINE void fetch_ahead(const char **pixels, const char *planes, int64_t plane_stride)
 {
-    if (rows.size < TILE_ROWS || columns.size < TILE_COLUMNS) {
+    UNROLL for (int i = 0; i < QUAD; i++, *pixels += LINE)
+    {
+        __builtin_prefetch(*pixels, 0, 2);
+        __builtin_prefetch(planes + i * plane_stride + STRETCH * SIZE, 0, 2);
+    }
+}
+
+/* Planes often lie a whole number of pages apart, and then compete for one cache set. So each of
+ * these two finishes with a line of a plane before eight others can push it out. Both go through
+ * all planes for a stretch of pixels, which the CPU fetches ahead by itself unless they are `cold`.
+ */
+AVX2 INLINE void planes_to_pixels(PLANE, size_t element, bool cold)
+{
+    if (rows.size < TILE || columns.size < TILE) {
         copy_remnant(to, from, rows, columns, element);
         return;
     }
-    /* Rows a whole number of pages apart compete for one cache set, and a row that is not aligned
-     * leaves a line half written. Few such rows can wait in the cache. */
-    bool crowded = rows.to >= PAGE && (rows.to % PAGE == 0 || (uintptr_t)to % (LINE / 2) != 0);
-    int64_t height = crowded ? NARROW_BAND : BAND;
+    for (int64_t first = 0; first < rows.size; first += STRETCH) {
+        const char *ahead = to + (first + STRETCH) * rows.to;
 
-    for (int64_t band = 0; band < rows.size; band += height) {
-        for (int64_t strip = 0; strip < columns.size; strip += TILE_COLUMNS) {
-            int64_t column = least(strip, columns.size - TILE_COLUMNS);
+        for (int64_t strip = 0; strip < columns.size; strip += TILE) {
+            int64_t column = least(strip, columns.size - TILE);
 
-            for (int64_t next = band; next < least(band + height, rows.size); next += TILE_ROWS) {
-                int64_t row = least(next, rows.size - TILE_ROWS);
+            for (int64_t next = first; next < least(first + STRETCH, rows.size); next += TILE) {
+                int64_t row = least(next, rows.size - TILE);
+                const char *source = from + row * SIZE + column * columns.from;
+                char *target = to + row * rows.to + column * SIZE;
+                __m256 left[TILE];
 
-                tile(to + row * rows.to + column * SIZE, rows.to,
-                     from + row * SIZE + column * columns.from, columns.from);
+                UNROLL for (int i = 0; i < TILE; i += QUAD)
+                {
+                    load_transposed(left + i, source + i * SIZE, columns.from);
+                }
+                for (int i = 0; i < TILE; i += QUAD) {
+                    if (cold) {
+                        fetch_ahead(&ahead, source + i * columns.from, columns.from);
+                    }
+                    store_quad(target + i * rows.to, rows.to, left + i, source + i * SIZE,
+                               columns.from);
+                }
             }
         }
     }
 }
+
+AVX2 INLINE void pixels_to_planes(PLANE, size_t element, bool cold)
+{
+    if (rows.size < QUAD || columns.size < TILE) {
+        copy_remnant(to, from, rows, columns, element);
+        return;
+    }
+    for (int64_t first = 0; first < columns.size; first += STRETCH) {
+        const char *ahead = from + (first + STRETCH) * columns.from;
+
+        for (int64_t band = 0; band < rows.size; band += TILE) {
+            for (int64_t strip = first; strip < least(first + STRETCH, columns.size);
+                 strip += TILE) {
+                int64_t column = least(strip, columns.size - TILE);
+
+                for (int64_t next = band; next < least(band + TILE, rows.size); next += QUAD) {
+                    int64_t row = least(next, rows.size - QUAD);
+                    const char *source = from + row * SIZE + column * columns.from;
+                    char *target = to + row * rows.to + column * SIZE;
+                    __m256 left[QUAD];
+
+                    if (cold) {
+                        fetch_ahead(&ahead, target, rows.to);
+                    }
+                    load_transposed(left, source, columns.from);
+                    store_quad(target, rows.to, left, source, columns.from);
+                }
+            }
+        }
+    }
+}
+
+#define WARM_AND_COLD(name)                                                                        \
+    AVX2 static void copy_warm_##name(PLANE, size_t element)                                       \
+    {                                                                                              \
+        name(to, from, rows, columns, element, false);                                             \
+    }                                                                                              \
+    AVX2 static void copy_cold_##name(PLANE, size_t element)                                       \
+    {                                                                                              \
+        name(to, from, rows, columns, element, true);                                              \
+    }
+
+WARM_AND_COLD(planes_to_pixels)
+WARM_AND_COLD(pixels_to_planes)
 
 /* In three vectors of eight 3-channel pixels, each channel has every lane exactly once. So blends
  * gather a channel, and one permutation puts it in order. Lane i comes from operand i % 3. */
@@ -135,7 +199,8 @@ AVX2 static void copy_3_planes_to_pixels(PLANE, size_t element)
     }
 }
 
-copy_plane *copy_plane_avx2(struct copy_axis rows, struct copy_axis columns, size_t element)
+copy_plane *copy_plane_avx2(struct copy_axis rows, struct copy_axis columns, size_t element,
+                            bool cold)
 {
     if (element != SIZE || columns.to != SIZE || rows.from != SIZE || columns.from == SIZE ||
         !__builtin_cpu_supports("avx2")) {
@@ -147,16 +212,24 @@ copy_plane *copy_plane_avx2(struct copy_axis rows, struct copy_axis columns, siz
     if (columns.size == 3 && rows.to == 3 * SIZE && rows.size >= LANES) {
         return copy_3_planes_to_pixels;
     }
-    return rows.size > TILE_ROWS && columns.size >= TILE_COLUMNS ? copy_wide : NULL;
+    if (rows.size <= QUAD || columns.size < TILE) {
+        return NULL;
+    }
+    if (rows.size >= TILE && imaxabs(columns.from) > imaxabs(rows.to)) {
+        return cold ? copy_cold_planes_to_pixels : copy_warm_planes_to_pixels;
+    }
+    return cold ? copy_cold_pixels_to_planes : copy_warm_pixels_to_planes;
 }
 
 #else
 
-copy_plane *copy_plane_avx2(struct copy_axis rows, struct copy_axis columns, size_t element)
+copy_plane *copy_plane_avx2(struct copy_axis rows, struct copy_axis columns, size_t element,
+                            bool cold)
 {
     (void)rows;
     (void)columns;
     (void)element;
+    (void)cold;
     return NULL;
 }
 

@@ -76,12 +76,13 @@ static void converts_around_every_tile_edge(void **state)
             for (size_t p = 0; p < sizeof sizes / sizeof *sizes; p++) {
                 check_conversion(dtypes[d], sizes[c], sizes[p], 0);
             }
-            check_conversion(dtypes[d], sizes[c], BAND + 1, 0);
+            check_conversion(dtypes[d], sizes[c], 257, 0);
             check_conversion(dtypes[d], sizes[c], 35, 1);
         }
         check_conversion(dtypes[d], 3, 1029, 0);
         check_conversion(dtypes[d], 17, 1029, 0);
     }
+    check_conversion(OPD_FLOAT32, 67, 16001, 0); /* large enough to be fetched ahead */
 }
 
 static void copies_runs_of_every_length(void **state)
@@ -141,7 +142,7 @@ static void check_parts(const int64_t *shape, opd_format to_format, opd_format f
 static void parts_are_even_and_disjoint(void **state)
 {
     static const int64_t shapes[][4] = {
-        {1, 3, 101, 99}, {3, 3, 50, 50}, {1, 2048, 7, 7}, {1, 40, 57, 57}};
+        {1, 3, 101, 99}, {3, 3, 50, 50}, {1, 2048, 7, 7}, {1, 40, 57, 57}, {1, 1280, 20, 20}};
 
     (void)state;
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {

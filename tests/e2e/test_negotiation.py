@@ -1,5 +1,7 @@
 """Which conversions a plan makes, and how they are shown."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -87,6 +89,38 @@ MODELS = {
 }
 
 
+def chain(*steps):
+    """Each step is (operator, further inputs, attributes)."""
+    names = ["x", *(f"t{i}" for i in range(1, len(steps))), "y"]
+    nodes = [
+        node(op, [source, *more], result, **attributes)
+        for (op, more, attributes), (source, result) in zip(steps, pairwise(names), strict=True)
+    ]
+    constants = {"twice": np.float32([1, 1, 2, 2]), "rows": ints(0, 768, 20), "half": ints(16)}
+    constants |= {"zero": ints(0), "one": ints(1)}
+    return make_model(nodes, IMAGE, {"y": None}, WEIGHTS | constants)
+
+
+CONV = ("Conv", ["u"], {"pads": [1, 1, 1, 1]})
+SUM = ("RunningSum", [], {"domain": "test.rows", "name": "culprit"})
+GROW = ("Resize", ["", "twice"], {})
+RELU, EXP, SINE = ((op, [], {}) for op in ("Relu", "Exp", "Sin"))
+
+# In each, it is cheapest to convert before the tensor grows.
+LOSSES = {
+    "at_the_input": chain(GROW, SUM),
+    "inside": chain(CONV, GROW, SUM, CONV),
+    "far_ahead": chain(CONV, GROW, RELU, EXP, SUM, RELU),
+    "past_a_view": chain(GROW, ("Slice", ["zero", "half", "one"], {}), EXP, SUM),
+    "past_a_strided_kernel": chain(CONV, GROW, SINE, SUM, CONV),
+    "by_a_reshape": chain(GROW, EXP, ("Reshape", ["rows"], {"name": "culprit"}), EXP),
+}
+MODELS |= LOSSES | {
+    "amid_pointwise": chain(EXP, ("Conv", ["u"], {**CONV[2], "name": "culprit"}), EXP, SINE),
+    "pointwise": chain(RELU, EXP),
+}
+
+
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     plugins = tmp_path_factory.mktemp("plugins")
@@ -144,6 +178,25 @@ def test_strict_names_the_operator_the_tensor_and_both_formats(daemon, method):
     )
     with pytest.raises(OpdError, match=message):
         getattr(daemon.client, method)("one", {"x": x}, strict=True)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_strict_names_the_operator_that_loses_channels_last_and_no_neighbour(daemon, name):
+    inputs = {"x": outline([2, 32, 12, 10], "channels_last")}
+    with pytest.raises(OpdError, match=r'format_mismatch: \w+ "culprit": '):
+        daemon.client.explain(name, inputs, strict=True)
+
+
+def test_both_edges_blame_the_operator_that_needs_channels_last(daemon):
+    plan = daemon.client.explain("amid_pointwise", {"x": outline([2, 32, 12, 10])})
+    assert {step["forced_by"]["node"] for step in conversions(plan)} == {"culprit"}
+
+
+@pytest.mark.parametrize("asked", ["contiguous", "column_major"])
+def test_a_format_that_only_the_request_needs_is_blamed_on_the_request(daemon, asked):
+    inputs = {"x": outline([2, 32, 12, 10], "channels_last")}
+    with pytest.raises(OpdError, match=f"is channels_last .* the request asks for {asked}"):
+        daemon.client.explain("pointwise", inputs, format=asked, strict=True)
 
 
 @pytest.mark.parametrize("name", ["plain", "classifier", "branches", "shuffle"])

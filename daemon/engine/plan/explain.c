@@ -2,6 +2,7 @@
 
 #include <opd/tensor.h>
 
+#include "daemon/engine/plan/blame.h"
 #include "proto/text.h"
 
 /* A tensor as one step sees it. */
@@ -114,6 +115,22 @@ static bool see(const struct plan *plan, const struct step *step, bool outputs, 
     return true;
 }
 
+/* Why the host makes a copy. */
+struct cause {
+    const struct node *node; /* NULL if there is none */
+    bool for_reply;          /* the request asks for the format, and the node does not give it */
+};
+
+static struct cause find_cause(const struct plan *plan, const struct step *copy)
+{
+    const struct step *reader = copy->conversion ? blame_reader(plan, copy) : NULL;
+    const struct step *step = reader ? reader : copy;
+    bool for_reply = step->action == ACTION_SCATTER;
+    const struct step *writer = for_reply && copy->conversion ? blame_writer(plan, copy) : NULL;
+
+    return (struct cause){writer ? writer->node : step->node, for_reply};
+}
+
 void explain_conversion(const struct plan *plan, const struct step *step, opd_error *error)
 {
     struct sight from = {0};
@@ -124,20 +141,29 @@ void explain_conversion(const struct plan *plan, const struct step *step, opd_er
         opd_error_set(error, OPD_FORMAT_MISMATCH, "a conversion is needed");
         return;
     }
-    opd_error_set(
-        error, OPD_FORMAT_MISMATCH, "%s \"%.200s\" %s is %s%s (strides %s), and %s %s",
-        step->action == ACTION_GATHER    ? "input"
-        : step->action == ACTION_SCATTER ? "output"
-                                         : "tensor",
-        from.value->name, list_text(from.value->rank, from.value->shape).text, from.format,
-        from.pitched ? " with gaps" : "", list_text(from.value->rank, from.strides).text,
-        step->action == ACTION_SCATTER ? "the request asks for" : "this operator needs", to.format);
-    if (step->node) {
-        (void)node_blame(step->node, error);
+    struct cause cause = find_cause(plan, step);
+    opd_error_set(error, OPD_FORMAT_MISMATCH, "%s \"%.200s\" %s is %s%s (strides %s), and %s %s",
+                  step->action == ACTION_GATHER    ? "input"
+                  : step->action == ACTION_SCATTER ? "output"
+                                                   : "tensor",
+                  from.value->name, list_text(from.value->rank, from.value->shape).text,
+                  from.format, from.pitched ? " with gaps" : "",
+                  list_text(from.value->rank, from.strides).text,
+                  cause.for_reply ? "the request asks for" : "this operator needs", to.format);
+
+    /* A kernel that reads one format and writes another loses it with no conversion before. */
+    const struct step *writer = cause.for_reply ? NULL : blame_writer(plan, step);
+    if (writer) {
+        error_append(error, ", which %s \"%.200s\" does not give", writer->node->base.op,
+                     writer->node->base.name);
+    }
+    if (cause.node) {
+        (void)node_blame(cause.node, error);
     }
 }
 
-const char *explain_device(const struct plan *plan, bool on_device)
+/* The name of the plan's device, or "cpu". */
+static const char *explain_device(const struct plan *plan, bool on_device)
 {
     return on_device ? plan->problem.policy.device->name : "cpu";
 }
@@ -287,10 +313,11 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
     pack_string(pack, "reason", find_reason(plan, step, &reason));
     pack_double(pack, "flops", step->candidate.estimate.flops);
     pack_int(pack, "bytes", (int64_t)step_bytes(step));
-    if (is_copy(step) && step->node) {
+    const struct node *culprit = is_copy(step) ? find_cause(plan, step).node : NULL;
+    if (culprit) {
         pack_map(pack, "forced_by");
-        pack_string(pack, "op", step->node->base.op);
-        pack_string(pack, "node", step->node->base.name);
+        pack_string(pack, "op", culprit->base.op);
+        pack_string(pack, "node", culprit->base.name);
         pack_end(pack);
     }
 }

@@ -11,9 +11,6 @@ void explain_plan(const struct plan *plan, struct pack *pack);
 /* Adds the steps of the latest run, with their times, to the open array. */
 void explain_run(const struct plan *plan, int64_t origin_ns, struct pack *pack);
 
-/* The name of the plan's device, or "cpu". */
-const char *explain_device(const struct plan *plan, bool on_device);
-
 /* Sets the message to the reason for a conversion: the operator, the tensor and both formats. */
 void explain_conversion(const struct plan *plan, const struct step *step, opd_error *error);
 

@@ -37,7 +37,7 @@ struct step {
     bool conversion;
     bool on_device;             /* it queues work there, or is a view of what lies there */
     struct candidate candidate; /* for a kernel, a view or a place */
-    const struct node *node;    /* the heaviest; for a copy, the one that forced it, if any */
+    const struct node *node;    /* the heaviest; for a copy, the one next to it, if any */
     size_t port;                /* of a gather or scatter: which input or output of the graph */
     opd_format format;          /* of a scatter */
     size_t staging;             /* of either, on the device: bytes into its pinned memory */

@@ -3,7 +3,7 @@
 #ifndef TRIAL_GENERATORS_H
 #define TRIAL_GENERATORS_H
 
-#include "daemon/trial/sample.h"
+#include "daemon/trial/compose.h"
 
 struct generator {
     const char *name; /* an operator of this name needs no fallback */
@@ -40,9 +40,6 @@ struct value *clamp(struct sample *sample, struct value *x);
 
 /* Any activation, in any of its spellings. */
 struct value *activation(struct sample *sample, struct value *x);
-
-/* Some of: a bias along `axis`, a residual, and an activation. */
-struct value *tail(struct sample *sample, struct value *x, int axis);
 
 /* With the operands in either order. */
 struct value *commute(struct sample *sample, const char *op, struct value *a, struct value *b);

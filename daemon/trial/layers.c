@@ -116,7 +116,8 @@ struct value *convolution(struct sample *sample, struct value *x, int64_t channe
     return convolve(sample, x, false, &geometry, channels, groups);
 }
 
-struct value *tail(struct sample *sample, struct value *x, int axis)
+/* Some of: a bias along `axis`, a residual, and an activation. */
+static struct value *tail(struct sample *sample, struct value *x, int axis)
 {
     bool residual_last = one_in(sample, 3);
 

@@ -36,7 +36,8 @@ bool batch_join(opd_batch *result, opd_batch operand, int shift)
     return result->axis == operand.axis + shift && result->inner == operand.inner;
 }
 
-bool batch_repeats(opd_batch result, opd_batch operand, const opd_value *value, int shift)
+/* Whether an operand either has the result's samples or is repeated along their axis. */
+static bool batch_repeats(opd_batch result, opd_batch operand, const opd_value *value, int shift)
 {
     int axis = result.axis - shift;
 

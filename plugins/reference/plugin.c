@@ -7,7 +7,6 @@ extern const opd_table activation_table;
 extern const opd_table arithmetic_table;
 extern const opd_table attention_table;
 extern const opd_table blocks_table;
-extern const opd_table boxes_table;
 extern const opd_table cast_table;
 extern const opd_table convolution_table;
 extern const opd_table cumulative_table;
@@ -26,10 +25,12 @@ extern const opd_table reduce_table;
 extern const opd_table repeat_table;
 extern const opd_table reshape_table;
 extern const opd_table resize_table;
+extern const opd_table roi_align_table;
 extern const opd_table scatter_table;
 extern const opd_table shuffle_table;
 extern const opd_table slice_table;
 extern const opd_table softmax_table;
+extern const opd_table suppress_table;
 extern const opd_table unary_table;
 
 /* clang-format off */
@@ -38,7 +39,6 @@ static const opd_table *const tables[] = {
     &arithmetic_table,
     &attention_table,
     &blocks_table,
-    &boxes_table,
     &cast_table,
     &convolution_table,
     &cumulative_table,
@@ -57,10 +57,12 @@ static const opd_table *const tables[] = {
     &repeat_table,
     &reshape_table,
     &resize_table,
+    &roi_align_table,
     &scatter_table,
     &shuffle_table,
     &slice_table,
     &softmax_table,
+    &suppress_table,
     &unary_table,
     NULL,
 };

@@ -137,9 +137,6 @@ bool batch_along(const opd_node *node, uint32_t axes, const opd_batch *inputs, o
  * result, which starts as OPD_BATCH_NONE. False if two operands keep their samples differently. */
 bool batch_join(opd_batch *result, opd_batch operand, int shift);
 
-/* Whether such an operand either has the result's samples or is repeated along their axis. */
-bool batch_repeats(opd_batch result, opd_batch operand, const opd_value *value, int shift);
-
 /* An opd_operator.batch for pointwise operators, with broadcasting. */
 bool batch_pointwise(const opd_node *node, int64_t samples, const opd_batch *inputs,
                      opd_batch *outputs);

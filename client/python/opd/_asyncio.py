@@ -149,13 +149,10 @@ class AsyncClient:
         **options: Unpack[InferOptions],
     ) -> Map:
         """Runs every round of tuning, each within the timeout, and returns the last reply."""
-        fields = _requests.for_model(model, inputs, options, with_data=False)
-        reply: Map = {"rounds": 1}
-        done = 0
-        while done < reply["rounds"]:
-            done += 1
-            reply = await self.call("tune", timeout=timeout, round=done, **fields)
-        return reply
+        tuning = _requests.Tuning(model, inputs, options)
+        for fields in tuning:
+            tuning.reply = await self.call("tune", timeout=timeout, **fields)
+        return tuning.reply
 
     async def describe(
         self,

@@ -1,6 +1,6 @@
 """The keys of each method's request, for both clients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -53,6 +53,22 @@ def for_model(
         )
     encoded = {name: _encode("input", name, value, with_data) for name, value in inputs.items()}
     return {"model": model, **options, "inputs": encoded}
+
+
+class Tuning:
+    """Yields the keys of each round. The last `reply` says how many rounds there are."""
+
+    def __init__(
+        self, model: str, inputs: Mapping[str, Input], options: Mapping[str, object]
+    ) -> None:
+        self._fields = for_model(model, inputs, options, with_data=False)
+        self.reply: Map = {"rounds": 1}
+
+    def __iter__(self) -> Iterator[Map]:
+        done = 0
+        while done < self.reply["rounds"]:
+            done += 1
+            yield {**self._fields, "round": done}
 
 
 def _attribute(name: str, value: object) -> object:

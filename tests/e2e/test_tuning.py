@@ -3,6 +3,7 @@
 import os
 import pty
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -91,11 +92,14 @@ def test_a_terminal_shows_progress(start):
     reader, terminal = pty.openpty()
     command = [prefix() / "bin/opctl", "--url", daemon.url, "tune", "net"]
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
-    shown = os.read(reader, 4096).decode()
-    os.close(reader)
     os.close(terminal)
-    assert "  0%" in shown
-    assert "#] 100%" in shown
+    shown = b""
+    with suppress(OSError):  # a terminal gives its text in pieces, and then EIO
+        while piece := os.read(reader, 4096):
+            shown += piece
+    os.close(reader)
+    assert b"  0%" in shown
+    assert b"#] 100%" in shown
 
 
 def test_a_round_past_the_last_is_refused(start):

@@ -299,7 +299,8 @@ opd_request *inputs_request(const struct inputs *inputs, const struct session *s
     return request;
 }
 
-json_t *json_from_layout(const opd_tensor *tensor)
+/* dtype, shape, strides and format. */
+static json_t *json_from_layout(const opd_tensor *tensor)
 {
     return json_pack("{s:s, s:o, s:o, s:s}", "dtype", opd_dtype_name(tensor->dtype), "shape",
                      json_from_ints(tensor->rank, tensor->shape), "strides",

@@ -36,7 +36,4 @@ opd_request *inputs_request(const struct inputs *inputs, const struct session *s
 void inputs_print(const struct inputs *inputs);
 json_t *inputs_json(const struct inputs *inputs);
 
-/* dtype, shape, strides and format. */
-json_t *json_from_layout(const opd_tensor *tensor);
-
 #endif

@@ -130,7 +130,8 @@ static const struct command {
 
 static void print_overview(void)
 {
-    (void)puts("Usage: opctl [--url URL] [--json] COMMAND [ARGUMENT]...\n"
+    (void)puts("Usage: opctl [--url URL] [--token-file FILE] [--timeout SECONDS] [--json]\n"
+               "             COMMAND [ARGUMENT]...\n"
                "Talk to opd, the inference daemon.\n\nCommands:");
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
         (void)printf("  %-12s %s\n", commands[i].name, commands[i].summary);

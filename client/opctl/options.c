@@ -95,6 +95,11 @@ static const struct declaration {
     [OPTION_VERSION] = {"version", NULL, "show opctl's version", 0},
 };
 
+static const char *option_name(enum option_id id)
+{
+    return declarations[id].name;
+}
+
 static int id_of(int code)
 {
     for (int id = 0; id < OPTION_COUNT; id++) {
@@ -191,11 +196,6 @@ void options_print_help(uint64_t set)
     }
 }
 
-const char *option_name(enum option_id id)
-{
-    return declarations[id].name;
-}
-
 bool option_is_set(const struct options *options, enum option_id id)
 {
     return options->values[id].count > 0;
@@ -239,15 +239,23 @@ double option_positive(const struct options *options, enum option_id id, double 
     return value;
 }
 
+double option_seconds(const struct options *options, enum option_id id, double fallback,
+                      double least, int most)
+{
+    const char *text = option_text(options, id);
+    char *end = NULL;
+    double seconds = text ? strtod(text, &end) : fallback;
+
+    if (text && (end == text || *end != '\0' || !(seconds >= least && seconds <= most))) {
+        fail_usage("--%s is \"%s\"; expected a number of seconds from %g to %d", option_name(id),
+                   text, least, most);
+    }
+    return seconds;
+}
+
 int64_t option_timeout_ms(const struct options *options)
 {
-    const char *text = option_text(options, OPTION_TIMEOUT);
-    char *end = NULL;
-    double seconds = text ? strtod(text, &end) : DEFAULT_TIMEOUT_S;
+    double seconds = option_seconds(options, OPTION_TIMEOUT, DEFAULT_TIMEOUT_S, 0, MOST_TIMEOUT_S);
 
-    if (text && (end == text || *end != '\0' || !(seconds >= 0 && seconds <= MOST_TIMEOUT_S))) {
-        fail_usage("--timeout is \"%s\"; expected a number of seconds from 0 to %d", text,
-                   MOST_TIMEOUT_S);
-    }
     return (int64_t)ceil(seconds * 1000);
 }

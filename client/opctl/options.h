@@ -74,14 +74,14 @@ void options_parse(struct options *options, int argc, char **argv);
 const char *options_outside(const struct options *options, uint64_t set);
 void options_print_help(uint64_t set);
 
-const char *option_name(enum option_id id);
-
 /* Of an option that was repeated, the last counts. A bad value is a usage failure. */
 bool option_is_set(const struct options *options, enum option_id id);
 const char *option_text(const struct options *options, enum option_id id); /* or NULL */
 int64_t option_int(const struct options *options, enum option_id id, int64_t fallback,
                    int64_t least, int64_t most);
 double option_positive(const struct options *options, enum option_id id, double fallback, int most);
+double option_seconds(const struct options *options, enum option_id id, double fallback,
+                      double least, int most);
 int64_t option_timeout_ms(const struct options *options);
 
 #endif

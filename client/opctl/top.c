@@ -252,13 +252,7 @@ static void show_reports(struct top *top)
 void command_top(struct session *session)
 {
     bool live = !report_is_json() && screen_is_usable();
-    const char *text = option_text(session->options, OPTION_INTERVAL);
-    char *end = NULL;
-    double seconds = text ? strtod(text, &end) : 1;
-
-    if (text && (*end != '\0' || !(seconds >= 0.01 && seconds <= 86400))) {
-        fail_usage("--interval is \"%s\"; expected a number of seconds from 0.01 to 86400", text);
-    }
+    double seconds = option_seconds(session->options, OPTION_INTERVAL, 1, 0.01, 86400);
     struct top top = {
         .session = session,
         .interval_ms = (int64_t)(seconds * 1000),

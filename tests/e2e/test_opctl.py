@@ -96,6 +96,12 @@ def rows(text):
     return [re.split(r" {2,}", line.strip()) for line in text.splitlines()]
 
 
+def test_the_usage_line_has_every_common_option():
+    usage, options = opctl("--help").stdout.split("Options:")
+    listed = set(re.findall(r"^ +(--[a-z-]+)", options, re.MULTILINE)) - {"--version"}
+    assert set(re.findall(r"\[(--[a-z-]+)", usage)) == listed
+
+
 def test_help_covers_every_command():
     listed = re.findall(r"^  ([a-z-]+) ", opctl("--help").stdout, re.MULTILINE)
     assert listed == list(COMMANDS)

@@ -34,6 +34,11 @@ struct interface {
     bool any_batch; /* inputs whose axis 0 the file fixes at 1 take any common size there */
 };
 
+static inline const char *port_axis_name(const struct port *port, int axis)
+{
+    return port->axis_names[axis] ? port->axis_names[axis] : "?";
+}
+
 /* For a model that is batchable or takes any batch: false for an input that all samples share. */
 static inline bool input_has_samples(const struct interface *interface, size_t input)
 {
@@ -54,21 +59,5 @@ bool port_unpack_labels(struct port *port, const msgpack_object *array, msgpack_
 /* Reads the keys of both. The interface lives in `zone`, and does not point into `map`. */
 opd_status interface_unpack(struct interface *interface, const msgpack_object *map,
                             msgpack_zone *zone, opd_error *error);
-
-/* Checks the names, dtypes and shapes of an infer or explain request, and its choice of outputs.
- * Sorts request->inputs into the model's order, and describes the tensors that its pictures make.
- */
-opd_status interface_check(const struct interface *interface, struct request *request,
-                           opd_error *error);
-
-/* Whether `top_k` can rank an output of this shape: [N,C], and any further axes of size 1. */
-bool shape_has_classes(int rank, const int64_t *shape);
-
-/* For a checked request: the common size of axis 0 of its inputs, or -1 if they have none. */
-int64_t request_samples(const struct request *request);
-
-/* Whether two checked requests for one batchable model may share a run: they differ at most in
- * their number of samples, their layouts, and options that each reply can honour alone. */
-bool requests_merge(const struct request *a, const struct request *b);
 
 #endif

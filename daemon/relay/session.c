@@ -9,7 +9,7 @@
 #include "daemon/relay/intake.h"
 
 #define MOST_MEMORY_BYTES ((int64_t)1 << 44)
-#define LEAVE_NS ((int64_t)10 * 1000000000)
+#define LEAVE_NS ((int64_t)10 * NS_PER_SECOND)
 
 enum {
     PLACE_ALIGNMENT = 64,
@@ -74,7 +74,7 @@ static void *pass_job_answers(void *argument)
         child_pack_end(session->child, &ended);
         child_blame_plugin(session->child, "it died");
         (void)trunk_send_pack(session->trunk, &ended);
-    } else if (clock_ns() - start_ns >= session->start_timeout_ms * 1000000 / 2) {
+    } else if (clock_ns() - start_ns >= session->start_timeout_ms * NS_PER_MS / 2) {
         child_blame_plugin(session->child, "it hung"); /* rather than that opd merely left */
     }
     return NULL;

@@ -21,7 +21,7 @@ struct probe {
 
 static nng_aio *probe_aio(const struct probe *probe)
 {
-    int64_t left_ms = (probe->deadline_ns - clock_ns()) / 1000000;
+    int64_t left_ms = (probe->deadline_ns - clock_ns()) / NS_PER_MS;
 
     nng_aio_set_timeout(probe->aio, (nng_duration)(left_ms > 0 ? left_ms : 0));
     return probe->aio;

@@ -33,7 +33,7 @@ opd_status dial_check(const char *url, const struct credentials *credentials, op
 
 static int await_connection(const struct dial *dial, nng_stream_dialer *dialer, nng_stream **stream)
 {
-    int64_t deadline_ns = clock_ns() + dial->timeout_ms * 1000000;
+    int64_t deadline_ns = clock_ns() + dial->timeout_ms * NS_PER_MS;
     struct pending dialing;
     int result = NNG_ENOMEM;
     sem_t bell;

@@ -41,9 +41,9 @@ void pending_receive(struct pending *pending, nng_stream *stream, void *data, si
 
 struct timespec clock_after_ms(int64_t ms)
 {
-    int64_t until_ns = clock_ns() + ms * 1000000;
+    int64_t until_ns = clock_ns() + ms * NS_PER_MS;
 
-    return (struct timespec){until_ns / 1000000000, until_ns % 1000000000};
+    return (struct timespec){until_ns / NS_PER_SECOND, until_ns % NS_PER_SECOND};
 }
 
 void bell_wait(sem_t *bell)

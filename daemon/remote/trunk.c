@@ -123,7 +123,7 @@ static void *beat(void *argument)
     while (!trunk->cut) {
         struct letter *letter = mailbox_take_within(&trunk->posted, TICK_MS);
 
-        if (letter || clock_ns() - last_ns >= trunk->timeout_ms * 1000000 / BEATS_PER_TIMEOUT) {
+        if (letter || clock_ns() - last_ns >= trunk->timeout_ms * NS_PER_MS / BEATS_PER_TIMEOUT) {
             (void)trunk_send(trunk, letter ? letter : letter_new(FRAME_BEAT, 0));
             last_ns = clock_ns();
         }
@@ -246,7 +246,7 @@ opd_status trunk_receive(struct trunk *trunk, struct letter **letter, opd_error 
     if (!done) {
         int64_t timeout_ms = trunk->timeout_ms;
 
-        return clock_ns() - trunk->heard_ns <= timeout_ms * 1000000
+        return clock_ns() - trunk->heard_ns <= timeout_ms * NS_PER_MS
                    ? OPD_OK
                    : OPD_FAIL(error, OPD_DEADLINE_EXCEEDED, "nothing was heard for %" PRId64 " ms",
                               timeout_ms);

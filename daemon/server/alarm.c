@@ -4,6 +4,8 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "daemon/base/clock.h"
+
 static void on_ring(uv_poll_t *poll, int status, int events)
 {
     (void)status;
@@ -44,7 +46,7 @@ void alarm_set(struct alarm *alarm, int64_t at_ns)
         return;
     }
     if (at_ns != INT64_MAX) {
-        setting.it_value = (struct timespec){at_ns / 1000000000, at_ns % 1000000000};
+        setting.it_value = (struct timespec){at_ns / NS_PER_SECOND, at_ns % NS_PER_SECOND};
     }
     /* This also takes back a ring that has not been heard. */
     (void)timerfd_settime(alarm->descriptor, TFD_TIMER_ABSTIME, &setting, NULL);

@@ -10,6 +10,7 @@
 #include "daemon/engine/buckets.h"
 #include "daemon/engine/plan/explain.h"
 #include "proto/channel.h"
+#include "proto/fit.h"
 #include "proto/unpack.h"
 
 /* What a reply takes beyond its tensors' data, roughly. If that is short, opd only asks again. */

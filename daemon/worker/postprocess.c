@@ -6,6 +6,7 @@
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
 #include "daemon/worker/ports.h"
+#include "proto/fit.h"
 #include "proto/text.h"
 
 enum {

@@ -8,6 +8,7 @@
 #include "daemon/worker/classes.h"
 #include "daemon/worker/job.h"
 #include "daemon/worker/ports.h"
+#include "proto/fit.h"
 #include "proto/text.h"
 
 static void start(struct item *item)

@@ -4,6 +4,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/worker/job.h"
+#include "proto/fit.h"
 #include "proto/text.h"
 #include "proto/unpack.h"
 

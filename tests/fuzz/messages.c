@@ -5,7 +5,7 @@
 
 #include "daemon/base/size.h"
 #include "daemon/server/clients/framing.h"
-#include "proto/interface.h"
+#include "proto/fit.h"
 #include "proto/unpack.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -4,7 +4,7 @@
 #include "daemon/remote/cargo.h"
 #include "daemon/remote/parcel.h"
 #include "daemon/remote/trunk.h"
-#include "proto/interface.h"
+#include "proto/fit.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {

@@ -8,7 +8,7 @@
 #include <cmocka.h>
 
 #include "daemon/server/calls/batcher.h"
-#include "proto/interface.h"
+#include "proto/fit.h"
 
 enum {
     MOST = 400,

@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "proto/interface.h"
+#include "proto/fit.h"
 #include "proto/unpack.h"
 
 #define LIST(...) ((const int64_t[]){__VA_ARGS__})

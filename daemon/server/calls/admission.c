@@ -5,6 +5,7 @@
 
 #include "daemon/base/size.h"
 #include "daemon/server/server.h"
+#include "proto/fit.h"
 #include "proto/text.h"
 #include "proto/unpack.h"
 

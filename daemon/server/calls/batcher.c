@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "proto/interface.h"
+#include "proto/fit.h"
 
 enum {
     TICKET_BYTES = 1024, /* what a request costs beside its inputs */

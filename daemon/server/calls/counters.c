@@ -5,6 +5,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "daemon/base/clock.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/config.h"
 
@@ -101,7 +102,7 @@ void count_answer(struct counters *counters, opd_status status, int64_t latency_
     struct timespec now = {0};
 
     (void)clock_gettime(CLOCK_REALTIME, &now);
-    counters->last_answer_ms = (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    counters->last_answer_ms = (int64_t)now.tv_sec * 1000 + now.tv_nsec / NS_PER_MS;
     counters->outcomes[status]++;
     if (status == OPD_OK) {
         histogram_add(&counters->latency, latency_us);

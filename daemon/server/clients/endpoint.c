@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "daemon/base/number.h"
 #include "daemon/server/clients/access.h"
-#include "daemon/server/config/values.h"
 
 unsigned endpoint_port(const struct endpoint *endpoint)
 {
@@ -26,7 +26,7 @@ opd_status endpoint_resolve(const struct config *config, const char *place,
     char host[NI_MAXHOST];
     size_t port;
 
-    if (!colon || !value_count(colon + 1, 0, UINT16_MAX, &port)) {
+    if (!colon || !number_count(colon + 1, 0, UINT16_MAX, &port)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "expected HOST:PORT, with a port from 0 to 65535");
     }

@@ -8,6 +8,7 @@
 #include "daemon/base/pool.h"
 
 enum {
+    CONFIG_LEAST_PROGRESS = 64 << 10, /* bytes in each stall timeout, unless the message ends */
     CONFIG_MAX_WORKERS = 64, /* a set of workers is a uint64_t; reloads keep one place free */
     CONFIG_MAX_REPEATS = CONFIG_MAX_WORKERS,
     CONFIG_MAX_BATCH = 1024,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/log.h"
+#include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/inifile.h"
 #include "daemon/server/config/values.h"
@@ -177,7 +178,7 @@ static opd_status append_gpu(struct config *config, const char *text, opd_error 
     char device[64];
     size_t index;
 
-    if (colon == text || !value_count(colon ? colon + 1 : text, 0, 1023, &index) ||
+    if (colon == text || !number_count(colon ? colon + 1 : text, 0, 1023, &index) ||
         snprintf(device, sizeof device, "%.*s:%zu", colon ? (int)(colon - text) : INT_MAX,
                  colon ? text : "cuda", index) >= (int)sizeof device) {
         return expected("an index such as 0, or DEVICE:INDEX", text, error);
@@ -191,7 +192,7 @@ static opd_status append_gpu(struct config *config, const char *text, opd_error 
 static opd_status set_number(const struct flag *flag, const char *text, size_t *value,
                              opd_error *error)
 {
-    if ((flag->kind == BYTES ? value_bytes : value_count)(text, flag->least, flag->most, value)) {
+    if ((flag->kind == BYTES ? number_bytes : number_count)(text, flag->least, flag->most, value)) {
         return OPD_OK;
     }
     return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected %s from %zu to %zu, got \"%s\"",

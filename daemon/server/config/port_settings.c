@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/labels.h"
 #include "daemon/server/config/values.h"
@@ -146,7 +147,7 @@ static opd_status set_input_key(struct preprocess *preprocess, const struct prep
     case PREPROCESS_FLAG:
         return value_boolean(entry->value, field) ? OPD_OK : mismatch(entry, VALUE_BOOLEANS, error);
     case PREPROCESS_COUNT:
-        if (!value_count(entry->value, 1, PICTURE_MAX_SIDE, &count)) {
+        if (!number_count(entry->value, 1, PICTURE_MAX_SIDE, &count)) {
             return mismatch(entry, "a whole number from 1 to 65535", error);
         }
         *(int64_t *)field = (int64_t)count;

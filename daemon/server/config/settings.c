@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/inifile.h"
 #include "proto/text.h"
@@ -42,7 +43,7 @@ static void pack_boolean(struct pack *pack, const char *key, const void *field)
 
 static bool parse_count(const struct key *key, const char *text, void *field)
 {
-    return value_count(text, key->least, key->most, field);
+    return number_count(text, key->least, key->most, field);
 }
 
 static void pack_count(struct pack *pack, const char *key, const void *field)

@@ -1,11 +1,10 @@
 #include "daemon/server/config/values.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
+#include "daemon/base/number.h"
 #include "daemon/base/size.h"
 
 bool value_boolean(const char *text, bool *value)
@@ -19,39 +18,6 @@ bool value_boolean(const char *text, bool *value)
         }
     }
     return false;
-}
-
-/* Returns what follows the digits, or NULL. */
-static const char *read_digits(const char *text, size_t *value)
-{
-    char *end;
-
-    errno = 0;
-    *value = strtoull(text, &end, 10);
-    return isdigit((unsigned char)text[0]) && errno == 0 ? end : NULL;
-}
-
-bool value_count(const char *text, size_t least, size_t most, size_t *value)
-{
-    const char *end = read_digits(text, value);
-
-    return end && !*end && *value >= least && *value <= most;
-}
-
-bool value_bytes(const char *text, size_t least, size_t most, size_t *value)
-{
-    static const char suffixes[] = "KMG";
-    const char *end = read_digits(text, value);
-
-    if (end && *end) {
-        end += *end == ' ';
-        const char *suffix = *end ? strchr(suffixes, toupper((unsigned char)*end)) : NULL;
-        if (!suffix || end[1]) {
-            return false;
-        }
-        *value = size_multiply(*value, (size_t)1024 << 10 * (suffix - suffixes));
-    }
-    return end && *value >= least && *value <= most;
 }
 
 bool value_precision(const char *text, opd_dtype *value)
@@ -89,7 +55,7 @@ static const char *read_shape(const char *text, struct named_shape *shape)
         size_t size = 0;
         bool any = *text == '*';
 
-        text = any ? text + 1 : read_digits(text, &size);
+        text = any ? text + 1 : number_digits(text, &size);
         if (!text || (!any && (size == 0 || size > INT32_MAX))) {
             return NULL;
         }

@@ -27,11 +27,6 @@ struct shapes {
 };
 
 bool value_boolean(const char *text, bool *value);
-bool value_count(const char *text, size_t least, size_t most, size_t *value);
-
-/* A count that may end in K, M or G. */
-bool value_bytes(const char *text, size_t least, size_t most, size_t *value);
-
 bool value_precision(const char *text, opd_dtype *value);
 
 /* Sets are separated by commas, and their shapes by spaces: "1x3x8x8, 4x3x8x8" or "a=1x8 b=1x*". */

@@ -38,7 +38,7 @@ void models_fini(struct models *models)
     models_init(models, models->config, models->batcher);
 }
 
-const char *model_state_name(enum model_state state)
+static const char *model_state_name(enum model_state state)
 {
     static const char *const names[] = {"loading", "ready", "failed"};
 
@@ -184,7 +184,7 @@ void models_publish(struct models *models, struct model *model)
     model->has_served = true;
     models->changed = true;
     log_info("model \"%s\" version %" PRId64 " is ready after %" PRId64 " ms", model->name,
-             model->version, (clock_ns() - model->created_ns) / 1000000);
+             model->version, (clock_ns() - model->created_ns) / NS_PER_MS);
 }
 
 void models_remove(struct models *models, struct model *model)

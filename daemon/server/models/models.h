@@ -133,7 +133,6 @@ static inline struct model *model_newest(struct model *model)
     return model->successor ? model->successor : model;
 }
 
-const char *model_state_name(enum model_state state);
 void model_fail(struct model *model, const opd_error *cause);
 
 /* What a request for a model that is not ready gets. Returns OPD_UNAVAILABLE. */

@@ -64,7 +64,7 @@ static void on_read(uv_work_t *work, int status)
     struct folder_watch *watch = work->data;
     struct scan scan = {watch->started_ns, &watch->listing,
                         watch->periodic ? &watch->before : NULL};
-    size_t rest_ms = (size_t)(clock_ns() - watch->started_ns) / 1000000 * REST_FACTOR;
+    size_t rest_ms = (size_t)(clock_ns() - watch->started_ns) / NS_PER_MS * REST_FACTOR;
 
     (void)status;
     watch->report(watch, &scan);

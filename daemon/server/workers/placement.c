@@ -460,7 +460,7 @@ void placement_strike(struct worker *worker, const char *how)
         turn_away(&lane->queue, op, &error);
     } else if (model && model->state == MODEL_READY &&
                strikes_add(&model->standing.strikes, &strike, &error)) {
-        model->standing.cool_until_ns = strike.ended_ns + (int64_t)strike.cool_down_ms * 1000000;
+        model->standing.cool_until_ns = strike.ended_ns + (int64_t)strike.cool_down_ms * NS_PER_MS;
         model_fail(model, &error);
         (void)model_refusal(model, &error);
         turn_away(&lane->queue, NULL, &error);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 
 enum {
@@ -13,7 +14,8 @@ enum {
 bool strikes_add(struct strikes *strikes, const struct strike *strike, opd_error *cause)
 {
     strikes->since_ns += strike->ended_ns - strike->started_ns;
-    if (strikes->count == 0 || strike->ended_ns - strikes->since_ns > WINDOW_S * 1000000000LL) {
+    if (strikes->count == 0 ||
+        strike->ended_ns - strikes->since_ns > (int64_t)WINDOW_S * NS_PER_SECOND) {
         *strikes = (struct strikes){.since_ns = strike->ended_ns};
     }
     if (++strikes->count < MAX_STRIKES) {
@@ -59,7 +61,7 @@ bool culprits_strike(struct culprits *culprits, const char *op, const struct str
         !strikes_add(&culprit->strikes, strike, &cause)) {
         return false;
     }
-    culprit->cool_until_ns = strike->ended_ns + (int64_t)strike->cool_down_ms * 1000000;
+    culprit->cool_until_ns = strike->ended_ns + (int64_t)strike->cool_down_ms * NS_PER_MS;
     opd_error_set(&culprit->refusal, OPD_UNAVAILABLE, "operator \"%s\" failed: %s", culprit->op,
                   cause.message);
     log_error("%s", culprit->refusal.message);

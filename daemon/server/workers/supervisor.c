@@ -263,7 +263,7 @@ static void set_alarm(struct supervisor *supervisor, int64_t now_ns)
         due_ns = own_ns < due_ns ? own_ns : due_ns;
     }
     if (due_ns < supervisor->alarm_ns) {
-        int64_t delay_ms = due_ns > now_ns ? (due_ns - now_ns) / 1000000 + 1 : 0;
+        int64_t delay_ms = due_ns > now_ns ? (due_ns - now_ns) / NS_PER_MS + 1 : 0;
 
         supervisor->alarm_ns = due_ns;
         (void)uv_timer_start(&supervisor->alarm, on_alarm, (uint64_t)delay_ms, 0);

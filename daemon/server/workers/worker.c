@@ -15,7 +15,6 @@
 
 enum {
     HELLO_ID = 1,
-    NS_PER_MS = 1000000,
     LONG_LIFE_NS = 1000000000, /* a worker that lived so long is replaced at once */
     FIRST_DELAY_MS = 10,
     LONGEST_DELAY_MS = 320, /* for a worker that came up before it died */

@@ -327,10 +327,19 @@ void child_pack_end(struct child *child, struct pack *pack)
     kill_child(child);
     (void)TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)child->pid, &end, WEXITED | WNOWAIT));
     bool exited = end.si_code == CLD_EXITED;
-    log_error("the worker process ended with %s %d", exited ? "exit status" : "signal",
-              end.si_status);
+    const char *complaint = progress_last(&child->progress, PROGRESS_COMPLAINT);
+    opd_error trouble;
+
+    opd_error_set(&trouble, OPD_UNAVAILABLE, "%s", complaint ? complaint : "");
+    if (!complaint) {
+        log_error("the worker process ended with %s %d", exited ? "exit status" : "signal",
+                  end.si_status);
+    } else if (strcmp(trouble.message, child->trouble.message) != 0) {
+        log_error("the worker process cannot start: %s", complaint); /* once for all tries */
+    }
+    child->trouble = trouble;
     pack_int(pack, exited ? "exit_status" : "signal", end.si_status);
-    pack_string(pack, "complaint", progress_last(&child->progress, PROGRESS_COMPLAINT));
+    pack_string(pack, "complaint", complaint);
 }
 
 void child_blame_plugin(struct child *child, const char *fate)

@@ -22,6 +22,7 @@ struct child {
     const char *state_folder;
     char url[sizeof "ipc://" + sizeof((struct sockaddr_un *)0)->sun_path];
     struct quarantine quarantine;
+    opd_error trouble; /* why the last one gave up, if it said */
 
     /* Of one life. */
     pid_t pid; /* 0 without a process; it stays a zombie until child_finish() */

@@ -1,5 +1,4 @@
 /* opd-worker: loads plugins and models, and runs what opd sends. */
-#include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
 #include <signal.h>
@@ -9,6 +8,7 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
+#include "daemon/base/number.h"
 #include "daemon/registry/host.h"
 #include "daemon/relay/relay.h"
 #include "daemon/worker/check_plugin.h"
@@ -66,33 +66,19 @@ static const char usage[] =
 static opd_status read_number(const char *flag, const char *text, size_t most, size_t *number,
                               opd_error *error)
 {
-    char *end;
-
-    errno = 0;
-    unsigned long long value = strtoull(text, &end, 10);
-    if (errno || end == text || *end || text[0] == '-' || value > most) {
+    if (!number_count(text, 0, most, number)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--%s: expected 0 to %zu, got \"%s\"", flag,
                         most, text);
     }
-    *number = (size_t)value;
     return OPD_OK;
 }
 
 static opd_status read_size(const char *flag, const char *text, size_t *size, opd_error *error)
 {
-    static const char units[] = "KMG";
-    char *end;
-
-    errno = 0;
-    unsigned long long value = strtoull(text, &end, 10);
-    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
-    int shift = unit ? 10 * (int)(unit - units + 1) : 0;
-    if (errno || !isdigit((unsigned char)text[0]) || end[unit != NULL] ||
-        value > (size_t)PTRDIFF_MAX >> shift) {
+    if (!number_bytes(text, 0, PTRDIFF_MAX, size)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "--%s: expected a size in bytes, or in K, M or G, got \"%s\"", flag, text);
     }
-    *size = (size_t)value << shift;
     return OPD_OK;
 }
 
@@ -220,7 +206,7 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
     return OPD_OK;
 }
 
-static opd_status work(struct worker *worker, const struct arguments *arguments, opd_error *error)
+static opd_status work(struct worker *worker, struct arguments *arguments, opd_error *error)
 {
     if (arguments->check_plugin) {
         struct plugin_check job = {arguments->check_plugin, arguments->cases, arguments->plugins,
@@ -336,11 +322,10 @@ int main(int count, char **words)
         registry_fini(&worker.registry);
         host_fini(&worker.host);
     }
-    if (status) {
-        log_error("%s", error.message);
-    }
     if (status && arguments.listen) {
-        startup_complain(error.message);
+        startup_complain(&arguments.startup, error.message);
+    } else if (status) {
+        log_error("%s", error.message);
     }
     return status ? 1 : 0;
 }

@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
 #include "daemon/base/progress.h"
 #include "proto/channel.h"
 
@@ -57,14 +58,17 @@ void startup_past_plugins(const struct startup *startup)
     }
 }
 
-void startup_end(const struct startup *startup)
+void startup_end(struct startup *startup)
 {
+    startup->over = true;
     if (startup->followed) {
         (void)prctl(PR_SET_PDEATHSIG, 0);
     }
 }
 
-void startup_complain(const char *message)
+void startup_complain(const struct startup *startup, const char *message)
 {
-    (void)progress_tell(CHANNEL_FD_LIFELINE, PROGRESS_COMPLAINT, message);
+    if (!progress_tell(CHANNEL_FD_LIFELINE, PROGRESS_COMPLAINT, message) || startup->over) {
+        log_error("%s", message);
+    }
 }

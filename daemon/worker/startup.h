@@ -13,6 +13,7 @@ struct startup {
     const char *skips[STARTUP_MAX_SKIPS];
     size_t skip_count;
     bool followed;
+    bool over;
 };
 
 /* Takes the value of --skip-plugin, PATH=REASON, and keeps it. */
@@ -23,8 +24,9 @@ void startup_begin(struct startup *startup, struct registry *registry);
 void startup_past_plugins(const struct startup *startup);
 
 /* From here on, the lifeline alone ends a worker whose parent has died. */
-void startup_end(const struct startup *startup);
+void startup_end(struct startup *startup);
 
-void startup_complain(const char *message);
+/* Tells the parent why the worker gives up. The parent logs a failed start, once for all tries. */
+void startup_complain(const struct startup *startup, const char *message);
 
 #endif

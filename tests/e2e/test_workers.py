@@ -212,6 +212,9 @@ def test_a_gpu_that_cannot_start_stops_nothing_and_is_never_stood_in_for(serve):
         ) as caught:
             echoes(daemon, name, **options)
         assert gpu["error"] in str(caught.value)
+    wait_until(lambda: workers(daemon)[1]["restarts"] >= 3)
+    lines = [line for line in daemon.log.splitlines() if '"pinned"' not in line]
+    assert sum(gpu["error"] in line for line in lines) == 1
     assert 'no worker has the device "tpu"' in model(daemon, "odd")["error"]
     assert plugins(daemon)["reference"]["available"]
 

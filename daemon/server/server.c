@@ -216,6 +216,7 @@ bool server_run(const struct config *config)
         log_error("cannot start the event loop: %s", uv_strerror(result));
         return false;
     }
+    seats_init(&server.seats, config->max_connections);
     batcher_init(&server.batcher);
     models_init(&server.models, config, &server.batcher);
     queue_init(&server.operators.queue, &server.batcher);

@@ -15,6 +15,7 @@
 #include "daemon/server/clients/access.h"
 #include "daemon/server/clients/connection.h"
 #include "daemon/server/clients/listener.h"
+#include "daemon/server/clients/seats.h"
 #include "daemon/server/config/config.h"
 #include "daemon/server/http/http.h"
 #include "daemon/server/models/lifecycle.h"
@@ -43,6 +44,7 @@ struct server {
     struct region requests;
     struct region replies;
     struct listeners listeners;
+    struct seats seats;
     struct connections connections;
     struct http http;
     size_t open_calls; /* submitted and not answered */

@@ -22,7 +22,7 @@ enum {
 
 static int64_t age_ms(const struct server *server)
 {
-    return (clock_ns() - server->started_ns) / 1000000;
+    return (clock_ns() - server->started_ns) / NS_PER_MS;
 }
 
 static void accept_inherited(struct server *server)
@@ -42,7 +42,7 @@ static bool answers(struct server *server)
 
     return !listeners_native_endpoint(&server->listeners, &endpoint) ||
            probe_step(&server->service.probe, &endpoint) ||
-           server->connections.count >= server->config->max_connections;
+           server->seats.taken >= server->seats.limit;
 }
 
 static void report_status(struct server *server)

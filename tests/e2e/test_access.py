@@ -2,8 +2,9 @@
 
 import os
 import re
+import select
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from support.client import Client, OpdError, encode
 from support.daemon import Daemon, wait_until
 from support.faults import Faults, echo_model, image
+from support.web import FLAGS, Web, head, read_answer
 
 USER, SPARE, ADMIN = (letter * 24 for letter in "usa")
 TCP = ["--listen", "tcp://127.0.0.1:0"]
@@ -115,3 +117,54 @@ def test_workers_cannot_read_a_token(serve, tmp_path):
     faults.open()
     assert b"gated" in shared
     assert USER.encode() not in shared
+
+
+@pytest.mark.parametrize("protocols", ["native", "http", "native http", "http native"])
+def test_at_the_limit_the_longest_idle_stranger_gives_way(serve, tmp_path, protocols):
+    (tmp_path / "users").write_text(USER)
+    daemon = serve(flags=[*FLAGS, "--token-file", tmp_path / "users", "--max-connections", 5])
+    web, kinds = Web(daemon), protocols.split()
+
+    def ask(client, method, token=None):
+        if isinstance(client, Client):
+            return outcome(client, method, token=token) == "ok"
+        path = "/v2/health/live" if method == "health" else "/v2"
+        client.sendall(head("GET", path, {"Authorization": f"Bearer {token}"} if token else {}))
+        return read_answer(client).status == 200
+
+    def socket_of(client):
+        return getattr(client, "socket", client)
+
+    with ExitStack() as stack:
+
+        def connect(kind):
+            return stack.enter_context(daemon.connect() if kind == "native" else web.connect())
+
+        assert ask(daemon.client, "stats", USER)
+        user, talker, refused, silent = (connect(kinds[0]) for _ in range(4))
+        wait_until(lambda: daemon.client.call("stats", token=USER)["connections"] == 5)
+        assert ask(user, "stats", USER)
+        assert not ask(refused, "stats", SPARE)
+        assert ask(talker, "health")
+
+        strangers = [socket_of(client) for client in (silent, refused, talker)]
+        while strangers:
+            assert ask(connect(kinds[-1]), "stats", USER)
+            assert select.select(strangers, [], [], 60)[0] == strangers[:1]
+            assert strangers.pop(0).recv(1) == b""
+
+        assert daemon.client.call("stats", token=USER)["connections"] == 5
+        with pytest.raises(ConnectionError):
+            daemon.connect()
+        assert ask(user, "stats", USER)
+
+
+def test_a_stranger_keeps_its_place_until_it_has_its_replies(serve):
+    daemon = serve(flags=["--max-connections", 2])
+    daemon.client.call("stats")
+    slow, count = daemon.connect(), 20000  # far more than the socket holds
+    slow.socket.sendall(slow.frame(encode("health")) * count)
+    with pytest.raises(ConnectionError):
+        daemon.connect()
+    assert all(slow.receive()[1]["ok"] for _ in range(count))
+    assert daemon.connect().call("stats")["connections"] == 2

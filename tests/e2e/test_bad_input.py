@@ -216,6 +216,8 @@ def test_stalled_clients_are_closed_and_idle_ones_kept(serve):
 def test_connections_past_the_limit_are_closed(serve):
     daemon = serve(flags=["--max-connections", 2])
     second = daemon.connect()
+    for client in (daemon.client, second):
+        client.call("stats")
     with pytest.raises(ConnectionError):
         daemon.connect()
     second.close()

@@ -191,6 +191,9 @@ def test_a_client_may_shut_its_sending_side_for_what_needs_no_worker(web, faults
 def test_health_is_served_past_the_limit_on_connections(web):
     with ExitStack() as stack:
         held = [stack.enter_context(web.connect()) for _ in range(7)]
+        for connection in held:
+            connection.sendall(head("GET", "/v2", {}))
+            assert read_answer(connection).status == 200
         wait_until(lambda: stats(web)["connections"] == 8)
         answer = web.get("/v2/health/live")
         assert (answer.status, answer.headers["Connection"]) == (200, "close")

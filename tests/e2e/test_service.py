@@ -139,7 +139,9 @@ def test_clients_at_the_limit_do_not_starve_the_watchdog(manager):
 
     def fill():
         with suppress(ConnectionError, EOFError):
-            clients.append(Client(manager.url))
+            client = Client(manager.url)
+            client.call("stats")
+            clients.append(client)
         return len(clients) == 2
 
     wait_until(fill)

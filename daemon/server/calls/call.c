@@ -314,7 +314,7 @@ static int64_t deadline_ns(const struct call *call)
     if (timeout_ms == 0 || timeout_ms > longest_timeout_ms) {
         return INT64_MAX;
     }
-    return call->ticket.arrived_ns + timeout_ms * 1000000;
+    return call->ticket.arrived_ns + timeout_ms * NS_PER_MS;
 }
 
 bool call_expire(struct call *call, int64_t now_ns)
@@ -377,6 +377,9 @@ void call_submit(struct call *call, struct caller *caller, const struct route *r
         start_timeout(call, &error) != OPD_OK) {
         call_fail(call, &error);
         return;
+    }
+    if (call->request.method != METHOD_HEALTH) {
+        seat_keep(&caller->seat);
     }
     methods_serve(call);
 }

@@ -14,6 +14,7 @@
 #include "daemon/server/calls/budget.h"
 #include "daemon/server/calls/region.h"
 #include "daemon/server/clients/framing.h"
+#include "daemon/server/clients/seats.h"
 #include "proto/pack.h"
 
 struct lane;
@@ -40,6 +41,7 @@ struct caller {
     bool lingers;           /* its calls are still admitted while the daemon drains */
     struct call_list calls; /* submitted and not answered */
     size_t in_flight;       /* their number, plus any replies that the front end counts as unsent */
+    struct seat seat;
     struct holdings holdings;
     struct client client;
     struct server *server; /* once it has had a call */

@@ -98,7 +98,7 @@ static void stats(const struct server *server, struct pack *pack)
     const struct rollout *rollout = &server->supervisor.rollout;
 
     pack_int(pack, "uptime_us", (clock_ns() - server->started_ns) / 1000);
-    pack_size(pack, "connections", server->connections.count);
+    pack_size(pack, "connections", server->seats.taken);
     pack_size(pack, "memory_bytes", server->requests.used + server->replies.used);
     pack_int(pack, "reloads", rollout->generation);
     pack_bool(pack, "reloading", server_is_reloading(server));

@@ -16,7 +16,6 @@
 #include "daemon/server/server.h"
 
 enum {
-    LEAST_PROGRESS = 64 << 10, /* per stall timeout, unless a frame ends */
     /* These keep one client from holding the loop. */
     LONGEST_READ = 1 << 20,
     LONGEST_TURN_NS = 100000,
@@ -85,7 +84,6 @@ static void on_closed(uv_handle_t *handle)
     call_free(connection->incoming);
     free(connection->withheld);
     LIST_REMOVE(connection, link);
-    connection->server->connections.count--;
     free(connection);
 }
 
@@ -102,6 +100,7 @@ static void hang_up(struct connection *connection, const char *why)
     if (why) {
         log_debug("closing a connection: %s", why);
     }
+    seat_leave(&connection->caller.seat);
     uv_close(&connection->handle, on_closed);
     uv_close((uv_handle_t *)&connection->reading.timer, on_closed);
     uv_close((uv_handle_t *)&connection->writing.timer, on_closed);
@@ -159,7 +158,7 @@ static void on_watch(uv_timer_t *timer)
     struct watch *watch = (struct watch *)timer;
     uint64_t moved = bytes_moved(connection, watch);
 
-    if (moved - watch->mark < LEAST_PROGRESS) {
+    if (moved - watch->mark < CONFIG_LEAST_PROGRESS) {
         hang_up(connection, watch == &connection->reading ? "the client stalled inside a message"
                                                           : "the client does not read its replies");
     }
@@ -184,18 +183,20 @@ static bool is_clogged(const struct connection *connection)
            connection->server->connections.unsent_heap > TOTAL_BACKLOG;
 }
 
-/* Brings reading, the watches and the connection's life in line with its state. */
+/* Brings reading, the watches, the seat and the connection's life in line with its state. */
 static void settle(struct connection *connection)
 {
     bool paused = is_clogged(connection) || connection->withheld || connection->drained;
+    bool busy = connection->caller.in_flight > 0 || connection->unsent > 0;
 
     if (is_closing(connection)) {
         return;
     }
-    if (connection->drained && connection->caller.in_flight == 0 && connection->unsent == 0) {
+    if (connection->drained && !busy) {
         hang_up(connection, NULL);
         return;
     }
+    seat_stir(&connection->caller.seat, busy);
     if (paused != connection->paused) {
         int result = paused ? uv_read_stop(&connection->stream)
                             : uv_read_start(&connection->stream, lend_buffer, on_read);
@@ -513,17 +514,9 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
     settle(connection);
 }
 
-bool connections_are_full(struct server *server)
+static void evict(void *connection)
 {
-    struct connections *connections = &server->connections;
-    size_t limit = server->config->max_connections;
-    bool over = connections->count >= limit;
-
-    if (over && !connections->warned) {
-        log_warning("refusing clients at the limit of %zu connections (--max-connections)", limit);
-    }
-    connections->warned = over || (connections->warned && connections->count >= limit / 2);
-    return over;
+    hang_up(connection, NULL);
 }
 
 void connection_accept(struct server *server, uv_stream_t *listener)
@@ -550,10 +543,9 @@ void connection_accept(struct server *server, uv_stream_t *listener)
     connection->writing.timer.data = connection;
     connection->open_handles = 3;
     LIST_INSERT_HEAD(&server->connections.all, connection, link);
-    bool full = connections_are_full(server);
-    server->connections.count++;
 
-    if (uv_accept(listener, &connection->stream) != 0 || full) {
+    if (uv_accept(listener, &connection->stream) != 0 ||
+        !seat_take(&connection->caller.seat, &server->seats, evict, connection)) {
         hang_up(connection, NULL);
         return;
     }

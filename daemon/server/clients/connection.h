@@ -10,16 +10,10 @@ struct server;
 
 struct connections {
     LIST_HEAD(connection_list, connection) all;
-    size_t count;
     size_t unsent;      /* replies */
     size_t unsent_heap; /* their bytes, where no other limit counts them */
-    bool warned;        /* of the limit on connections, since they were last well below it */
     char scratch[4096]; /* for headers, and for what comes with them; used up within each read */
 };
-
-/* Whether a new client, of any front end, would pass the limit. The first time, it says so in the
- * log. */
-bool connections_are_full(struct server *server);
 
 /* Takes a waiting client from a listener, which is a pipe or a TCP handle. */
 void connection_accept(struct server *server, uv_stream_t *listener);

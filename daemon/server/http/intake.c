@@ -51,6 +51,7 @@ static opd_status read_token(struct exchange *exchange, opd_error *error)
 static opd_status check_caller(struct exchange *exchange, opd_error *error)
 {
     const struct server *server = exchange->server;
+    struct caller *caller = &exchange->peer->caller;
     enum right right = exchange->target.resource->right;
     opd_status status = read_token(exchange, error);
 
@@ -60,9 +61,12 @@ static opd_status check_caller(struct exchange *exchange, opd_error *error)
                         "later",
                         server->config->max_connections);
     }
-    return status ? status
-                  : access_check(&server->access, right, exchange->token,
-                                 exchange->peer->caller.admin, error);
+    status = status ? status
+                    : access_check(&server->access, right, exchange->token, caller->admin, error);
+    if (status == OPD_OK && right != RIGHT_NONE) {
+        seat_keep(&caller->seat);
+    }
+    return status;
 }
 
 static opd_status check_body(struct exchange *exchange, opd_error *error)

@@ -287,7 +287,7 @@ static void put_gauge(struct page *page, const char *name, const char *help, dou
 static void put_daemon(struct page *page, const struct server *server)
 {
     put_gauge(page, "opd_connections", "Open connections, native and HTTP.",
-              (double)server->connections.count);
+              (double)server->seats.taken);
     put_gauge(page, "opd_memory_bytes", "The part of the budget that requests and replies hold.",
               (double)(server->requests.used + server->replies.used));
     put_gauge(page, "opd_memory_limit_bytes", "The budget for requests and replies.",

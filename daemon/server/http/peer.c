@@ -12,8 +12,7 @@
 #include "daemon/server/server.h"
 
 enum {
-    LEAST_PROGRESS = 64 << 10, /* per stall timeout, unless the request ends */
-    KEEP_ALIVE_MS = 120000,    /* longer than proxies keep theirs, so that they close first */
+    KEEP_ALIVE_MS = 120000, /* longer than proxies keep theirs, so that they close first */
     REMINDER_MS = 10,
     MOST_SURPLUS = 16,
 };
@@ -26,7 +25,7 @@ static void on_watch(uv_timer_t *timer)
         /* libmicrohttpd waits for edges, and misses an end that came with the last bytes. This
          * makes another edge, and discards nothing. */
         (void)shutdown(peer->descriptor, SHUT_RD);
-    } else if (peer->progress < LEAST_PROGRESS) {
+    } else if (peer->progress < CONFIG_LEAST_PROGRESS) {
         log_debug("closing an HTTP connection: the client %s",
                   peer_is_busy(peer) ? "stalled inside a request" : "sends no request");
         (void)shutdown(peer->descriptor, SHUT_RDWR);
@@ -46,6 +45,7 @@ void peer_enter(struct peer *peer, enum peer_stage stage)
     size_t stall_ms = peer->server->config->stall_timeout_ms;
 
     peer->stage = stage;
+    seat_stir(&peer->caller.seat, stage > PEER_SENDING);
     switch (stage) {
     case PEER_IDLE:
         peer->idle_since_ms = uv_now(&peer->server->loop);
@@ -100,6 +100,11 @@ static void on_departure(uv_poll_t *poll, int status, int events)
     }
 }
 
+static void evict(void *peer)
+{
+    (void)shutdown(((struct peer *)peer)->descriptor, SHUT_RDWR);
+}
+
 static struct peer *peer_new(struct server *server, struct MHD_Connection *connection)
 {
     int descriptor =
@@ -121,8 +126,8 @@ static struct peer *peer_new(struct server *server, struct MHD_Connection *conne
         peer->identity = identity_present(server->http.identity, connection);
     }
     peer->idle_since_ms = uv_now(&server->loop);
-    peer->surplus = server->connections.count >= server->config->max_connections;
-    ++*(peer->surplus ? &server->http.surplus : &server->connections.count);
+    peer->surplus = !seat_take(&peer->caller.seat, &server->seats, evict, peer);
+    server->http.surplus += peer->surplus;
     LIST_INSERT_HEAD(&server->http.peers, peer, link);
 
     (void)uv_timer_init(&server->loop, &peer->watch);
@@ -149,7 +154,8 @@ static void peer_free(struct peer *peer)
     struct server *server = peer->server;
 
     caller_leave(&peer->caller);
-    --*(peer->surplus ? &server->http.surplus : &server->connections.count);
+    seat_leave(&peer->caller.seat);
+    server->http.surplus -= peer->surplus;
     LIST_REMOVE(peer, link);
     uv_close((uv_handle_t *)&peer->departure, on_closed);
     uv_close((uv_handle_t *)&peer->watch, on_closed);
@@ -222,7 +228,7 @@ void peer_accept(struct server *server, uv_stream_t *listener)
     if (descriptor < 0) {
         return;
     }
-    if ((connections_are_full(server) && server->http.surplus == MOST_SURPLUS) ||
+    if ((!seats_have_room(&server->seats) && server->http.surplus == MOST_SURPLUS) ||
         getpeername(descriptor, (struct sockaddr *)&address, &size) != 0) {
         (void)close(descriptor);
         return;

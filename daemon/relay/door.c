@@ -9,8 +9,7 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 
-#define SECOND_NS ((int64_t)1000000000)
-#define HANDSHAKE_NS (10 * SECOND_NS)
+#define HANDSHAKE_NS ((int64_t)10 * NS_PER_SECOND)
 
 enum {
     MISSES = 2, /* in a row */
@@ -205,7 +204,7 @@ static bool examine(struct door *door, struct caller *caller)
             "the TLS handshake with %s failed: it lacks a valid clientAuth certificate from "
             "the CA in --ca, or it refuses ours; opd's log says which",
             caller->address);
-        door->quiet_until_ns = now_ns + SECOND_NS;
+        door->quiet_until_ns = now_ns + NS_PER_SECOND;
     }
     dismiss(caller);
     return false;
@@ -252,7 +251,7 @@ static opd_status check(struct door *door, struct watch *watch, opd_error *error
         return OPD_OK;
     }
     hang_up(watch);
-    watch->due_ns = clock_ns() + SECOND_NS;
+    watch->due_ns = clock_ns() + NS_PER_SECOND;
     if (watch->misses++ < MISSES) {
         watch->knock = knock(door);
         return OPD_OK;
@@ -265,7 +264,7 @@ static opd_status check(struct door *door, struct watch *watch, opd_error *error
 opd_status door_wait(struct door *door, const atomic_bool *cancel, nng_stream **stream,
                      char address[static INET6_ADDRSTRLEN], opd_error *error)
 {
-    struct watch watch = {.knock = -1, .due_ns = clock_ns() + SECOND_NS};
+    struct watch watch = {.knock = -1, .due_ns = clock_ns() + NS_PER_SECOND};
     opd_status status = OPD_OK;
 
     *stream = NULL;

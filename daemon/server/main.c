@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/config/check.h"
+#include "daemon/server/check.h"
 #include "daemon/server/config/flags.h"
 #include "daemon/server/server.h"
 

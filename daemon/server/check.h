@@ -1,6 +1,6 @@
 /* opd --check-config. It binds, writes and starts nothing, so a running daemon is not disturbed. */
-#ifndef SERVER_CONFIG_CHECK_H
-#define SERVER_CONFIG_CHECK_H
+#ifndef SERVER_CHECK_H
+#define SERVER_CHECK_H
 
 #include "daemon/server/config/config.h"
 

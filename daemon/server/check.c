@@ -1,4 +1,4 @@
-#include "daemon/server/config/check.h"
+#include "daemon/server/check.h"
 
 #include <dirent.h>
 #include <string.h>

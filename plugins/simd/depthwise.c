@@ -24,14 +24,6 @@ struct strip {
     bool has_high;
 };
 
-/* Hides the sum from the compiler, which would keep every multiple of the pitch in a register. */
-INLINE const element *pointer_step(const element *pointer, int64_t pitch)
-{
-    pointer += pitch;
-    __asm__("" : "+r"(pointer));
-    return pointer;
-}
-
 /* Adds one line's taps. Only the outer kernel / 2 pixels on each side can lie in the padding. */
 INLINE void add_line(int kernel, int stride, int pixels, vec sums[MOST_STRIP], const element *line,
                      int64_t pitch, const float *weights, int64_t begin, int64_t end)
@@ -44,7 +36,10 @@ INLINE void add_line(int kernel, int stride, int pixels, vec sums[MOST_STRIP], c
         taps[tap] = vec_load_once(weights + tap * LANES);
     }
     UNROLL
-    for (int i = 0; i < span; i++, line = pointer_step(line, pitch)) {
+    for (int i = 0; i < span; i++) {
+        if (i > 0) {
+            STEP_BY(line, pitch);
+        }
         if ((i < kernel / 2 && i < begin) || (i >= span - kernel / 2 && i >= end)) {
             continue;
         }

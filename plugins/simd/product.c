@@ -1,238 +1,14 @@
 #include "plugins/simd/product.h"
 
+#include "plugins/simd/tile.h"
+
 #include <math.h>
 
-#define LINE 64 /* bytes of a cache line */
-#define STEP 4  /* rows of a panel per turn of the inner loop */
-#define STREAMS 2
-#define PREFETCHES (PANEL > 32 ? 4 : 1) /* per turn and stream */
-#define NEAR 8                          /* rows by which a panel is fetched ahead into L1 */
-#define STRIP 256                       /* columns whose sums wait on the stack for an epilogue */
-#define PIECE_ROWS 96                   /* rows whose sums wait there between pieces of a panel */
+#define STRIP 256     /* columns whose sums wait on the stack for an epilogue */
+#define PIECE_ROWS 96 /* rows whose sums wait there between pieces of a panel */
+#define BAND 24       /* rows that get their whole panels, and then the rest of their columns */
 
-/* Memory that the microkernel fetches into L2 while it works, `step` bytes at a time. */
-struct stream {
-    uintptr_t next;
-    uintptr_t step;
-};
-
-/* One call of the microkernel: `repeats` times a few rows, by one or more panels of one width. */
-struct tile {
-    int64_t repeats;
-    int64_t table_step; /* these two take a row to the next */
-    int64_t shift_step;
-    int64_t lead; /* unless 0, the last stream starts this many bytes after each repeat's input */
-    const void *const *table;
-    int64_t table_pitch;
-    int64_t shift;
-    int64_t taps;
-    int64_t depth;
-    int64_t panel_depth; /* rows in a whole panel */
-    const float *weights;
-    const float *start; /* the sums so far */
-    int64_t start_pitch;
-    int64_t start_step; /* from panel to panel */
-    int64_t columns;
-    struct target target;
-    float low;
-    float high;
-    struct stream streams[STREAMS];
-    const void *inputs[TILE_ROWS]; /* the table, for a product that has none */
-};
-
-INLINE void prefetch(uintptr_t address)
-{
-    __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-}
-
-/* The last row of a tap may not be `whole`, and what follows the input may be NaN. */
-INLINE void accumulate(int rows, int vectors, bool whole, vec sums[TILE_ROWS][TILE_VECTORS],
-                       const element *const *inputs, int64_t k, const float *weights)
-{
-    vec factors[TILE_VECTORS];
-
-    UNROLL
-    for (int v = 0; v < vectors; v++) {
-        factors[v] = vec_load_once(weights + v * LANES);
-        if (v * LANES * sizeof(float) % LINE == 0) {
-            prefetch_near(weights, v * LANES + NEAR * PANEL);
-        }
-    }
-    UNROLL
-    for (int row = 0; row < rows; row++) {
-        vec x = whole ? factors_splat(inputs[row] + k) : factors_splat_one(inputs[row] + k);
-
-        UNROLL
-        for (int v = 0; v < vectors; v++) {
-            sums[row][v] = vec_dot(sums[row][v], x, factors[v]);
-        }
-    }
-}
-
-/* clang-format off */
-#define FOR_EACH_SUM \
-    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++)
-/* clang-format on */
-
-INLINE void store(int rows, int vectors, bool narrow, vec sums[TILE_ROWS][TILE_VECTORS],
-                  void *output, int64_t pitch, int64_t left)
-{
-    if (left >= LANES) {
-        FOR_EACH_SUM {
-            if (!narrow || (v == vectors - 1 && v % 2 == 0)) {
-                vec_store_as(narrow, output, row * pitch + v * LANES, sums[row][v], LANES);
-            } else if (v % 2 == 1) {
-                vec_write_two((element *)output + row * pitch + (v - 1) * LANES, sums[row][v - 1],
-                              sums[row][v]);
-            }
-        }
-        return;
-    }
-    vec last[TILE_ROWS];
-
-    FOR_EACH_SUM {
-        if (v < vectors - 1) {
-            vec_store_as(narrow, output, row * pitch + v * LANES, sums[row][v], LANES);
-        } else {
-            last[row] = sums[row][v];
-        }
-    }
-    for (int row = 0; row < rows; row++) {
-        vec_store_as(narrow, output, row * pitch + (vectors - 1) * LANES, last[row], left);
-    }
-}
-
-INLINE void finish(int rows, int vectors, vec sums[TILE_ROWS][TILE_VECTORS],
-                   const struct tile *tile, int64_t first, int64_t column)
-{
-
-    int64_t pitch = tile->target.pitch;
-    int64_t left = tile->columns - column - (vectors - 1) * LANES;
-
-    if (tile->target.residual) {
-        const element *residual =
-            (const element *)tile->target.residual + first * tile->target.residual_pitch + column;
-
-        FOR_EACH_SUM {
-            sums[row][v] += vec_read(residual + row * tile->target.residual_pitch + v * LANES);
-        }
-    }
-    if (tile->low > -INFINITY) {
-        FOR_EACH_SUM {
-            sums[row][v] = vec_at_least(sums[row][v], vec_splat(tile->low));
-        }
-    }
-    if (tile->high < INFINITY) {
-        FOR_EACH_SUM {
-            sums[row][v] = vec_at_most(sums[row][v], vec_splat(tile->high));
-        }
-    }
-    if (target_is_narrow(&tile->target)) {
-        store(rows, vectors, true, sums, (element *)tile->target.output + first * pitch + column,
-              pitch, left);
-    } else {
-        store(rows, vectors, false, sums, (float *)tile->target.output + first * pitch + column,
-              pitch, left);
-    }
-}
-
-INLINE void multiply_rows(int rows, int vectors, const struct tile *tile, int64_t first,
-                          uintptr_t ahead[STREAMS])
-{
-    const int64_t width = vectors * LANES;
-    const float *start = tile->start + first * tile->start_pitch;
-    int64_t shift = tile->shift + first * tile->shift_step;
-
-    if (tile->lead) {
-        ahead[1] = (uintptr_t)((const element *)tile->table[0] + shift) + tile->lead;
-    }
-    for (int64_t column = 0; column < tile->columns; column += width, start += tile->start_step) {
-        const float *weights = tile->weights + column * tile->panel_depth;
-        const void *const *table = tile->table + first * tile->table_step;
-        vec sums[TILE_ROWS][TILE_VECTORS];
-
-        if (tile->start_pitch == 0) {
-            FOR_EACH_SUM {
-                sums[row][v] = row == 0 ? vec_load_once(start + v * LANES) : sums[0][v];
-            }
-        } else {
-            FOR_EACH_SUM {
-                sums[row][v] = vec_load(start + row * tile->start_pitch + v * LANES);
-            }
-        }
-        if (tile->target.residual) {
-            FOR_EACH_SUM {
-                if (v * LANES * sizeof(element) % LINE == 0) {
-                    prefetch_near((const element *)tile->target.residual,
-                                  (first + row) * tile->target.residual_pitch + column + v * LANES);
-                }
-            }
-        }
-        for (int64_t tap = tile->taps; tap > 0; tap--, table += tile->table_pitch) {
-            const element *inputs[TILE_ROWS];
-            int64_t k = shift;
-            int64_t end = k + tile->depth;
-
-            UNROLL
-            for (int row = 0; row < rows; row++) {
-                inputs[row] = table[row];
-            }
-            for (; k <= end - STEP * FACTORS; k += STEP * FACTORS, weights += STEP * width) {
-                UNROLL
-                for (int i = 0; i < STREAMS * PREFETCHES; i++) {
-                    prefetch(ahead[i % STREAMS]);
-                    ahead[i % STREAMS] += tile->streams[i % STREAMS].step;
-                }
-                UNROLL
-                for (int i = 0; i < STEP; i++) {
-                    accumulate(rows, vectors, true, sums, inputs, k + i * FACTORS,
-                               weights + i * width);
-                }
-            }
-            for (; k <= end - FACTORS; k += FACTORS, weights += width) {
-                accumulate(rows, vectors, true, sums, inputs, k, weights);
-            }
-            if (FACTORS > 1 && k < end) {
-                accumulate(rows, vectors, false, sums, inputs, k, weights);
-                weights += width;
-            }
-        }
-        finish(rows, vectors, sums, tile, first, column);
-    }
-}
-
-INLINE void multiply(int rows, int vectors, struct tile *tile)
-{
-    uintptr_t ahead[STREAMS] = {tile->streams[0].next, tile->streams[1].next};
-
-    for (int64_t first = 0; first < tile->repeats * rows; first += rows) {
-        multiply_rows(rows, vectors, tile, first, ahead);
-    }
-    tile->streams[0].next = ahead[0];
-    tile->streams[1].next = ahead[1];
-}
-
-#if TILE_VECTORS == 4
-#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
-#else
-#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2)
-#endif
-#define EACH_TILE(X)                                                                               \
-    EACH_WIDTH(X, 1)                                                                               \
-    EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6)
-
-#define DEFINE_TILE(rows, vectors)                                                                 \
-    static void multiply_##rows##x##vectors(struct tile *tile)                                     \
-    {                                                                                              \
-        multiply(rows, vectors, tile);                                                             \
-    }
-#define NAME_TILE(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
-
-EACH_TILE(DEFINE_TILE)
-
-static void (*const microkernels[TILE_ROWS][TILE_VECTORS])(struct tile *) = {EACH_TILE(NAME_TILE)};
-
-static const float no_bias[PANEL];
+static const float no_bias[PANEL + LANES];
 
 /* The last tiles share what is left, since one of few rows waits for its own multiply-adds. */
 INLINE int64_t next_height(int64_t left)
@@ -241,6 +17,11 @@ INLINE int64_t next_height(int64_t left)
                                       6, 6, 5, 5, 5, 6, 6, 6, 5, 5};
 
     return left < (int64_t)sizeof heights ? heights[left] : TILE_ROWS;
+}
+
+static int64_t panel_depth(const struct product *product)
+{
+    return product->taps * panel_rows(product->depth);
 }
 
 INLINE void aim_at_rows(struct tile *tile, const struct product *product, int64_t first_tap,
@@ -267,32 +48,35 @@ INLINE void start_from_bias(struct tile *tile, const struct product *product, in
 INLINE void aim_at_sums(struct tile *tile, float *sums, int64_t pitch)
 {
     tile->target = (struct target){.output = sums, .pitch = pitch};
-    tile->low = -INFINITY;
-    tile->high = INFINITY;
+    tile->has_low = false;
+    tile->has_high = false;
 }
 
-/* Runs the tile into the output. `columns` is whole panels, or one narrow one, at most STRIP. */
-INLINE void complete(struct tile *tile, const struct product *product, int64_t row, int64_t height,
-                     int64_t column, int64_t columns)
+static bool ends_in_registers(const struct product *product)
 {
-    const struct epilogue *epilogue = product->epilogue;
-    struct target target = target_at(&product->target, row, column);
-    int64_t vectors = least(TILE_VECTORS, divide_up(columns, LANES));
+    return !product->epilogue || epilogue_is_simple(product->epilogue);
+}
 
-    if (!epilogue || epilogue_is_simple(epilogue)) {
+/* Runs the tile into the output. Unless it ends in registers, it has room for TILE_ROWS * STRIP. */
+INLINE void complete(struct tile *tile, const struct product *product, int64_t row, int64_t height,
+                     int64_t column, int64_t columns, int64_t vectors)
+{
+    struct target target = target_at(&product->target, row, column);
+
+    if (ends_in_registers(product)) {
         tile->columns = columns;
         tile->target = target;
-        tile->low = epilogue ? epilogue->activation.low : -INFINITY;
-        tile->high = epilogue ? epilogue->activation.high : INFINITY;
-        microkernels[height - 1][vectors - 1](tile);
+        tile->has_low = tile->low > -INFINITY;
+        tile->has_high = tile->high < INFINITY;
+        tile_kernels[height - 1][vectors - 1](tile);
         return;
     }
     _Alignas(LINE) float sums[TILE_ROWS * STRIP];
 
     tile->columns = round_up(columns, LANES);
     aim_at_sums(tile, sums, tile->columns);
-    microkernels[height - 1][vectors - 1](tile);
-    epilogue_run(epilogue, &target, sums, tile->columns, tile->repeats * height, columns);
+    tile_kernels[height - 1][vectors - 1](tile);
+    epilogue_run(product->epilogue, &target, sums, tile->columns, tile->repeats * height, columns);
 }
 
 /* With rows enough, one stream suffices for what the caller asks, and the other leads the input. */
@@ -313,7 +97,7 @@ static struct stream stream_over(const void *start, int64_t floats, int64_t pref
 static void aim_streams(struct tile *tile, const struct product *product, bool whole)
 {
     int64_t each = divide_up(product->columns, PANEL) * product->taps *
-                   (product->depth / FACTORS / STEP) * PREFETCHES;
+                   (product->depth / FACTORS / TILE_STEP) * PREFETCHES;
     int64_t all = each * divide_up(product->rows, TILE_ROWS);
 
     if (whole && streams_input(product)) {
@@ -329,22 +113,57 @@ static void aim_streams(struct tile *tile, const struct product *product, bool w
     tile->streams[1] = stream_over(product->ahead ? product->ahead + half : NULL, half, all);
 }
 
+/* A rectangle of the output, in tiles of `vectors` vectors. The joined tile leaves the rows that it
+ * cannot fill; the result is the first of those. */
+static int64_t run_tiles(struct tile *tile, const struct product *product, int64_t row, int64_t end,
+                         int64_t first_column, int64_t columns, int64_t vectors)
+{
+    bool joined = vectors > TILE_VECTORS;
+    int64_t strip = ends_in_registers(product) ? columns : least(columns, STRIP);
+    int64_t repeats = ends_in_registers(product) ? end : STRIP / round_up(strip, LANES);
+
+    for (int64_t height; end - row >= (joined ? JOINED_ROWS : 1); row += tile->repeats * height) {
+        int64_t left = end - row;
+        int64_t alike = joined ? left / JOINED_ROWS : left / TILE_ROWS - (left % TILE_ROWS ? 3 : 0);
+
+        height = joined ? JOINED_ROWS : next_height(left);
+        tile->repeats = within(alike, 1, repeats);
+        aim_at_rows(tile, product, 0, row, height);
+        for (int64_t done = 0; done < columns; done += strip) {
+            int64_t column = first_column + done;
+
+            tile->weights = product->weights + column * panel_depth(product);
+            start_from_bias(tile, product, column);
+            complete(tile, product, row, height, column, least(strip, columns - done), vectors);
+        }
+    }
+    return row;
+}
+
+static bool joins(int64_t rows, int64_t vectors)
+{
+    return HAS_JOINED_TILE && rows >= JOINED_ROWS && vectors > TILE_VECTORS &&
+           vectors % TILE_VECTORS == 1;
+}
+
 static void run_whole(struct tile *tile, const struct product *product)
 {
-    int64_t wide = least(product->columns, round_up(product->columns, LANES) / PANEL * PANEL);
-    int64_t repeats = within(STRIP / round_up(product->columns, LANES), 1, 8);
+    int64_t vectors = divide_up(product->columns, LANES);
+    bool joined = joins(product->rows, vectors);
+    int64_t wide = least(product->columns, (vectors / TILE_VECTORS - joined) * PANEL);
+    int64_t rest = product->columns - wide;
 
-    for (int64_t row = 0, height; row < product->rows; row += tile->repeats * height) {
-        int64_t left = product->rows - row;
-
-        height = next_height(left);
-        tile->repeats = within(left / TILE_ROWS - (left % TILE_ROWS ? 3 : 0), 1, repeats);
-        aim_at_rows(tile, product, 0, row, height);
-        for (int64_t column = 0, count; column < product->columns; column += count) {
-            count = column < wide ? least(STRIP, wide - column) : product->columns - column;
-            tile->weights = product->weights + column * tile->panel_depth;
-            start_from_bias(tile, product, column);
-            complete(tile, product, row, height, column, count);
+    for (int64_t row = 0, end; row < product->rows; row = end) {
+        end = wide && rest && product->rows - row >= 2 * BAND ? row + BAND : product->rows;
+        if (wide) {
+            run_tiles(tile, product, row, end, 0, wide, TILE_VECTORS);
+        }
+        if (rest) {
+            row = run_tiles(tile, product, row, end, wide, rest, divide_up(rest, LANES));
+        }
+        if (joined && row < end) {
+            run_tiles(tile, product, row, end, wide, PANEL, TILE_VECTORS);
+            run_tiles(tile, product, row, end, wide + PANEL, rest - PANEL, 1);
         }
     }
 }
@@ -356,9 +175,9 @@ static void run_pieces(struct tile *tile, const struct product *product, int64_t
     _Alignas(LINE) float sums[PIECE_ROWS * PANEL];
     int64_t width = panel_width(product->columns, column);
     int64_t tap_rows = panel_rows(product->depth);
-    int64_t piece = round_up(divide_up(tap_rows, divide_up(tap_rows, limit)), STEP) * FACTORS;
+    int64_t piece = round_up(divide_up(tap_rows, divide_up(tap_rows, limit)), TILE_STEP) * FACTORS;
 
-    for (int64_t done = 0, end; done < tile->panel_depth; done = end) {
+    for (int64_t done = 0, end; done < panel_depth(product); done = end) {
         int64_t tap = done / tap_rows;
         int64_t k = done % tap_rows * FACTORS;
 
@@ -366,7 +185,7 @@ static void run_pieces(struct tile *tile, const struct product *product, int64_t
         tile->depth = least(piece, product->depth - k);
         end = done + tile->taps * panel_rows(tile->depth);
         tile->shift = product->shift + k;
-        tile->weights = product->weights + column * tile->panel_depth + done * width;
+        tile->weights = product->weights + column * panel_depth(product) + done * width;
         for (int64_t row = 0, height; row < rows; row += height) {
             height = next_height(rows - row);
             aim_at_rows(tile, product, tap, first_row + row, height);
@@ -375,23 +194,22 @@ static void run_pieces(struct tile *tile, const struct product *product, int64_t
                 tile->start = sums + row * PANEL;
                 tile->start_pitch = PANEL;
             }
-            if (end == tile->panel_depth) {
+            if (end == panel_depth(product)) {
                 complete(tile, product, first_row + row, height, column,
-                         least(width, product->columns - column));
+                         least(width, product->columns - column), width / LANES);
                 continue;
             }
             tile->columns = width;
             aim_at_sums(tile, sums + row * PANEL, PANEL);
-            microkernels[height - 1][width / LANES - 1](tile);
+            tile_kernels[height - 1][width / LANES - 1](tile);
         }
     }
 }
 
 void product_run(const struct product *product)
 {
-    int64_t depth = product->taps * panel_rows(product->depth);
     int64_t limit = most(64, (int64_t)(product->cache_bytes / 3 / sizeof(float[PANEL])));
-    bool whole = depth <= limit || product->rows <= TILE_ROWS;
+    bool whole = panel_depth(product) <= limit || product->rows <= TILE_ROWS;
     struct tile tile = {
         .repeats = 1,
         .table_step = product->table ? 1 : 0,
@@ -400,7 +218,8 @@ void product_run(const struct product *product)
         .shift = product->shift,
         .taps = product->taps,
         .depth = product->depth,
-        .panel_depth = depth,
+        .low = product->epilogue ? product->epilogue->activation.low : -INFINITY,
+        .high = product->epilogue ? product->epilogue->activation.high : INFINITY,
     };
 
     aim_streams(&tile, product, whole);
@@ -428,8 +247,9 @@ double product_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns)
     int64_t vectors = divide_up(columns, LANES);
     int64_t whole = vectors / TILE_VECTORS;
     int64_t rest = vectors % TILE_VECTORS;
-    int64_t turn =
-        whole * most(busy, height * TILE_VECTORS) + (rest ? most(busy, height * rest) : 0);
+    int64_t turn = joins(rows, vectors) ? height * vectors
+                                        : whole * most(busy, height * TILE_VECTORS) +
+                                              (rest ? most(busy, height * rest) : 0);
     double turns =
         (double)rows / (double)height * ((double)taps * ((double)panel_rows(depth) + 0.5) + 2);
 

@@ -104,6 +104,14 @@ INLINE void vec_store(float *to, vec value)
     *(unaligned_vec *)to = value;
 }
 
+/* Adds to a pointer or an index, and hides the sum from the compiler, which would otherwise keep
+ * every multiple of the step in a register, or work out beforehand where a loop will leave it. */
+#define STEP_BY(position, step)                                                                    \
+    do {                                                                                           \
+        (position) += (step);                                                                      \
+        __asm__("" : "+r"(position));                                                              \
+    } while (0)
+
 /* Fetch base[offset], which need not exist, into L1 or into L2. */
 #define prefetch_near(base, offset) __builtin_prefetch((base) + (offset), 0, 3)
 #define prefetch_far(base, offset) __builtin_prefetch((base) + (offset), 0, 2)

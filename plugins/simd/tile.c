@@ -1,0 +1,239 @@
+/* Mobile networks have sums of only 16 to 100 terms, so what a tile does before and after its
+ * multiply-adds counts. Addresses are therefore stepped, never computed. */
+#include "plugins/simd/tile.h"
+
+#define NEAR 8 /* rows by which a panel is fetched ahead into L1 */
+
+/* clang-format off */
+#define FOR_EACH_ROW UNROLL for (int row = 0; row < rows; row++)
+#define FOR_EACH_VECTOR UNROLL for (int v = 0; v < vectors; v++)
+#define FOR_EACH_SUM FOR_EACH_ROW FOR_EACH_VECTOR
+/* clang-format on */
+
+typedef vec tile_sums[TILE_ROWS][TILE_VECTORS + 1];
+
+/* Where a tile has come to. */
+struct cursor {
+    const float *weights;
+    const float *joined; /* those of the lone vector */
+    uintptr_t ahead[STREAMS];
+};
+
+INLINE void prefetch(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+INLINE void begin(int rows, int vectors, tile_sums sums, const float *start, int64_t pitch)
+{
+    if (__builtin_expect(pitch == 0, true)) {
+        FOR_EACH_SUM {
+            sums[row][v] = row == 0 ? vec_load_once(start + v * LANES) : sums[0][v];
+        }
+        return;
+    }
+    FOR_EACH_ROW {
+        FOR_EACH_VECTOR {
+            sums[row][v] = vec_load(start + v * LANES);
+        }
+        STEP_BY(start, pitch);
+    }
+}
+
+/* The last row of a tap may not be `whole`, and what follows the input may be NaN. */
+INLINE void accumulate(int rows, int vectors, bool whole, tile_sums sums,
+                       const element *const *inputs, int64_t k, struct cursor *at)
+{
+    vec factors[TILE_VECTORS + 1];
+
+    FOR_EACH_VECTOR {
+        factors[v] = vec_load_once(v < TILE_VECTORS ? at->weights + v * LANES : at->joined);
+        if (v < TILE_VECTORS && v * LANES * sizeof(float) % LINE == 0) {
+            prefetch_near(at->weights, v * LANES + NEAR * PANEL);
+        }
+    }
+    at->weights += least(vectors, TILE_VECTORS) * LANES;
+    at->joined += LANES;
+    FOR_EACH_ROW {
+        vec x = whole ? factors_splat(inputs[row] + k) : factors_splat_one(inputs[row] + k);
+
+        FOR_EACH_VECTOR {
+            sums[row][v] = vec_dot(sums[row][v], x, factors[v]);
+        }
+    }
+}
+
+INLINE void add_tap(int rows, int vectors, tile_sums sums, const struct tile *tile,
+                    const void *const *table, int64_t k, struct cursor *at)
+{
+    const element *inputs[TILE_ROWS];
+    int64_t last = k + tile->depth - TILE_STEP * FACTORS; /* where a turn may start */
+
+    FOR_EACH_ROW {
+        inputs[row] = table[row];
+    }
+    while (k <= last) {
+        UNROLL
+        for (int i = 0; i < STREAMS * PREFETCHES; i++) {
+            prefetch(at->ahead[i % STREAMS]);
+            at->ahead[i % STREAMS] += tile->streams[i % STREAMS].step;
+        }
+        UNROLL
+        for (int i = 0; i < TILE_STEP; i++) {
+            accumulate(rows, vectors, true, sums, inputs, k + i * FACTORS, at);
+        }
+        STEP_BY(k, TILE_STEP * FACTORS);
+    }
+    while (k <= last + (TILE_STEP - 1) * FACTORS) {
+        accumulate(rows, vectors, true, sums, inputs, k, at);
+        STEP_BY(k, FACTORS);
+    }
+    if (FACTORS > 1 && k < last + TILE_STEP * FACTORS) {
+        accumulate(rows, vectors, false, sums, inputs, k, at);
+    }
+}
+
+/* The last vector has `left` columns, or more if others follow. */
+INLINE void store(int rows, int vectors, bool narrow, tile_sums sums, char *output, int64_t pitch,
+                  int64_t left)
+{
+    if (__builtin_expect(left >= LANES, true)) {
+        FOR_EACH_ROW {
+            FOR_EACH_VECTOR {
+                if (!narrow || (v == vectors - 1 && v % 2 == 0)) {
+                    vec_store_as(narrow, output, v * LANES, sums[row][v], LANES);
+                } else if (v % 2 == 1) {
+                    vec_write_two((element *)output + (v - 1) * LANES, sums[row][v - 1],
+                                  sums[row][v]);
+                }
+            }
+            STEP_BY(output, pitch * size_as(narrow));
+        }
+        return;
+    }
+    vec last[TILE_ROWS];
+
+    FOR_EACH_SUM {
+        if (v < vectors - 1) {
+            vec_store_as(narrow, output, row * pitch + v * LANES, sums[row][v], LANES);
+        } else {
+            last[row] = sums[row][v];
+        }
+    }
+    for (int row = 0; row < rows; row++) {
+        vec_store_as(narrow, output, row * pitch + (vectors - 1) * LANES, last[row], left);
+    }
+}
+
+INLINE void fetch_residual(int rows, int vectors, const element *residual, int64_t pitch)
+{
+    FOR_EACH_ROW {
+        FOR_EACH_VECTOR {
+            if (v * LANES * sizeof(element) % LINE == 0) {
+                prefetch_near(residual, v * LANES);
+            }
+        }
+        STEP_BY(residual, pitch);
+    }
+}
+
+INLINE void finish(int rows, int vectors, tile_sums sums, const struct tile *tile,
+                   const struct target *target, int64_t column)
+{
+    int64_t left = tile->columns - column - (vectors - 1) * LANES;
+
+    if (target->residual) {
+        const element *residual = (const element *)target->residual + column;
+
+        FOR_EACH_ROW {
+            FOR_EACH_VECTOR {
+                sums[row][v] += vec_read(residual + v * LANES);
+            }
+            STEP_BY(residual, tile->target.residual_pitch);
+        }
+    }
+    if (tile->has_low) {
+        FOR_EACH_SUM {
+            sums[row][v] = vec_at_least(sums[row][v], vec_splat(tile->low));
+        }
+    }
+    if (tile->has_high) {
+        FOR_EACH_SUM {
+            sums[row][v] = vec_at_most(sums[row][v], vec_splat(tile->high));
+        }
+    }
+    if (target_is_narrow(target)) {
+        store(rows, vectors, true, sums, (char *)target->output + column * size_as(true),
+              tile->target.pitch, left);
+    } else {
+        store(rows, vectors, false, sums, (char *)target->output + column * size_as(false),
+              tile->target.pitch, left);
+    }
+}
+
+INLINE void multiply(int rows, int vectors, struct tile *tile)
+{
+    struct cursor at = {.ahead = {tile->streams[0].next, tile->streams[1].next}};
+    struct target target = tile->target;
+    const void *const *table = tile->table;
+    int64_t shift = tile->shift;
+    int64_t repeats = tile->repeats;
+
+    do {
+        const float *start = tile->start;
+        int64_t column = 0;
+
+        if (tile->lead) {
+            at.ahead[1] = (uintptr_t)((const element *)table[0] + shift) + tile->lead;
+        }
+        at.weights = tile->weights;
+        at.joined = at.weights + tile->taps * panel_rows(tile->depth) * PANEL;
+        do {
+            const void *const *tap = table;
+            tile_sums sums;
+
+            begin(rows, vectors, sums, start, tile->start_pitch);
+            if (target.residual) {
+                fetch_residual(rows, vectors, (const element *)target.residual + column,
+                               tile->target.residual_pitch);
+            }
+            for (int64_t taps = tile->taps; taps > 0; taps--, tap += tile->table_pitch) {
+                add_tap(rows, vectors, sums, tile, tap, shift, &at);
+            }
+            finish(rows, vectors, sums, tile, &target, column);
+            start += tile->start_step;
+            STEP_BY(column, vectors * LANES);
+        } while (vectors == TILE_VECTORS && column < tile->columns);
+        table += rows * tile->table_step;
+        shift += rows * tile->shift_step;
+        target = target_at(&target, rows, 0);
+    } while (--repeats > 0);
+    tile->streams[0].next = at.ahead[0];
+    tile->streams[1].next = at.ahead[1];
+}
+
+#if TILE_VECTORS == 4
+#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
+#define JOINED(X) X(4, 5)
+#else
+#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2)
+#define JOINED(X) X(4, 3)
+#endif
+#if !HAS_JOINED_TILE
+#undef JOINED
+#define JOINED(X)
+#endif
+#define EACH_TILE(X)                                                                               \
+    EACH_WIDTH(X, 1)                                                                               \
+    EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6) JOINED(X)
+
+#define DEFINE_TILE(rows, vectors)                                                                 \
+    static void multiply_##rows##x##vectors(struct tile *tile)                                     \
+    {                                                                                              \
+        multiply(rows, vectors, tile);                                                             \
+    }
+#define NAME_TILE(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
+
+EACH_TILE(DEFINE_TILE)
+
+void (*const tile_kernels[TILE_ROWS][TILE_VECTORS + 1])(struct tile *) = {EACH_TILE(NAME_TILE)};

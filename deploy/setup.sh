@@ -8,6 +8,10 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/opd/venv
 programs=${venv%/*}/bin
 PATH=$PATH:$programs
+# The sources heed a macro that GCC defines under ASan, and clang 14 does not. Without it, pooled
+# memory would hide overruns, and the kernels would take ten times as long to compile.
+# shellcheck disable=SC2034 # for the scripts that source this
+asan_flags='-O1 -g1 -D__SANITIZE_ADDRESS__'
 
 say() {
     printf '==> %s\n' "$*" >&2
@@ -96,14 +100,16 @@ configure_build() {
     local flags=(--prefix="$OPD_PREFIX" "${@:2}")
     local settings="${flags[*]} ${CC-} ${CFLAGS-}"
 
-    say "Building in build/$1"
     # make notices changed files, but not changed flags.
     if [[ ! -f $OPD_BUILD/settings || $(<"$OPD_BUILD/settings") != "$settings" ]]; then
+        say "Building in build/$1 from scratch, which takes a few minutes; see make.out there"
         rm -rf "$OPD_BUILD"
         mkdir -p "$OPD_BUILD"
         [[ -x $root/configure ]] || quietly "$OPD_BUILD/autoreconf.out" autoreconf -i "$root"
         (cd "$OPD_BUILD" && quietly "$OPD_BUILD/configure.out" ../../configure "${flags[@]}")
         echo "$settings" >"$OPD_BUILD/settings"
+    else
+        say "Building in build/$1"
     fi
 }
 

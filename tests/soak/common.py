@@ -4,10 +4,12 @@ import json
 import math
 import os
 import re
+import signal
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +18,10 @@ from support.client import Map
 from support.daemon import Argument, Daemon, prefix
 
 MIB = 1 << 20
-DIGITS = Path(__file__).parents[2] / "deploy/digits/digits.onnx"
+ROOT = Path(__file__).parents[2]
+DIGITS = ROOT / "deploy/digits/digits.onnx"
+BUILD_SECONDS = 1200
+"""What a part that needs a build of its own may take for it."""
 
 SPARE_CORE: list[Argument] = ["--threads", max(len(os.sched_getaffinity(0)) // 2, 1)]
 """Leaves half of the machine to opd and to the load, which would elsewhere have its own."""
@@ -32,6 +37,12 @@ def resnet() -> Path:
 
 def quantile(values: Sequence[float], share: float) -> float:
     return sorted(values)[max(math.ceil(share * len(values)), 1) - 1]
+
+
+def paired_shares(bases: Sequence[float], between: Sequence[float]) -> list[float]:
+    """Each value as a percentage of the bases taken before and after it, so that a drift in the
+    machine's speed cancels."""
+    return [100 * value / statistics.mean(bases[i : i + 2]) for i, value in enumerate(between)]
 
 
 class Figures:
@@ -96,6 +107,17 @@ def bench(daemon: Daemon, *arguments: Argument | float) -> Map:
         return running.result()
 
 
+def run_script(path: str, *arguments: Argument) -> None:
+    """Runs one of the project's scripts. All that it starts ends with this call."""
+    command = [str(word) for word in (ROOT / path, *arguments)]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as process:
+        try:
+            assert process.wait() == 0, f"{path} failed; see above"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
 def mean_batch(load: Map) -> float:
     """Of the runs that served the requests."""
     total = sum(each["batch"] * each["requests"] for each in load["batches"])
@@ -106,6 +128,11 @@ def milliseconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e3
+
+
+def successes(daemon: Daemon) -> int:
+    (model,) = daemon.client.call("stats")["models"]
+    return int(model["requests"] - model["failures"])
 
 
 def worker_pids(daemon: Daemon) -> list[int]:
@@ -137,6 +164,11 @@ def private_mib(pid: int) -> float:
     found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     assert found
     return int(found[1]) / 1024
+
+
+def processor_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
 
 def shared_files(pid: int) -> list[Path]:

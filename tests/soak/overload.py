@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from soak.common import (
@@ -11,17 +12,22 @@ from soak.common import (
     bench,
     kept_apart,
     milliseconds,
+    paired_shares,
     private_mib,
+    processor_seconds,
     quantile,
     resident_mib,
     resnet,
     shared_files,
     start_bench,
+    successes,
 )
-from support.daemon import Daemon
+from support.daemon import Argument, Daemon, wait_until
 
-ROUNDS = 3
+ROUNDS = 5
+SHARED_ROUNDS = 3
 SECONDS = 3.5
+PEAK_SECONDS = 1.5
 
 
 @dataclass
@@ -31,15 +37,27 @@ class Record:
     refusal_ms: list[float] = field(default_factory=list)
     health_ms: list[float] = field(default_factory=list)
     memory_mib: list[float] = field(default_factory=list)
+    daemon_cores: list[float] = field(default_factory=list)
 
     def share(self) -> float:
-        pairs = zip(self.useful, self.peaks, strict=True)
-        return statistics.median(100 * useful / peak for useful, peak in pairs)
+        return statistics.median(paired_shares(self.peaks, self.useful))
 
 
-def successes(daemon: Daemon) -> int:
-    (model,) = daemon.client.call("stats")["models"]
-    return int(model["requests"] - model["failures"])
+def peak(daemon: Daemon, concurrency: int) -> float:
+    """From the end of one batch to that of a later one, since the start of a load is slower."""
+
+    def next_batch() -> tuple[int, float]:
+        before = successes(daemon)
+        wait_until(lambda: successes(daemon) > before)
+        return successes(daemon), time.perf_counter()
+
+    with start_bench(daemon, "net", "--concurrency", concurrency, "--duration", 600, "--warmup", 0):
+        next_batch()
+        first = next_batch()
+        time.sleep(PEAK_SECONDS)
+        last = next_batch()
+    daemon.opctl("bench", "net", "--runs", 1, "--warmup", 0)  # waits for the abandoned batch
+    return (last[0] - first[0]) / (last[1] - first[1])
 
 
 def flood(daemon: Daemon, record: Record, *options: str | float) -> None:
@@ -55,12 +73,13 @@ def flood(daemon: Daemon, record: Record, *options: str | float) -> None:
         0,
     ]
     with start_bench(daemon, "net", *rate, *options) as running:
-        end = time.perf_counter() + SECONDS
+        end, spent = time.perf_counter() + SECONDS, processor_seconds(pid)
         while time.perf_counter() < end:
             time.sleep(0.004)
             record.health_ms.append(milliseconds(lambda: daemon.client.call("health")))
             record.memory_mib.append(resident_mib(shared) + private_mib(pid))
             counts.append((successes(daemon), time.perf_counter()))
+        record.daemon_cores.append((processor_seconds(pid) - spent) / SECONDS)
         load = running.result()
     assert load["unsent"] == 0, "the machine cannot offer that load"
     assert set(load["outcomes"]) <= {"ok", "overloaded", "deadline_exceeded"}, load
@@ -71,28 +90,46 @@ def flood(daemon: Daemon, record: Record, *options: str | float) -> None:
     record.refusal_ms.append(load["outcomes"]["overloaded"]["p99_us"] / 1e3)
 
 
-def measure(daemon: Daemon, rounds: int, *options: str | float) -> Record:
-    record = Record()
+def measure(daemon: Daemon, rounds: int, concurrency: int, *options: str | float) -> Record:
+    record = Record(peaks=[peak(daemon, concurrency)])
     for _ in range(rounds):
-        trials = [bench(daemon, "net", "--concurrency", n, "--duration", 0.6) for n in (4, 32)]
-        record.peaks.append(max(trial["throughput"] for trial in trials))
         flood(daemon, record, *options)
+        record.peaks.append(peak(daemon, concurrency))
     return record
 
 
+def serve(flags: Sequence[Argument], budget_mib: int) -> Daemon:
+    return Daemon({"net": resnet()}, [*flags, "--max-memory-bytes", f"{budget_mib}M"])
+
+
+def best_concurrency(daemon: Daemon) -> int:
+    bench(daemon, "net", "--concurrency", 32, "--runs", 64)
+    return max((8, 64, 8, 64), key=lambda concurrency: peak(daemon, concurrency))
+
+
 def overload(figures: Figures, budget_mib: int, *options: str | float) -> None:
-    with Daemon({"net": resnet()}, [*SPARE_CORE, "--max-memory-bytes", f"{budget_mib}M"]) as daemon:
-        bench(daemon, "net", "--concurrency", 32, "--runs", 64)
+    with serve(SPARE_CORE, budget_mib) as daemon:
         with kept_apart(daemon):
-            record = measure(daemon, ROUNDS, *options)
-        mingled = measure(daemon, 1, *options)
+            concurrency = best_concurrency(daemon)
+            record = measure(daemon, ROUNDS, concurrency, *options)
+        mingled = measure(daemon, SHARED_ROUNDS, concurrency, *options)
     figures.show("peak throughput", statistics.median(record.peaks), "/s")
     figures.show("useful throughput at ten times that", statistics.median(record.useful), "/s")
     figures.show("as a share of the peak", record.share(), "%", least=90)
     figures.show("  when the load may run on the worker's cores", mingled.share(), "%")
+    figures.show("opd's own use of the processor", statistics.median(record.daemon_cores), "cores")
     figures.show("opd's most memory", max(record.memory_mib), "MiB", most=budget_mib)
     figures.show("health, p99", quantile(record.health_ms, 0.99), "ms", most=10)
     figures.show("refusals, p99", statistics.median(record.refusal_ms), "ms")
+
+
+def overload_every_core(figures: Figures) -> None:
+    """It has no bound, since most of what the worker loses goes to making the load."""
+    with serve([], 384) as daemon:
+        record = measure(daemon, SHARED_ROUNDS, best_concurrency(daemon))
+    figures.show("peak throughput", statistics.median(record.peaks), "/s")
+    figures.show("useful throughput, as a share of it", record.share(), "%")
+    figures.show("opd's own use of the processor", statistics.median(record.daemon_cores), "cores")
 
 
 def main() -> None:
@@ -101,3 +138,5 @@ def main() -> None:
         overload(figures, 384)
         print(" The same, where the budget fills first, and with a timeout of 0.5 s")
         overload(figures, 96, "--timeout", 0.5)
+        print(" The first again, with the worker on every core, beside the load")
+        overload_every_core(figures)

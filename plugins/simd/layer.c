@@ -116,6 +116,9 @@ static void cut(struct layer *layer, int64_t cache_floats)
             divide_up(tiles, within(cache_floats / 3 / row_floats / TILE_ROWS, 12, 32));
     }
     layer->column_step = divide_up(panels, least(blocks, panels)) * PANEL;
+    if (layer->rows <= PAIRED_ROWS && panels >= 2 * layer->threads) {
+        layer->column_step = round_up(layer->column_step, 2 * PANEL);
+    }
     layer->column_blocks = divide_up(conv->group_outputs, layer->column_step);
     layer->row_blocks = most(layer->row_blocks, divide_up(wanted, groups * layer->column_blocks));
     if (!layer->columns_outer) {
@@ -169,6 +172,9 @@ static void look_ahead(struct product *product, const struct layer *layer, const
     const float *end = packing + layer->conv.window.groups * layer_group_size(&layer->conv);
     int64_t count = least(layer->column_step * depth, end - next);
 
+    if (layer->rows <= PAIRED_ROWS) {
+        return; /* it reads its own weights as fast as memory gives them */
+    }
     if (layer->columns_outer) {
         product->ahead_count = count / layer->row_blocks;
         product->ahead = next + row_block * product->ahead_count;

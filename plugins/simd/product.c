@@ -8,7 +8,7 @@
 #define PIECE_ROWS 96 /* rows whose sums wait there between pieces of a panel */
 #define BAND 24       /* rows that get their whole panels, and then the rest of their columns */
 
-static const float no_bias[PANEL + LANES];
+static const float no_bias[2 * PANEL];
 
 /* The last tiles share what is left, since one of few rows waits for its own multiply-adds. */
 INLINE int64_t next_height(int64_t left)
@@ -37,11 +37,12 @@ INLINE void aim_at_rows(struct tile *tile, const struct product *product, int64_
     tile->table = tile->inputs;
 }
 
-INLINE void start_from_bias(struct tile *tile, const struct product *product, int64_t column)
+INLINE void start_from_bias(struct tile *tile, const struct product *product, int64_t column,
+                            int64_t vectors)
 {
     tile->start = product->bias ? product->bias + column : no_bias;
     tile->start_pitch = 0;
-    tile->start_step = product->bias ? PANEL : 0;
+    tile->start_step = product->bias ? vectors * LANES : 0;
 }
 
 /* Has the tile write plain sums. */
@@ -118,7 +119,7 @@ static void aim_streams(struct tile *tile, const struct product *product, bool w
 static int64_t run_tiles(struct tile *tile, const struct product *product, int64_t row, int64_t end,
                          int64_t first_column, int64_t columns, int64_t vectors)
 {
-    bool joined = vectors > TILE_VECTORS;
+    bool joined = vectors == TILE_VECTORS + 1;
     int64_t strip = ends_in_registers(product) ? columns : least(columns, STRIP);
     int64_t repeats = ends_in_registers(product) ? end : STRIP / round_up(strip, LANES);
 
@@ -133,7 +134,7 @@ static int64_t run_tiles(struct tile *tile, const struct product *product, int64
             int64_t column = first_column + done;
 
             tile->weights = product->weights + column * panel_depth(product);
-            start_from_bias(tile, product, column);
+            start_from_bias(tile, product, column, vectors);
             complete(tile, product, row, height, column, least(strip, columns - done), vectors);
         }
     }
@@ -146,17 +147,27 @@ static bool joins(int64_t rows, int64_t vectors)
            vectors % TILE_VECTORS == 1;
 }
 
+/* Columns that paired tiles take. */
+static int64_t paired_columns(int64_t rows, int64_t columns)
+{
+    return rows <= PAIRED_ROWS ? columns / (2 * PANEL) * 2 * PANEL : 0;
+}
+
 static void run_whole(struct tile *tile, const struct product *product)
 {
     int64_t vectors = divide_up(product->columns, LANES);
     bool joined = joins(product->rows, vectors);
+    int64_t paired = paired_columns(product->rows, product->columns);
     int64_t wide = least(product->columns, (vectors / TILE_VECTORS - joined) * PANEL);
     int64_t rest = product->columns - wide;
 
+    if (paired) {
+        run_tiles(tile, product, 0, product->rows, 0, paired, 2 * TILE_VECTORS);
+    }
     for (int64_t row = 0, end; row < product->rows; row = end) {
         end = wide && rest && product->rows - row >= 2 * BAND ? row + BAND : product->rows;
-        if (wide) {
-            run_tiles(tile, product, row, end, 0, wide, TILE_VECTORS);
+        if (wide > paired) {
+            run_tiles(tile, product, row, end, paired, wide - paired, TILE_VECTORS);
         }
         if (rest) {
             row = run_tiles(tile, product, row, end, wide, rest, divide_up(rest, LANES));
@@ -189,7 +200,7 @@ static void run_pieces(struct tile *tile, const struct product *product, int64_t
         for (int64_t row = 0, height; row < rows; row += height) {
             height = next_height(rows - row);
             aim_at_rows(tile, product, tap, first_row + row, height);
-            start_from_bias(tile, product, column);
+            start_from_bias(tile, product, column, width / LANES);
             if (done > 0) {
                 tile->start = sums + row * PANEL;
                 tile->start_pitch = PANEL;

@@ -20,6 +20,13 @@
 #define TILE_VECTORS (REGISTERS / 8)
 #define PANEL ((int64_t)TILE_VECTORS * LANES)
 
+/* A tile of few sums waits for its own multiply-adds, so two kinds of tile span two panels. A
+ * joined one takes a last, lone vector with the panel before it; without fused multiply-adds no
+ * register is left for that. A paired one is for a product of very few rows. */
+#define HAS_JOINED_TILE (LANES > 4)
+#define JOINED_ROWS 4
+#define PAIRED_ROWS 2 /* at most */
+
 struct product {
     int64_t rows;
     int64_t taps;

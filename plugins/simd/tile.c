@@ -10,12 +10,11 @@
 #define FOR_EACH_SUM FOR_EACH_ROW FOR_EACH_VECTOR
 /* clang-format on */
 
-typedef vec tile_sums[TILE_ROWS][TILE_VECTORS + 1];
+typedef vec tile_sums[TILE_ROWS][2 * TILE_VECTORS];
 
 /* Where a tile has come to. */
 struct cursor {
-    const float *weights;
-    const float *joined; /* those of the lone vector */
+    const float *weights[2]; /* in each panel */
     uintptr_t ahead[STREAMS];
 };
 
@@ -44,16 +43,18 @@ INLINE void begin(int rows, int vectors, tile_sums sums, const float *start, int
 INLINE void accumulate(int rows, int vectors, bool whole, tile_sums sums,
                        const element *const *inputs, int64_t k, struct cursor *at)
 {
-    vec factors[TILE_VECTORS + 1];
+    vec factors[2 * TILE_VECTORS];
 
     FOR_EACH_VECTOR {
-        factors[v] = vec_load_once(v < TILE_VECTORS ? at->weights + v * LANES : at->joined);
-        if (v < TILE_VECTORS && v * LANES * sizeof(float) % LINE == 0) {
-            prefetch_near(at->weights, v * LANES + NEAR * PANEL);
+        const float *weights = at->weights[v / TILE_VECTORS] + v % TILE_VECTORS * LANES;
+
+        factors[v] = vec_load_once(weights);
+        if (v * LANES * sizeof(float) % LINE == 0) {
+            prefetch_near(weights, NEAR * PANEL);
         }
     }
-    at->weights += least(vectors, TILE_VECTORS) * LANES;
-    at->joined += LANES;
+    at->weights[0] += least(vectors, TILE_VECTORS) * LANES;
+    at->weights[1] += (vectors - TILE_VECTORS) * LANES;
     FOR_EACH_ROW {
         vec x = whole ? factors_splat(inputs[row] + k) : factors_splat_one(inputs[row] + k);
 
@@ -186,12 +187,12 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
         if (tile->lead) {
             at.ahead[1] = (uintptr_t)((const element *)table[0] + shift) + tile->lead;
         }
-        at.weights = tile->weights;
-        at.joined = at.weights + tile->taps * panel_rows(tile->depth) * PANEL;
+        at.weights[0] = tile->weights;
         do {
             const void *const *tap = table;
             tile_sums sums;
 
+            at.weights[1] = at.weights[0] + tile->taps * panel_rows(tile->depth) * PANEL;
             begin(rows, vectors, sums, start, tile->start_pitch);
             if (target.residual) {
                 fetch_residual(rows, vectors, (const element *)target.residual + column,
@@ -201,9 +202,10 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
                 add_tap(rows, vectors, sums, tile, tap, shift, &at);
             }
             finish(rows, vectors, sums, tile, &target, column);
+            at.weights[0] = at.weights[vectors > TILE_VECTORS];
             start += tile->start_step;
             STEP_BY(column, vectors * LANES);
-        } while (vectors == TILE_VECTORS && column < tile->columns);
+        } while (vectors % TILE_VECTORS == 0 && column < tile->columns);
         table += rows * tile->table_step;
         shift += rows * tile->shift_step;
         target = target_at(&target, rows, 0);
@@ -215,9 +217,11 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
 #if TILE_VECTORS == 4
 #define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
 #define JOINED(X) X(4, 5)
+#define PAIRED(X) X(1, 8) X(2, 8)
 #else
 #define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2)
 #define JOINED(X) X(4, 3)
+#define PAIRED(X) X(1, 4) X(2, 4)
 #endif
 #if !HAS_JOINED_TILE
 #undef JOINED
@@ -225,7 +229,8 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
 #endif
 #define EACH_TILE(X)                                                                               \
     EACH_WIDTH(X, 1)                                                                               \
-    EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6) JOINED(X)
+    EACH_WIDTH(X, 2)                                                                               \
+    EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6) JOINED(X) PAIRED(X)
 
 #define DEFINE_TILE(rows, vectors)                                                                 \
     static void multiply_##rows##x##vectors(struct tile *tile)                                     \
@@ -236,4 +241,4 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
 
 EACH_TILE(DEFINE_TILE)
 
-void (*const tile_kernels[TILE_ROWS][TILE_VECTORS + 1])(struct tile *) = {EACH_TILE(NAME_TILE)};
+void (*const tile_kernels[TILE_ROWS][2 * TILE_VECTORS])(struct tile *) = {EACH_TILE(NAME_TILE)};

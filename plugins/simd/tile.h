@@ -9,18 +9,14 @@
 #define STREAMS 2
 #define PREFETCHES (PANEL > 32 ? 4 : 1) /* per turn and stream */
 
-/* A last panel of one vector has too few sums to keep the multipliers busy. So a lower tile takes
- * it together with the panel before. Without fused multiply-adds no register is left for that. */
-#define HAS_JOINED_TILE (LANES > 4)
-#define JOINED_ROWS 4
-
 /* Memory that the microkernel fetches into L2 while it works, `step` bytes at a time. */
 struct stream {
     uintptr_t next;
     uintptr_t step;
 };
 
-/* One call of a microkernel: `repeats` times a few rows, by one or more panels of one width. */
+/* One call of a microkernel: `repeats` times a few rows, by as many columns as there are
+ * whole panels for, or else by one tile's. */
 struct tile {
     int64_t repeats;
     int64_t table_step; /* these two take a row to the next */
@@ -34,7 +30,7 @@ struct tile {
     const float *weights; /* each panel starts where the one before ends */
     const float *start;   /* the sums so far; with a pitch, for one repeat only */
     int64_t start_pitch;
-    int64_t start_step; /* from panel to panel */
+    int64_t start_step; /* from tile to tile, along the rows */
     int64_t columns;
     struct target target;
     float low;
@@ -47,6 +43,6 @@ struct tile {
 
 /* By rows and vectors, each less one. */
 #define tile_kernels LEVEL(tile_kernels)
-extern void (*const tile_kernels[TILE_ROWS][TILE_VECTORS + 1])(struct tile *tile);
+extern void (*const tile_kernels[TILE_ROWS][2 * TILE_VECTORS])(struct tile *tile);
 
 #endif

@@ -45,15 +45,19 @@ static inline bool epilogue_is_simple(const struct epilogue *epilogue)
     return epilogue->activation.kind <= ACTIVATION_CLAMP && !epilogue->residual_last;
 }
 
+/* Field by field: a copy that is then changed would be read back in wider pieces than it was
+ * written in, and such a load waits until all earlier stores have reached the cache. */
 INLINE struct target target_at(const struct target *target, int64_t row, int64_t column)
 {
-    struct target moved = *target;
+    const element *residual = target->residual;
 
-    moved.output = (char *)moved.output + (row * moved.pitch + column) * size_as(moved.narrow);
-    if (moved.residual) {
-        moved.residual = (const element *)moved.residual + row * moved.residual_pitch + column;
-    }
-    return moved;
+    return (struct target){
+        .output = (char *)target->output + (row * target->pitch + column) * size_as(target->narrow),
+        .pitch = target->pitch,
+        .residual = residual ? residual + row * target->residual_pitch + column : NULL,
+        .residual_pitch = target->residual_pitch,
+        .narrow = target->narrow,
+    };
 }
 
 /* Any epilogue, for sums that wait in L1. It overwrites them. */

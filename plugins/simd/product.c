@@ -62,17 +62,16 @@ static bool ends_in_registers(const struct product *product)
 INLINE void complete(struct tile *tile, const struct product *product, int64_t row, int64_t height,
                      int64_t column, int64_t columns, int64_t vectors)
 {
-    struct target target = target_at(&product->target, row, column);
-
     if (ends_in_registers(product)) {
         tile->columns = columns;
-        tile->target = target;
+        tile->target = target_at(&product->target, row, column);
         tile->has_low = tile->low > -INFINITY;
         tile->has_high = tile->high < INFINITY;
         tile_kernels[height - 1][vectors - 1](tile);
         return;
     }
     _Alignas(LINE) float sums[TILE_ROWS * STRIP];
+    struct target target = target_at(&product->target, row, column);
 
     tile->columns = round_up(columns, LANES);
     aim_at_sums(tile, sums, tile->columns);
@@ -110,6 +109,7 @@ static void aim_streams(struct tile *tile, const struct product *product, bool w
     }
     int64_t half = product->ahead_count / 2;
 
+    tile->lead = 0;
     tile->streams[0] = stream_over(product->ahead, half, all);
     tile->streams[1] = stream_over(product->ahead ? product->ahead + half : NULL, half, all);
 }
@@ -221,18 +221,17 @@ void product_run(const struct product *product)
 {
     int64_t limit = most(64, (int64_t)(product->cache_bytes / 3 / sizeof(float[PANEL])));
     bool whole = panel_depth(product) <= limit || product->rows <= TILE_ROWS;
-    struct tile tile = {
-        .repeats = 1,
-        .table_step = product->table ? 1 : 0,
-        .shift_step = product->table ? 0 : product->input_pitch,
-        .table_pitch = product->table_pitch,
-        .shift = product->shift,
-        .taps = product->taps,
-        .depth = product->depth,
-        .low = product->epilogue ? product->epilogue->activation.low : -INFINITY,
-        .high = product->epilogue ? product->epilogue->activation.high : INFINITY,
-    };
+    struct tile tile; /* set piecemeal, since clearing it would take as long as a small product */
 
+    tile.repeats = 1;
+    tile.table_step = product->table ? 1 : 0;
+    tile.shift_step = product->table ? 0 : product->input_pitch;
+    tile.table_pitch = product->table_pitch;
+    tile.shift = product->shift;
+    tile.taps = product->taps;
+    tile.depth = product->depth;
+    tile.low = product->epilogue ? product->epilogue->activation.low : -INFINITY;
+    tile.high = product->epilogue ? product->epilogue->activation.high : INFINITY;
     aim_streams(&tile, product, whole);
     if (whole) {
         run_whole(&tile, product);

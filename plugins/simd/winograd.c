@@ -276,18 +276,23 @@ static struct scratch scratch_of(const opd_call *call, int64_t thread)
     return scratch;
 }
 
-static struct place locate(const struct winograd *winograd, int64_t tile)
+INLINE int64_t tile_start(const struct winograd *winograd, int axis, int64_t index)
 {
-    struct place place = {0};
+    int64_t dilation = winograd->conv.window.dilation[axis];
 
-    for (int axis = WIDTH; axis >= HEIGHT; tile /= winograd->across[axis--]) {
-        int64_t index = tile % winograd->across[axis];
-        int64_t dilation = winograd->conv.window.dilation[axis];
+    return dilation == 1 ? index * winograd->size
+                         : index / dilation * winograd->size * dilation + index % dilation;
+}
 
-        place.at[axis] = index / dilation * winograd->size * dilation + index % dilation;
-    }
-    place.sample = tile;
-    return place;
+INLINE struct place locate(const struct winograd *winograd, int64_t tile)
+{
+    int64_t row = tile / winograd->across[WIDTH];
+
+    return (struct place){
+        .sample = row / winograd->across[HEIGHT],
+        .at[HEIGHT] = tile_start(winograd, HEIGHT, row % winograd->across[HEIGHT]),
+        .at[WIDTH] = tile_start(winograd, WIDTH, tile % winograd->across[WIDTH]),
+    };
 }
 
 /* Transforms all slices of a tile, as tile `slot` of its block. */

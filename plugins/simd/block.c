@@ -8,7 +8,8 @@
 #include "plugins/simd/shares.h"
 
 #define MOST_NODES (STAGES * (2 + ACTIVATION_MAX_NODES))
-#define CHUNK_PIXELS 192 /* at most, unless one row is longer */
+#define CHUNK_PIXELS 192                  /* at most, unless one row is longer */
+#define GRANULE (PANEL > 16 ? PANEL : 16) /* channels */
 #define SLICED_HEIGHT 32 /* below this, threads divide the channels if nothing mixes them again */
 
 enum {
@@ -29,10 +30,10 @@ struct block {
     int64_t offsets[STAGES + 1]; /* in the packing */
 
     int64_t threads;
-    int64_t chunks; /* of rows, in each sample */
-    int64_t slices; /* of channels */
-    int64_t slice_channels;
-    int64_t pitch; /* of the ring and of the filtered rows */
+    int64_t chunks;   /* of rows, in each sample */
+    int64_t slices;   /* of channels */
+    int64_t granules; /* of channels, at which slices start */
+    int64_t pitch;    /* of the ring and of the filtered rows */
     int64_t ring_rows;
     int64_t ring_size; /* these two in elements */
     int64_t thread_size;
@@ -244,6 +245,18 @@ static opd_status prepare(opd_call *call, opd_error *error)
     return OPD_OK;
 }
 
+/* Slices that fit in the cache, and several for each thread. */
+static int64_t count_slices(const struct block *block, int64_t cache_floats)
+{
+    const struct conv *filter = &block->stages[FILTER];
+    int64_t fitting =
+        cache_floats / 4 * FACTORS / (filter->input_pixels + block->stages[EXPAND].group_inputs);
+    int64_t slices = most(divide_up(block->granules, divide_up(most(1, fitting), GRANULE)),
+                          divide_up(6 * block->threads, filter->samples));
+
+    return least(round_up(slices, block->threads), block->granules);
+}
+
 static opd_status bind(opd_call *call, opd_error *error)
 {
     struct block block;
@@ -261,16 +274,10 @@ static opd_status bind(opd_call *call, opd_error *error)
 
     estimate_for(&block, &estimate);
     block.threads = shares_threads(call->host, estimate.cost);
-    block.slice_channels = window->groups;
-    if (is_sliced(&block)) {
-        int64_t fitting =
-            cache_floats / 4 * FACTORS / (filter->input_pixels + block.stages[EXPAND].group_inputs);
-        int64_t wanted = divide_up(window->groups, divide_up(4 * block.threads, filter->samples));
-
-        block.slice_channels = round_up(within(fitting, 1, wanted), most(PANEL, 16));
-    }
-    block.slices = divide_up(window->groups, block.slice_channels);
-    block.pitch = round_up(block.slice_channels, 16);
+    block.granules = divide_up(window->groups, GRANULE);
+    block.slices = is_sliced(&block) ? count_slices(&block, cache_floats) : 1;
+    block.pitch =
+        least(divide_up(block.granules, block.slices) * GRANULE, round_up(window->groups, 16));
 
     /* Few rows at a time keep the ring in L2, but each time the weights are read again. */
     int64_t row_floats =
@@ -278,15 +285,12 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t rows =
         block.offsets[STAGES] > cache_floats / 4 ? height : cache_floats / 4 / row_floats;
 
-    block.chunks = divide_up(height, within(rows, 1, divide_up(CHUNK_PIXELS, width)));
-    if (is_sliced(&block)) {
-        block.chunks = divide_up(block.threads, filter->samples * block.slices);
-    } else if (filter->samples < block.threads * 4) {
-        while (filter->samples * block.chunks % block.threads != 0) {
-            block.chunks++;
-        }
+    block.chunks =
+        is_sliced(&block) ? 1 : divide_up(height, within(rows, 1, divide_up(CHUNK_PIXELS, width)));
+    while (block.chunks < height &&
+           !shares_are_even(filter->samples * block.slices * block.chunks, block.threads)) {
+        block.chunks++;
     }
-    block.chunks = least(block.chunks, height);
     rows = divide_up(height, block.chunks);
     block.ring_rows = reach(window, rows);
     block.ring_size = block.has[EXPAND] ? block.ring_rows * window->input[WIDTH] * block.pitch : 0;
@@ -443,6 +447,12 @@ static void run_chunk(struct walk *walk, int64_t sample, int64_t chunk)
     }
 }
 
+static int64_t slice_start(const struct block *block, int64_t slice)
+{
+    return least(block->stages[FILTER].window.groups,
+                 part_start(block->granules, block->slices, slice) * GRANULE);
+}
+
 static void run_share(const void *context, struct share *share)
 {
     const opd_call *call = context;
@@ -458,12 +468,13 @@ static void run_share(const void *context, struct share *share)
 
     for (int64_t item; share_take(share, &item); previous = item) {
         int64_t chunk = item % block->chunks;
+        int64_t slice = item / block->chunks % block->slices;
         int64_t sample = item / block->chunks / block->slices;
 
         walk.input = (const element *)call->inputs[0]->data +
                      sample * filter->input_pixels * walk.input_pitch;
-        walk.channel = item / block->chunks % block->slices * block->slice_channels;
-        walk.channels = least(block->slice_channels, filter->window.groups - walk.channel);
+        walk.channel = slice_start(block, slice);
+        walk.channels = slice_start(block, slice + 1) - walk.channel;
         if (chunk == 0 || item != previous + 1) {
             walk.done = 0;
         }

@@ -21,6 +21,12 @@ typedef void share_task(const void *context, struct share *share);
 #define shares_threads BASE(shares_threads)
 int64_t shares_threads(const opd_host *host, double cost);
 
+/* Whether threads that take equal items would idle for at most a sixteenth of the time. */
+static inline bool shares_are_even(int64_t items, int64_t threads)
+{
+    return 16 * items >= 15 * round_up(items, threads);
+}
+
 /* Calls `task` once on each of at most `threads` threads. It loops on share_take(). */
 #define shares_run BASE(shares_run)
 void shares_run(const opd_host *host, int64_t threads, int64_t items, share_task *task,

@@ -329,6 +329,7 @@ const struct generator layer_generators[] = {
     {"1x1 convolution", build_usual_convolution, &(const struct usual){1, 2, 140, 140, 1, 11}, 3},
     {"deep 1x1 convolution", build_usual_convolution, &(const struct usual){1, 1, 1100, 70, 1, 5},
      1},
+    {"expansion", build_usual_convolution, &(const struct usual){1, 1, 12, 900, 1, 8}, 2},
     {"3x3 convolution", build_usual_convolution, &(const struct usual){3, 1, 36, 70, 1, 14}, 3},
     {"deep 3x3 convolution", build_usual_convolution, &(const struct usual){3, 2, 270, 34, 1, 6},
      1},

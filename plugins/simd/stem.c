@@ -290,36 +290,58 @@ static int64_t pool_range(const struct window *pool, int axis, int64_t at, int64
     return least(pool->input[axis], tap_position(pool, axis, at, pool->kernel[axis]));
 }
 
+/* Leaves the largest of each column in the first row. A later window that still holds that row
+ * holds all of these. */
+INLINE void pool_columns(int64_t count, float *const *rows, int64_t length)
+{
+    for (int64_t at = 0; at < length; at += LANES) {
+        vec largest = vec_load(rows[0] + at);
+
+        UNROLL
+        for (int i = 1; i < MOST_POOL; i++) {
+            largest = i < count ? vec_max(largest, vec_load(rows[i] + at)) : largest;
+        }
+        vec_store(rows[0] + at, largest);
+    }
+}
+
+INLINE void pool_pixel(int64_t count, const float *from, int64_t pitch, int64_t channels,
+                       element *to)
+{
+    for (int64_t channel = 0; channel < channels; channel += LANES) {
+        vec largest = vec_load(from + channel);
+
+        for (int64_t i = 1; i < count; i++) {
+            largest = vec_max(largest, vec_load(from + i * pitch + channel));
+        }
+        vec_write_up_to(to + channel, largest, channels - channel);
+    }
+}
+
+/* The usual window of three has loops of its own. */
 static void pool_row(const struct stem *stem, const struct scratch *scratch, int64_t top,
                      int64_t bottom, const struct target *target)
 {
     const struct window *pool = &stem->pool;
-    const float *rows[MOST_POOL];
-    int64_t channels = pool->input_channels;
+    float *rows[MOST_POOL];
+    int64_t pitch = stem->ring_pitch;
 
     for (int64_t i = 0; i < MOST_POOL; i++) {
         rows[i] = ring_row(stem, scratch, least(top + i, bottom - 1));
     }
+    if (bottom - top == 3) {
+        pool_columns(3, rows, pool->input[WIDTH] * pitch);
+    } else {
+        pool_columns(bottom - top, rows, pool->input[WIDTH] * pitch);
+    }
     for (int64_t x = 0, left; x < pool->output[WIDTH]; x++) {
         int64_t right = pool_range(pool, WIDTH, x, &left);
+        element *to = (element *)target->output + x * target->pitch;
 
-        for (int64_t channel = 0; channel < channels; channel += LANES) {
-            vec largest = vec_splat(-INFINITY);
-
-            for (int64_t at = left * stem->ring_pitch + channel; at < right * stem->ring_pitch;
-                 at += stem->ring_pitch) {
-                vec column = vec_max(vec_load(rows[0] + at), vec_load(rows[1] + at));
-
-                if (bottom - top > 2) {
-                    column = vec_max(column, vec_load(rows[2] + at));
-                }
-                if (bottom - top > 3) {
-                    column = vec_max(column, vec_load(rows[3] + at));
-                }
-                largest = vec_max(largest, column);
-            }
-            vec_write_up_to((element *)target->output + x * target->pitch + channel, largest,
-                            channels - channel);
+        if (right - left == 3) {
+            pool_pixel(3, rows[0] + left * pitch, pitch, pool->input_channels, to);
+        } else {
+            pool_pixel(right - left, rows[0] + left * pitch, pitch, pool->input_channels, to);
         }
     }
 }

@@ -168,3 +168,41 @@ def test_a_stranger_keeps_its_place_until_it_has_its_replies(serve):
         daemon.connect()
     assert all(slow.receive()[1]["ok"] for _ in range(count))
     assert daemon.connect().call("stats")["connections"] == 2
+
+
+def start_upload(daemon, token):
+    """A new client that has sent half of its first request, and the other half."""
+    client = daemon.connect()
+    frame = client.frame(encode("infer", model="echo", inputs={"x": image()}, token=token))
+    client.socket.sendall(frame[: len(frame) // 2])
+    for _ in range(2):  # by the second answer, the daemon has read what came before the first
+        daemon.client.call("stats", token=token)
+    return client, frame[len(frame) // 2 :]
+
+
+def finishes(client, rest):
+    client.socket.sendall(rest)
+    return client.receive()[1]["ok"]
+
+
+def test_an_upload_outlasts_silent_connections_unless_uploads_crowd(serve, tmp_path):
+    (tmp_path / "users").write_text(USER)
+    flags = ["--token-file", tmp_path / "users", "--max-connections", 6]
+    daemon = serve({"echo": echo_model()}, flags)
+    uploads = [start_upload(daemon, USER) for _ in range(3)]
+    silent = [daemon.connect() for _ in range(2)]
+    uploads.append(start_upload(daemon, USER))
+    assert silent[0].socket.recv(1) == b""
+
+    with daemon.connect():
+        assert uploads[0][0].socket.recv(1) == b""
+        assert outcome(silent[1], "stats", token=USER) == "ok"
+        assert all(finishes(*upload) for upload in uploads[1:])
+
+
+def test_without_a_token_file_an_upload_is_never_displaced(serve):
+    daemon = serve({"echo": echo_model()}, ["--max-connections", 2])
+    upload = start_upload(daemon, None)
+    with pytest.raises(ConnectionError):
+        daemon.connect()
+    assert finishes(*upload)

@@ -183,6 +183,15 @@ static bool is_clogged(const struct connection *connection)
            connection->server->connections.unsent_heap > TOTAL_BACKLOG;
 }
 
+/* A native request shows its token only once it is whole, which matters only if one is needed. */
+static enum seat_use use_while_nothing_is_due(const struct connection *connection)
+{
+    if (!connection->incoming) {
+        return SEAT_SILENT;
+    }
+    return connection->server->access.needs_token ? SEAT_SENDING : SEAT_BUSY;
+}
+
 /* Brings reading, the watches, the seat and the connection's life in line with its state. */
 static void settle(struct connection *connection)
 {
@@ -196,7 +205,7 @@ static void settle(struct connection *connection)
         hang_up(connection, NULL);
         return;
     }
-    seat_stir(&connection->caller.seat, busy);
+    seat_stir(&connection->caller.seat, busy ? SEAT_BUSY : use_while_nothing_is_due(connection));
     if (paused != connection->paused) {
         int result = paused ? uv_read_stop(&connection->stream)
                             : uv_read_start(&connection->stream, lend_buffer, on_read);

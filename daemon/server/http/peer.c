@@ -45,7 +45,9 @@ void peer_enter(struct peer *peer, enum peer_stage stage)
     size_t stall_ms = peer->server->config->stall_timeout_ms;
 
     peer->stage = stage;
-    seat_stir(&peer->caller.seat, stage > PEER_SENDING);
+    seat_stir(&peer->caller.seat, stage < PEER_SENDING    ? SEAT_SILENT
+                                  : stage == PEER_SENDING ? SEAT_SENDING
+                                                          : SEAT_BUSY);
     switch (stage) {
     case PEER_IDLE:
         peer->idle_since_ms = uv_now(&peer->server->loop);

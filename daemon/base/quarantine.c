@@ -6,22 +6,30 @@
 
 #include "daemon/base/log.h"
 
-bool quarantine_add(struct quarantine *quarantine, const char *path, const char *fate)
+const char *quarantine_reason(const char *const *items, size_t count, const char *path)
 {
     size_t length = strlen(path);
+
+    for (size_t i = 0; i < count; i++) {
+        if (strncmp(items[i], path, length) == 0 && strrchr(items[i], '=') == items[i] + length) {
+            return items[i] + length + 1;
+        }
+    }
+    return NULL;
+}
+
+bool quarantine_add(struct quarantine *quarantine, const char *path, const char *fate)
+{
     char *item;
 
-    for (size_t i = 0; i < quarantine->count; i++) {
-        item = quarantine->items[i];
-        if (strncmp(item, path, length) == 0 && strrchr(item, '=') == item + length) {
-            return true;
-        }
+    if (quarantine_reason((const char *const *)quarantine->items, quarantine->count, path)) {
+        return true;
     }
     if (quarantine->count == QUARANTINE_MAX ||
         asprintf(&item, "%s=while a worker loaded the plugin, %s", path, fate) < 0) {
         return false;
     }
-    log_error("plugin %s is left out until the next reload: %s", path, item + length + 1);
+    log_error("plugin %s is left out until the next reload: %s", path, item + strlen(path) + 1);
     quarantine->items[quarantine->count++] = item;
     return true;
 }

@@ -1,7 +1,7 @@
 /* The plugin files that ended a worker which loaded them. Later workers list them as unavailable
  * and leave them shut. */
-#ifndef SERVER_QUARANTINE_H
-#define SERVER_QUARANTINE_H
+#ifndef BASE_QUARANTINE_H
+#define BASE_QUARANTINE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -19,5 +19,8 @@ struct quarantine {
 /* `fate` is what became of the worker, and holds no '='. False if there is no room. */
 bool quarantine_add(struct quarantine *quarantine, const char *path, const char *fate);
 void quarantine_clear(struct quarantine *quarantine);
+
+/* The reason that one of these items gives for the path, or NULL. */
+const char *quarantine_reason(const char *const *items, size_t count, const char *path);
 
 #endif

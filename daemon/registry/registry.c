@@ -186,8 +186,8 @@ static opd_status enlist(struct registry *registry, struct plugin *plugin, const
     if (!reason) {
         return OPD_OK;
     }
-    log_warning("plugin %s is unavailable: %s", plugin->path ? plugin->path : plugin->table.name,
-                reason);
+    log_write(registry->quiet ? OPD_LOG_DEBUG : OPD_LOG_WARNING, "plugin %s is unavailable: %s",
+              plugin->path ? plugin->path : plugin->table.name, reason);
     plugin->reason = pool_string(&registry->pool, reason);
     return plugin->reason ? OPD_OK : FAIL_NO_MEMORY(error);
 }

@@ -62,6 +62,8 @@ struct registry {
     struct map by_name;
     struct pool pool;
 
+    bool quiet; /* plugins that are unavailable have been warned of, by an earlier try */
+
     /* If the owner sets it, it is asked before a file is opened, and may give a reason not to. */
     const char *(*vet)(const void *context, const char *path);
     const void *vet_context;

@@ -143,6 +143,9 @@ static int spawn(struct child *child, const struct child_terms *terms,
         *end++ = "--skip-plugin";
         *end++ = child->quarantine.items[i];
     }
+    if (child->trouble.message[0]) {
+        *end = "--retry";
+    }
     int result = execute(&child->pid, words, shared);
     free(words);
     return result;

@@ -116,6 +116,9 @@ static opd_status read_flag(struct arguments *arguments, const struct option *fl
         return OPD_OK;
     case 'k':
         return startup_skip(&arguments->startup, text, error);
+    case 'r':
+        arguments->startup.retry = true;
+        return OPD_OK;
     case 'i':
         arguments->has_id = true;
         return read_number(flag->name, text, INT32_MAX, &arguments->id, error);
@@ -169,6 +172,7 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
         {"precision", required_argument, NULL, 'P'},
         {"plugins", required_argument, NULL, 'p'},
         {"skip-plugin", required_argument, NULL, 'k'},
+        {"retry", no_argument, NULL, 'r'},
         {"id", required_argument, NULL, 'i'},
         {"threads", required_argument, NULL, 't'},
         {"max-request-bytes", required_argument, NULL, 'b'},

@@ -11,9 +11,9 @@
 
 opd_status startup_skip(struct startup *startup, const char *text, opd_error *error)
 {
-    if (startup->skip_count == STARTUP_MAX_SKIPS || !strchr(text, '=')) {
+    if (startup->skip_count == QUARANTINE_MAX || !strchr(text, '=')) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "--skip-plugin: expected PATH=REASON, at most %d times", STARTUP_MAX_SKIPS);
+                        "--skip-plugin: expected PATH=REASON, at most %d times", QUARANTINE_MAX);
     }
     startup->skips[startup->skip_count++] = text;
     return OPD_OK;
@@ -29,17 +29,12 @@ static void tell(enum progress_mark mark, const char *text)
 static const char *vet(const void *context, const char *path)
 {
     const struct startup *startup = context;
-    size_t length = strlen(path);
+    const char *reason = quarantine_reason(startup->skips, startup->skip_count, path);
 
-    for (size_t i = 0; i < startup->skip_count; i++) {
-        const char *skip = startup->skips[i];
-
-        if (strncmp(skip, path, length) == 0 && strrchr(skip, '=') == skip + length) {
-            return skip + length + 1;
-        }
+    if (!reason) {
+        tell(PROGRESS_PLUGIN, path);
     }
-    tell(PROGRESS_PLUGIN, path);
-    return NULL;
+    return reason;
 }
 
 void startup_begin(struct startup *startup, struct registry *registry)
@@ -47,6 +42,7 @@ void startup_begin(struct startup *startup, struct registry *registry)
     /* Nothing watches the lifeline yet, and a plugin or a device may hang. */
     (void)prctl(PR_SET_PDEATHSIG, SIGKILL);
     startup->followed = true;
+    registry->quiet = startup->retry;
     registry->vet = vet;
     registry->vet_context = startup;
 }

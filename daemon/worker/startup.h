@@ -2,16 +2,13 @@
 #ifndef WORKER_STARTUP_H
 #define WORKER_STARTUP_H
 
+#include "daemon/base/quarantine.h"
 #include "daemon/registry/registry.h"
 
-enum {
-    STARTUP_MAX_SKIPS = 64
-};
-
-/* A zeroed one tells nobody anything. */
 struct startup {
-    const char *skips[STARTUP_MAX_SKIPS];
+    const char *skips[QUARANTINE_MAX];
     size_t skip_count;
+    bool retry; /* the start before this one failed */
     bool followed;
     bool over;
 };

@@ -427,14 +427,14 @@ def test_a_plugin_that_crashes_at_load_is_left_out(tmp_path, serve, authority, s
     assert "while a worker loaded the plugin, it died" in reasons
 
 
-def test_a_device_that_cannot_open_is_logged_once_on_each_side(serve, authority, start_worker):
-    worker = start_worker("--device", "absent:0")
+def test_a_failing_start_is_logged_once_on_each_side(tmp_path, serve, authority, start_worker):
+    (tmp_path / "broken.so").write_text("no library")
+    worker = start_worker("--device", "absent:0", "--plugins", tmp_path)
     daemon = serve(flags=authority.daemon_flags(worker.url), wait=False)
     wait_until(lambda: worker.log.count("parted from") >= 3)
-    assert [each.log.count("cannot open the device absent:0") for each in (worker, daemon)] == [
-        1,
-        1,
-    ]
+    assert worker.log.count("broken.so is unavailable") == 1
+    for side in (worker, daemon):
+        assert side.log.count("cannot open the device absent:0") == 1
 
 
 def test_a_daemon_may_start_before_its_only_worker(serve, authority, start_worker):

@@ -219,6 +219,13 @@ def test_a_gpu_that_cannot_start_stops_nothing_and_is_never_stood_in_for(serve):
     assert plugins(daemon)["reference"]["available"]
 
 
+def test_a_worker_that_keeps_trying_warns_of_a_broken_plugin_once(serve, tmp_path):
+    (tmp_path / "broken.so").write_text("no library")
+    daemon = serve(flags=["--gpu", 99, "--plugins", tmp_path])
+    wait_until(lambda: workers(daemon)[1]["restarts"] >= 3)
+    assert daemon.log.count("broken.so is unavailable") == len(workers(daemon))
+
+
 # Reloading
 
 

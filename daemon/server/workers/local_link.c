@@ -73,6 +73,9 @@ static void write_command(struct command *command, const struct server *server, 
     for (size_t i = 0; i < worker->quarantine->count; i++) {
         add_text(command, "--skip-plugin", worker->quarantine->items[i]);
     }
+    if (worker->retry) {
+        command->words[command->count++] = "--retry";
+    }
     add_text(command, "--state-dir", server->state.folder);
     add_text(command, "--log-level", log_level_name(config->log_level));
     add_text(command, "--cpu-mask", config->cpu_mask);

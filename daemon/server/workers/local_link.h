@@ -12,6 +12,7 @@ struct local_worker {
     unsigned slot;      /* no two living workers share one, as they may an id */
     const char *device; /* such as "cuda:0"; NULL for the CPU */
     size_t threads;
+    bool retry; /* its last start failed, and has logged what is wrong with the plugins */
     const struct quarantine *quarantine;
 };
 

@@ -390,6 +390,7 @@ static struct link *open_link(struct worker *worker, opd_error *error)
                                  .slot = worker->slot,
                                  .device = worker->address,
                                  .threads = worker->thread_quota,
+                                 .retry = worker->failed_starts > 0,
                                  .quarantine = &worker->supervisor->quarantine};
 
     if (worker->kind == WORKER_REMOTE) {

@@ -1,4 +1,4 @@
-/* Names, the order of nodes, and the inlining of functions. */
+/* The order of nodes, and the inlining of functions. */
 #include <string.h>
 
 #include "daemon/base/size.h"
@@ -7,9 +7,7 @@
 
 enum {
     MAX_CALL_DEPTH = 64,
-    MAX_INLINED_BYTES = 256 << 20,
     BYTES_PER_NAME = 256, /* about what a node, a value or a symbol takes */
-    MAX_PREFIXED_NAME = 256,
 };
 
 /* A node on its way into the graph. */
@@ -20,107 +18,6 @@ struct entry {
     bool started;
     bool done;
 };
-
-struct symbol {
-    struct value *value;
-    const Onnx__Tensor *initializer; /* until its first use */
-    struct entry *producer;
-};
-
-static struct symbol *find_symbol(const struct scope *scope, const char *name)
-{
-    return map_find(&scope->symbols, name, strlen(name));
-}
-
-static opd_status add_symbol(struct reader *reader, struct scope *scope, const char *name,
-                             struct symbol symbol)
-{
-    if (!name[0]) {
-        return OPD_OK;
-    }
-    if (find_symbol(scope, name)) {
-        return OPD_FAIL(reader->error, OPD_INVALID_ARGUMENT, "tensor \"%.200s\" is defined twice",
-                        name);
-    }
-    struct symbol *copy = pool_copy(&reader->pool, &symbol, 1, sizeof symbol);
-    if (!copy || !map_put(&scope->symbols, name, strlen(name), copy)) {
-        return FAIL_NO_MEMORY(reader->error);
-    }
-    return OPD_OK;
-}
-
-opd_status scope_define(struct reader *reader, struct scope *scope, const char *name,
-                        struct value *value, const Onnx__Tensor *initializer)
-{
-    return add_symbol(reader, scope, name, (struct symbol){value, initializer, NULL});
-}
-
-bool scope_has(const struct scope *scope, const char *name)
-{
-    return find_symbol(scope, name) != NULL;
-}
-
-opd_status scope_spend(struct reader *reader, const struct scope *scope, size_t bytes)
-{
-    reader->inlined_bytes = size_add(reader->inlined_bytes, scope->function ? bytes : 0);
-    if (reader->inlined_bytes > MAX_INLINED_BYTES) {
-        return OPD_FAIL(reader->error, OPD_TOO_LARGE,
-                        "the model's functions expand to more than the limit of %d MiB",
-                        MAX_INLINED_BYTES >> 20);
-    }
-    return OPD_OK;
-}
-
-/* A name for the graph, which tells the calls of one function apart. They need not be unique. */
-static const char *full_name(struct reader *reader, const struct scope *scope, const char *name)
-{
-    char text[MAX_PREFIXED_NAME];
-    bool prefixed = scope->prefix[0] && name[0] &&
-                    snprintf(text, sizeof text, "%s/%s", scope->prefix, name) < (int)sizeof text;
-
-    return pool_string(&reader->graph->pool, prefixed ? text : name);
-}
-
-static struct value *add_value(struct reader *reader, const struct scope *scope, const char *name)
-{
-    const char *copy = full_name(reader, scope, name);
-
-    return copy ? graph_add_value(reader->graph, copy) : NULL;
-}
-
-opd_status scope_find(struct reader *reader, struct scope *scope, const char *name,
-                      struct value **value)
-{
-    struct symbol *symbol = find_symbol(scope, name);
-
-    *value = NULL;
-    if (!symbol) {
-        return name[0] ? OPD_FAIL(reader->error, OPD_INVALID_ARGUMENT,
-                                  "tensor \"%.200s\" is used, but never defined", name)
-                       : OPD_OK;
-    }
-    if (symbol->initializer) {
-        symbol->value = add_value(reader, scope, name);
-        if (!symbol->value) {
-            return FAIL_NO_MEMORY(reader->error);
-        }
-        if (tensor_read(reader, symbol->initializer, symbol->value)) {
-            return reader->error->status;
-        }
-        symbol->initializer = NULL;
-    }
-    *value = symbol->value;
-    return OPD_OK;
-}
-
-static void set_output(struct scope *scope, const char *name, struct value *value)
-{
-    struct symbol *symbol = find_symbol(scope, name);
-
-    if (symbol) {
-        symbol->value = value;
-    }
-}
 
 static const char *node_name(const Onnx__Node *proto)
 {
@@ -143,11 +40,11 @@ static opd_status read_constant(struct reader *reader, struct scope *scope, cons
         opd_error_set(reader->error, OPD_INVALID_ARGUMENT, "expected no input and one output");
         return blame(reader, proto);
     }
-    struct value *value = add_value(reader, scope, proto->outputs[0]);
+    struct value *value = scope_add_value(reader, scope, proto->outputs[0]);
     if (!value) {
         return FAIL_NO_MEMORY(reader->error);
     }
-    set_output(scope, proto->outputs[0], value);
+    scope_set(scope, proto->outputs[0], value);
     return attributes_read_constant(reader, scope, proto, value) ? blame(reader, proto) : OPD_OK;
 }
 
@@ -167,7 +64,7 @@ static opd_status read_operator(struct reader *reader, struct scope *scope, cons
                                 const struct meaning *meaning)
 {
     size_t output_count = count_outputs(proto, &meaning->declaration->table);
-    const char *name = full_name(reader, scope, node_name(proto));
+    const char *name = scope_full_name(reader, scope, node_name(proto));
     struct node *node = name ? graph_add_node(reader->graph, meaning->declaration, meaning->opset,
                                               name, proto->n_inputs, output_count)
                              : NULL;
@@ -184,13 +81,13 @@ static opd_status read_operator(struct reader *reader, struct scope *scope, cons
         node->inputs[i] = input ? &input->base : NULL;
     }
     for (size_t i = 0; i < output_count; i++) {
-        struct value *output = add_value(reader, scope, proto->outputs[i]);
+        struct value *output = scope_add_value(reader, scope, proto->outputs[i]);
 
         if (!output) {
             return FAIL_NO_MEMORY(reader->error);
         }
         node_set_output(node, i, output);
-        set_output(scope, proto->outputs[i], output);
+        scope_set(scope, proto->outputs[i], output);
     }
     if (attributes_read(reader, scope, proto, node)) {
         return node_blame(node, reader->error);
@@ -233,12 +130,12 @@ static opd_status read_body(struct reader *reader, struct scope *outer, struct s
             return blame(reader, call);
         }
         if (output && output->id >= first_inner_value && call->outputs[i][0]) {
-            output->base.name = full_name(reader, outer, call->outputs[i]);
+            output->base.name = scope_full_name(reader, outer, call->outputs[i]);
             if (!output->base.name) {
                 return FAIL_NO_MEMORY(reader->error);
             }
         }
-        set_output(outer, call->outputs[i], output);
+        scope_set(outer, call->outputs[i], output);
     }
     return OPD_OK;
 }
@@ -251,7 +148,7 @@ static opd_status read_call(struct reader *reader, struct scope *scope, const On
         .caller = scope,
         .call = call,
         .function = proto,
-        .prefix = full_name(reader, scope, node_name(call)),
+        .prefix = scope_full_name(reader, scope, node_name(call)),
         .depth = scope->depth + 1,
     };
 
@@ -308,8 +205,7 @@ static opd_status read_in_order(struct reader *reader, struct scope *scope, stru
             continue;
         }
         const char *name = entry->proto->inputs[entry->next_input++];
-        const struct symbol *symbol = find_symbol(scope, name);
-        struct entry *producer = symbol ? symbol->producer : NULL;
+        struct entry *producer = scope_producer(scope, name);
         if (!producer || producer->done) {
             continue;
         }
@@ -334,8 +230,7 @@ opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *co
     for (size_t i = 0; i < count; i++) {
         entries[i].proto = nodes[i];
         for (size_t j = 0; j < nodes[i]->n_outputs; j++) {
-            if (add_symbol(reader, scope, nodes[i]->outputs[j],
-                           (struct symbol){.producer = &entries[i]})) {
+            if (scope_promise(reader, scope, nodes[i]->outputs[j], &entries[i])) {
                 return blame(reader, nodes[i]);
             }
         }

@@ -51,7 +51,9 @@ opd_status operators_check(struct reader *reader);
 struct meaning operators_resolve(const struct reader *reader, const Onnx__Function *within,
                                  const Onnx__Node *node);
 
-/* ---- nodes.c ---- */
+/* ---- scope.c ---- */
+
+struct entry;
 
 /* Defines a name, as `value` or else as an initializer that is read on its first use. */
 opd_status scope_define(struct reader *reader, struct scope *scope, const char *name,
@@ -62,12 +64,25 @@ bool scope_has(const struct scope *scope, const char *name);
 opd_status scope_find(struct reader *reader, struct scope *scope, const char *name,
                       struct value **value);
 
-/* Adds the nodes to the graph in an order that runs, and their outputs to the scope. */
-opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *const *nodes,
-                      size_t count);
+/* Defines a name as the output of a node that has yet to be read. scope_set() gives its value. */
+opd_status scope_promise(struct reader *reader, struct scope *scope, const char *name,
+                         struct entry *producer);
+struct entry *scope_producer(const struct scope *scope, const char *name);
+void scope_set(struct scope *scope, const char *name, struct value *value);
+
+/* A name for the graph, which tells the calls of one function apart but need not be unique, and a
+ * new value that has such a name. NULL when memory is short. */
+const char *scope_full_name(struct reader *reader, const struct scope *scope, const char *name);
+struct value *scope_add_value(struct reader *reader, const struct scope *scope, const char *name);
 
 /* Counts memory that inlining takes, which a small file could otherwise multiply without end. */
 opd_status scope_spend(struct reader *reader, const struct scope *scope, size_t bytes);
+
+/* ---- nodes.c ---- */
+
+/* Adds the nodes to the graph in an order that runs, and their outputs to the scope. */
+opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *const *nodes,
+                      size_t count);
 
 /* ---- attributes.c ---- */
 

@@ -16,15 +16,20 @@ static const struct port *find_port(const struct port *ports, size_t count, cons
     return NULL;
 }
 
-/* Ends a message with the names that the model has. */
-static opd_status append_names(opd_error *error, const char *kind, const struct port *ports,
-                               size_t count)
+opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count)
 {
-    error_append(error, "; the model's %s are:%s", kind, count ? "" : " none");
+    error_append(error, "%s", count ? "" : " none");
     for (size_t i = 0; i < count; i++) {
         error_append(error, "%s \"%s\"", i ? "," : "", ports[i].name);
     }
     return OPD_INVALID_ARGUMENT;
+}
+
+static opd_status append_names(opd_error *error, const char *kind, const struct port *ports,
+                               size_t count)
+{
+    error_append(error, "; the model's %s are:", kind);
+    return ports_append_names(error, ports, count);
 }
 
 static opd_status sort_inputs(const struct interface *interface, struct request *request,

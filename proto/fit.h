@@ -10,6 +10,9 @@
 opd_status interface_check(const struct interface *interface, struct request *request,
                            opd_error *error);
 
+/* Ends a message with a list of the ports' names. Returns OPD_INVALID_ARGUMENT. */
+opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count);
+
 /* Whether `top_k` can rank an output of this shape: [N,C], and any further axes of size 1. */
 bool shape_has_classes(int rank, const int64_t *shape);
 

@@ -5,8 +5,8 @@
 #include "daemon/engine/graph.h"
 
 /* The node has been through node_infer(). `inputs` and `outputs` give each tensor's elements, with
- * room for OPD_PADDING. The kernels of the plugin that declared the
- * operator come first. A data-dependent operator lowers the shapes of its output values. */
+ * room for OPD_PADDING. The kernels of the plugin that declared the operator come first. A
+ * data-dependent operator lowers the shapes of its output values. */
 opd_status evaluate(const opd_host *host, struct node *node, void *const *inputs,
                     void *const *outputs, opd_error *error);
 

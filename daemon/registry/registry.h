@@ -107,4 +107,19 @@ static inline const opd_operand *signature_output(const opd_signature *signature
     return &signature->outputs[index < last ? index : last];
 }
 
+/* The operand that stands for a signature: the data comes first, and the weights after it. */
+static inline const opd_operand *leading_operand(const opd_signature *signature)
+{
+    return signature->input_count ? signature->inputs : signature->outputs;
+}
+
+/* A strided operand has no layout. */
+static inline const char *operand_layout_name(const opd_operand *operand)
+{
+    static const char *const names[] = {"contiguous", "channels_last", "column_major", "shared",
+                                        "explicit"};
+
+    return names[operand->layout];
+}
+
 #endif

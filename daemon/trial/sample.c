@@ -138,10 +138,10 @@ bool sample_round_at(struct sample *sample, size_t node, opd_dtype precision)
             continue;
         }
         for (int64_t i = 0; i < opd_shape_count(contents->rank, contents->shape); i++) {
-            double element[1];
+            union element element = {0};
 
-            element_set(precision, element, 0, tensor_get(contents, i));
-            tensor_set(contents, i, element_get(precision, element, 0));
+            element_set(precision, &element, 0, tensor_get(contents, i));
+            tensor_set(contents, i, element_get(precision, &element, 0));
         }
     }
     if (sample->truth != TRUTH_EVALUATED) {

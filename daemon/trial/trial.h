@@ -42,12 +42,6 @@ struct tally {
     opd_format forced;
 };
 
-/* Reports describe a signature by this one. */
-static inline const opd_operand *leading_operand(const opd_signature *signature)
-{
-    return signature->input_count ? signature->inputs : signature->outputs;
-}
-
 /* What a plugin was last asked to do, for whoever finds the process dead. */
 struct scene {
     _Atomic uint64_t changes;

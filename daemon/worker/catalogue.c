@@ -47,8 +47,6 @@ static uint32_t held_dtypes(const opd_operand *operand)
 static void pack_operands(struct pack *pack, const char *key, const opd_operand *operands,
                           size_t count)
 {
-    static const char *const layouts[] = {"contiguous", "channels_last", "column_major", "shared",
-                                          "explicit"};
     static const char *const densities[] = {"dense", "pitched", "strided"};
 
     pack_array(pack, key);
@@ -57,7 +55,7 @@ static void pack_operands(struct pack *pack, const char *key, const opd_operand 
         pack_dtypes(pack, "dtypes", operand->dtypes);
         pack_dtypes(pack, "precisions", held_dtypes(operand));
         pack_string(pack, "layout",
-                    operand->density == OPD_STRIDED ? "any" : layouts[operand->layout]);
+                    operand->density == OPD_STRIDED ? "any" : operand_layout_name(operand));
         pack_string(pack, "density", densities[operand->density]);
         pack_bool(pack, "packed", operand->flags & OPD_OPERAND_PACKED);
         pack_array(pack, "ranks");
@@ -70,12 +68,6 @@ static void pack_operands(struct pack *pack, const char *key, const opd_operand 
         pack_end(pack);
     }
     pack_end(pack);
-}
-
-/* The operand that stands for a signature: the data comes first, and the weights after it. */
-static const opd_operand *main_operand(const opd_signature *signature)
-{
-    return signature->input_count > 0 ? signature->inputs : signature->outputs;
 }
 
 static enum support operand_support(const opd_operand *operand, size_t format)
@@ -118,8 +110,8 @@ static void pack_kernel(struct pack *pack, const opd_kernel *kernel, const struc
     for (size_t i = 0; i < kernel->signature_count; i++) {
         const opd_signature *signature = &kernel->signatures[i];
 
-        dtypes |= main_operand(signature)->dtypes;
-        precisions |= held_dtypes(main_operand(signature));
+        dtypes |= leading_operand(signature)->dtypes;
+        precisions |= held_dtypes(leading_operand(signature));
         pack_map(pack, NULL);
         pack_operands(pack, "inputs", signature->inputs, signature->input_count);
         pack_operands(pack, "outputs", signature->outputs, signature->output_count);
@@ -149,7 +141,7 @@ static void pack_real_kernel(struct pack *pack, const struct kernel *kernel)
 
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         for (size_t j = 0; j < kernel->table.signature_count; j++) {
-            enum support one = operand_support(main_operand(&kernel->table.signatures[j]), i);
+            enum support one = operand_support(leading_operand(&kernel->table.signatures[j]), i);
 
             support[i] = one > support[i] ? one : support[i];
         }

@@ -29,14 +29,6 @@ static const char *fault_name(enum fault fault)
     return names[fault];
 }
 
-static const char *layout_name(const opd_operand *operand)
-{
-    static const char *const names[] = {"contiguous", "channels_last", "column_major", "shared",
-                                        "explicit"};
-
-    return operand->density == OPD_STRIDED ? "strided" : names[operand->layout];
-}
-
 /* Opens the entry. */
 static void pack_signature(struct pack *pack, const struct kernel *kernel, size_t index,
                            const char *verdict, const char *message)
@@ -48,7 +40,8 @@ static void pack_signature(struct pack *pack, const struct kernel *kernel, size_
     pack_string(pack, "domain", kernel->table.domain);
     pack_string(pack, "kernel", kernel->table.name);
     pack_int(pack, "signature", (int64_t)index);
-    pack_string(pack, "layout", layout_name(first));
+    pack_string(pack, "layout",
+                first->density == OPD_STRIDED ? "strided" : operand_layout_name(first));
     pack_bool(pack, "pitched", first->density == OPD_PITCHED);
     pack_string(pack, "verdict", verdict);
     pack_string(pack, "message", message);

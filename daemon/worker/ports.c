@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "daemon/base/memory.h"
+#include "proto/fit.h"
 #include "proto/text.h"
 
 /* The inputs or the outputs of a model. */
@@ -56,10 +57,7 @@ static opd_status find_port(const struct side *side, const msgpack_object *name,
                       side->kind, side->kind);
     }
     error_append(error, "; its %ss are:", side->kind);
-    for (size_t i = 0; i < side->count; i++) {
-        error_append(error, "%s \"%s\"", i ? "," : "", side->ports[i].name);
-    }
-    return OPD_INVALID_ARGUMENT;
+    return ports_append_names(error, side->ports, side->count);
 }
 
 static opd_status apply_section(struct model *model, const struct side *side,

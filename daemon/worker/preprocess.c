@@ -5,6 +5,7 @@
 
 #include "daemon/worker/image/normalize.h"
 #include "daemon/worker/ports.h"
+#include "plugins/common/element.h"
 
 static bool holds_colors(const struct port *port, int axis)
 {
@@ -102,12 +103,6 @@ static bool is_uniform(const double *triple)
     return triple[0] == triple[1] && triple[0] == triple[2];
 }
 
-static bool is_float(opd_dtype dtype)
-{
-    return dtype == OPD_FLOAT32 || dtype == OPD_FLOAT16 || dtype == OPD_BFLOAT16 ||
-           dtype == OPD_FLOAT64;
-}
-
 static opd_status check_range(const struct preprocess *preprocess, opd_dtype dtype,
                               opd_error *error)
 {
@@ -141,7 +136,7 @@ static opd_status settle_values(struct preprocess *preprocess, opd_dtype dtype, 
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "it is gray, so mean, std, pad and background take one value each");
     }
-    if (preprocess->scale == 0 && is_float(dtype) &&
+    if (preprocess->scale == 0 && dtype_is_float(dtype) &&
         (preprocess->mean[0] > 1 || preprocess->std[0] > 1)) {
         return OPD_FAIL(
             error, OPD_INVALID_ARGUMENT,
@@ -149,7 +144,7 @@ static opd_status settle_values(struct preprocess *preprocess, opd_dtype dtype, 
             "if not scale = 1/255");
     }
     if (preprocess->scale == 0) {
-        preprocess->scale = is_float(dtype) ? 1.0 / 255 : 1;
+        preprocess->scale = dtype_is_float(dtype) ? 1.0 / 255 : 1;
     }
     return check_range(preprocess, dtype, error);
 }

@@ -36,10 +36,7 @@ static opd_status read_wish(const struct interface *interface, const msgpack_obj
         opd_error_set(error, OPD_INVALID_ARGUMENT, "%s%s; the model's inputs are:",
                       name ? "there is no input " : "there are more shapes than inputs",
                       name ? object_text(name).text : "");
-        for (size_t i = 0; i < interface->input_count; i++) {
-            error_append(error, "%s \"%s\"", i ? "," : "", interface->inputs[i].name);
-        }
-        return OPD_INVALID_ARGUMENT;
+        return ports_append_names(error, interface->inputs, interface->input_count);
     }
     for (; wish->rank < OPD_MAX_RANK && (uint32_t)wish->rank < length_of(shape); wish->rank++) {
         (void)unpack_int(&shape->via.array.ptr[wish->rank], &wish->shape[wish->rank]);

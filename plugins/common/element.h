@@ -42,6 +42,17 @@ static inline int64_t real_to_int(double value, int64_t least, int64_t most)
     X(OPD_BOOL, uint8_t, e != 0, v != 0, v != 0)
 #define ELEMENT_LIST(X) ELEMENT_FLOAT_LIST(X) ELEMENT_INTEGER_LIST(X)
 
+/* Room for one element of any dtype. */
+union element {
+    int64_t int64;
+    int32_t int32;
+    int16_t int16;
+    uint16_t half;
+    uint8_t byte;
+    float float32;
+    double float64;
+};
+
 /* `offset` counts elements from `data`. */
 static inline double element_get(opd_dtype dtype, const void *data, int64_t offset)
 {

@@ -1,4 +1,4 @@
-/* Reading nodes, and writing tables, without ceremony. */
+/* Reading nodes and their tensors, and writing tables, without ceremony. */
 #ifndef COMMON_NODE_H
 #define COMMON_NODE_H
 
@@ -75,6 +75,21 @@ static inline int64_t tensor_count(const opd_tensor *tensor)
     return opd_shape_count(tensor->rank, tensor->shape);
 }
 
+/* One axis as two, of which the first has size `outer`. The rank must be below OPD_MAX_RANK. */
+static inline opd_tensor tensor_split(const opd_tensor *tensor, int axis, int64_t outer)
+{
+    opd_tensor split = *tensor;
+
+    for (int i = split.rank++; i > axis; i--) {
+        split.shape[i] = split.shape[i - 1];
+        split.strides[i] = split.strides[i - 1];
+    }
+    split.shape[axis] = outer;
+    split.shape[axis + 1] /= outer;
+    split.strides[axis] *= tensor_count(tensor) > 0 ? split.shape[axis + 1] : 0;
+    return split;
+}
+
 static inline bool value_same_shape(const opd_value *a, const opd_value *b)
 {
     return a->rank == b->rank && memcmp(a->shape, b->shape, a->rank * sizeof a->shape[0]) == 0;
@@ -86,6 +101,22 @@ static inline const opd_node *value_sole_consumer(const opd_value *value)
     bool inner = value->consumer_count == 1 && !(value->flags & OPD_VALUE_OUTPUT);
 
     return inner ? value->consumers[0] : NULL;
+}
+
+/* An opd_kernel.claim for a node whose other inputs are small constants, read from the node. */
+static inline void claim_first_input(const opd_kernel *kernel, const opd_node *node,
+                                     opd_offer *offer)
+{
+    opd_region region = {
+        .size = sizeof region,
+        .nodes = &node,
+        .node_count = 1,
+        .inputs = node->inputs,
+        .input_count = 1,
+    };
+
+    (void)kernel;
+    offer->take(offer, &region);
 }
 
 #endif

@@ -32,11 +32,6 @@ static void offer_so_far(struct growth *growth)
     growth->offer->take(growth->offer, &growth->region);
 }
 
-static bool same_shape(const opd_value *a, const opd_value *b)
-{
-    return a->rank == b->rank && memcmp(a->shape, b->shape, a->rank * sizeof a->shape[0]) == 0;
-}
-
 /* What is added to `value` by its only consumer, or NULL. */
 static const opd_value *addend_of(const opd_value *value)
 {
@@ -44,7 +39,7 @@ static const opd_value *addend_of(const opd_value *value)
 
     /* Before opset 7, `axis` moves the second operand. */
     if (!node_is(add, "Add") || node_attribute(add, "axis") ||
-        !same_shape(add->outputs[0], value)) {
+        !value_same_shape(add->outputs[0], value)) {
         return NULL;
     }
     return add->inputs[add->inputs[0] == value];
@@ -79,7 +74,7 @@ static void grow_residual(struct growth *growth)
 {
     const opd_value *residual = addend_of(result_of(growth));
 
-    if (residual && same_shape(residual, result_of(growth))) {
+    if (residual && value_same_shape(residual, result_of(growth))) {
         append_add(growth, TAIL_INPUT_RESIDUAL, residual);
     }
 }

@@ -20,20 +20,6 @@ void note(const opd_host *host, opd_log_level level, const char *format, ...)
     host->log(host, level, message);
 }
 
-void claim_first_input(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
-{
-    opd_region region = {
-        .size = sizeof region,
-        .nodes = &node,
-        .node_count = 1,
-        .inputs = node->inputs,
-        .input_count = 1,
-    };
-
-    (void)kernel;
-    offer->take(offer, &region);
-}
-
 static opd_status add_traffic(const opd_call *call, const opd_value *value, double passes,
                               opd_estimate *estimate, opd_error *error)
 {

@@ -52,9 +52,6 @@ static inline size_t align_device(size_t bytes)
     return (bytes + OPD_DEVICE_ALIGNMENT - 1) / OPD_DEVICE_ALIGNMENT * OPD_DEVICE_ALIGNMENT;
 }
 
-/* Offers a node whose other inputs are small constants. */
-void claim_first_input(const opd_kernel *kernel, const opd_node *node, opd_offer *offer);
-
 /* For supports. Refuses empty operands and those beyond a 32-bit index, and prices `passes` over
  * all of them. */
 opd_status estimate_traffic(const opd_call *call, double passes, opd_estimate *estimate,

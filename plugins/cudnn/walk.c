@@ -82,20 +82,6 @@ uint64_t walk_count(const struct walk *walk)
     return count;
 }
 
-opd_tensor tensor_split(const opd_tensor *tensor, int axis, int64_t outer)
-{
-    opd_tensor split = *tensor;
-
-    for (int i = split.rank++; i > axis; i--) {
-        split.shape[i] = tensor->shape[i - 1];
-        split.strides[i] = tensor->strides[i - 1];
-    }
-    split.shape[axis] = outer;
-    split.shape[axis + 1] /= outer;
-    split.strides[axis] *= split.shape[axis + 1];
-    return split;
-}
-
 opd_tensor tensor_along(void *data, int64_t count, int axis, int rank)
 {
     opd_tensor tensor = {.data = data, .dtype = OPD_FLOAT32, .rank = rank - axis};

@@ -19,9 +19,6 @@ void walk_group(struct walk *walk, int axis, uint32_t group);
 
 uint64_t walk_count(const struct walk *walk);
 
-/* A view of `tensor` in which an axis has become two, the outer of size `outer`. */
-opd_tensor tensor_split(const opd_tensor *tensor, int axis, int64_t outer);
-
 /* `count` floats that broadcast along `axis` of a tensor of this rank. */
 opd_tensor tensor_along(void *data, int64_t count, int axis, int rank);
 

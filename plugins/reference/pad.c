@@ -69,14 +69,7 @@ static opd_status run_pad(const opd_call *call, opd_error *error)
 {
     const opd_tensor *constant = call_input(call, 2);
     struct padding padding = {.call = call};
-    union {
-        float float32;
-        double float64;
-        uint16_t half;
-        int16_t int16;
-        int32_t int32;
-        int64_t int64;
-    } value = {0};
+    union element value = {0};
 
     TRY(pad_read(&padding.pad, call->node, error));
     element_set(call->outputs[0]->dtype, &value, 0, node_float(call->node, "value", 0));

@@ -42,20 +42,6 @@ opd_tensor tensor_broadcast(const opd_tensor *tensor, int rank, const int64_t *s
     return wide;
 }
 
-opd_tensor tensor_split(const opd_tensor *tensor, int axis, int64_t outer)
-{
-    opd_tensor split = *tensor;
-
-    for (int i = split.rank++; i > axis; i--) {
-        split.shape[i] = split.shape[i - 1];
-        split.strides[i] = split.strides[i - 1];
-    }
-    split.shape[axis] = outer;
-    split.shape[axis + 1] /= outer;
-    split.strides[axis] *= tensor_count(tensor) > 0 ? split.shape[axis + 1] : 0;
-    return split;
-}
-
 struct range_walk {
     int64_t count;
     int64_t shares;

@@ -55,9 +55,6 @@ opd_tensor tensor_contiguous(void *data, opd_dtype dtype, int rank, const int64_
 /* `tensor` repeated to fill a shape to which it broadcasts. */
 opd_tensor tensor_broadcast(const opd_tensor *tensor, int rank, const int64_t *shape);
 
-/* One axis as two, of which the first has size `outer`. The rank must be below OPD_MAX_RANK. */
-opd_tensor tensor_split(const opd_tensor *tensor, int axis, int64_t outer);
-
 /* ---- Rows ---- */
 
 struct row {

@@ -22,18 +22,4 @@ static inline int64_t pixel_pitch(const opd_tensor *tensor)
     return tensor->strides[tensor->rank - 1];
 }
 
-/* Offers a node whose other inputs are small constants. */
-static inline void offer_first_input(opd_offer *offer, const opd_node *node)
-{
-    opd_region region = {
-        .size = sizeof region,
-        .nodes = &node,
-        .node_count = 1,
-        .inputs = node->inputs,
-        .input_count = 1,
-    };
-
-    offer->take(offer, &region);
-}
-
 #endif

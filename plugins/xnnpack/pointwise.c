@@ -25,9 +25,8 @@ static void claim_clamp(const opd_kernel *kernel, const opd_node *node, opd_offe
 {
     struct activation clamp;
 
-    (void)kernel;
     if (activation_read(&clamp, node)) {
-        offer_first_input(offer, node);
+        claim_first_input(kernel, node, offer);
     }
 }
 

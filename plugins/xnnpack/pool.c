@@ -237,13 +237,6 @@ static opd_status run(const opd_call *call, opd_error *error)
     return OPD_OK;
 }
 
-/* ReduceMean's axes are read from the node, and so are no input. */
-static void claim_mean(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
-{
-    (void)kernel;
-    offer_first_input(offer, node);
-}
-
 #define PIXELS .dtypes = F32, .layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED
 
 /* MaxPool's indices, which are no floats, do not fit. */
@@ -260,7 +253,7 @@ static const opd_kernel kernels[] = {
     {KERNEL, .op = "AveragePool"},
     {KERNEL, .op = "GlobalMaxPool"},
     {KERNEL, .op = "GlobalAveragePool"},
-    {KERNEL, .op = "ReduceMean", .claim = claim_mean},
+    {KERNEL, .op = "ReduceMean", .claim = claim_first_input},
 };
 
 const opd_table pool_table = {.size = sizeof(opd_table), KERNELS(kernels)};

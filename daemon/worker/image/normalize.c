@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "plugins/common/element.h"
+
 #define INLINE static inline __attribute__((always_inline))
 
 double normalized(const struct preprocess *preprocess, int channel, double value)
@@ -10,37 +12,14 @@ double normalized(const struct preprocess *preprocess, int channel, double value
     return (value * preprocess->scale - preprocess->mean[channel]) / preprocess->std[channel];
 }
 
-/* A 16-bit float with this many bits of fraction, rounded to even. */
-static uint64_t encode_half(double value, int fraction_bits)
-{
-    int top = (1 << (15 - fraction_bits)) - 1;
-    int lowest = 1 - top / 2;
-    int exponent = fabs(value) < ldexp(1, lowest) ? lowest : ilogb(value);
-    double steps = nearbyint(ldexp(fabs(value), fraction_bits - exponent));
-    double bits = fmin(ldexp(exponent - lowest, fraction_bits) + steps, ldexp(top, fraction_bits));
-
-    return (uint64_t)bits | (value < 0 ? 0x8000 : 0);
-}
-
 static uint64_t encode(double value, opd_dtype dtype)
 {
-    float single = (float)value;
-    uint64_t bits = 0;
+    union element element = {0};
+    uint64_t bits;
 
-    switch (dtype) {
-    case OPD_FLOAT32:
-        memcpy(&bits, &single, sizeof single);
-        return bits;
-    case OPD_FLOAT64:
-        memcpy(&bits, &value, sizeof value);
-        return bits;
-    case OPD_FLOAT16:
-        return encode_half(value, 10);
-    case OPD_BFLOAT16:
-        return encode_half(value, 7);
-    default:
-        return (uint64_t)llrint(value);
-    }
+    element_set(dtype, &element, 0, dtype_is_float(dtype) ? value : nearbyint(value));
+    memcpy(&bits, &element, sizeof bits);
+    return bits;
 }
 
 void levels_init(struct levels *levels, const struct preprocess *preprocess, opd_dtype dtype)

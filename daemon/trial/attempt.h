@@ -101,6 +101,11 @@ opd_tensor attempt_contents(const struct attempt *attempt, size_t operand, struc
 
 /* ---- judge.c ---- */
 
+/* A float may be off by `tolerance`, times one more than its size. Both tensors are contiguous. */
+opd_status compare_contents(const opd_tensor *got, const opd_tensor *wanted, double tolerance,
+                            opd_error *error);
+double usual_tolerance(opd_dtype dtype);
+
 /* Runs a bound call on the trial's host 0 or 1, in round 0 or 1, and checks all that it touched. */
 opd_status attempt_run(const struct trial *trial, struct attempt *attempt, int host, int round,
                        opd_error *error);

@@ -213,7 +213,7 @@ static opd_status diagnose(const struct inquest *inquest, struct tally *tally, o
     char symptom[sizeof tally->message];
     bool works = false;
 
-    if (tally->failures == 0 || tally->fault == FAULT_HANG) {
+    if (tally->failures == 0 || tally->fault == FAULT_HANG || tally->fault == FAULT_BATCH) {
         return OPD_OK;
     }
     for (size_t i = 0; !works && i < COUNT_OF(formats); i++) {

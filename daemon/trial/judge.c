@@ -6,7 +6,14 @@
 #include "plugins/common/element.h"
 #include "proto/text.h"
 
-/* An element may be off by this much, times one more than its size. */
+double usual_tolerance(opd_dtype dtype)
+{
+    return dtype == OPD_FLOAT32    ? 2e-5
+           : dtype == OPD_FLOAT16  ? 2e-3
+           : dtype == OPD_BFLOAT16 ? 2e-2
+                                   : 1e-11;
+}
+
 static double tolerance_of(const struct attempt *attempt, opd_dtype dtype)
 {
     const opd_call *call = &attempt->call;
@@ -16,17 +23,13 @@ static double tolerance_of(const struct attempt *attempt, opd_dtype dtype)
     }
     /* A case's outputs were computed from inputs that had not been rounded. */
     bool rounded = attempt->sample->truth == TRUTH_GIVEN && call->precision != OPD_FLOAT32;
-    double usual = dtype == OPD_FLOAT32    ? 2e-5
-                   : dtype == OPD_FLOAT16  ? 2e-3
-                   : dtype == OPD_BFLOAT16 ? 2e-2
-                                           : 1e-11;
 
-    return usual * (rounded ? 4 : 1) * attempt->sample->tolerance *
+    return usual_tolerance(dtype) * (rounded ? 4 : 1) * attempt->sample->tolerance *
            (call->kernel->flags & OPD_KERNEL_WINOGRAD ? 5 : 1);
 }
 
-static opd_status compare(const opd_tensor *got, const opd_tensor *wanted, double tolerance,
-                          opd_error *error)
+opd_status compare_contents(const opd_tensor *got, const opd_tensor *wanted, double tolerance,
+                            opd_error *error)
 {
     int64_t count = opd_shape_count(got->rank, got->shape);
 
@@ -73,7 +76,7 @@ static opd_status check_operand(struct attempt *attempt, size_t operand, uint64_
     copy_elements(&got, tensor);
     if (operand >= attempt->region.input_count) {
         *digest = *digest * 31 + hash_bytes(got.data, contents_bytes(&got));
-        status = compare(&got, &held, tolerance_of(attempt, got.dtype), error);
+        status = compare_contents(&got, &held, tolerance_of(attempt, got.dtype), error);
     } else if (!same_contents(&got, &held)) {
         attempt->fault = FAULT_OVERRUN;
         status = OPD_FAIL(error, OPD_INTERNAL, "this input was changed");

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/registry/team.h"
+#include "daemon/trial/batching.h"
 
 #define MAX_DRAWS 2000 /* of a sample that its operators accept */
 #define MAX_PASSES 12  /* of a generator that meets signatures which have not run yet */
@@ -196,8 +197,10 @@ static bool is_of_interest(const struct suite *suite, bool only_gaps, bool as_dr
 }
 
 /* A contiguous signature is the likeliest to be right, so it has the first say. */
-static void settle(const struct suite *suite, struct trial trial)
+static void settle(const void *context, struct trial trial)
 {
+    const struct suite *suite = context;
+
     if (trial.twins[0]->truth != TRUTH_UNKNOWN) {
         return;
     }
@@ -257,6 +260,13 @@ static bool try_node(struct suite *suite, struct trial *trial, struct random ran
     return true;
 }
 
+/* Whether the sample is one node, of an operator that the plugin in an inquest declares. */
+static bool is_plugins_own(const struct suite *suite, const struct sample *sample)
+{
+    return suite->regimen->scene && sample->graph.node_count == 1 &&
+           sample->graph.nodes[0]->declaration->plugin == suite->subjects->kernel->plugin;
+}
+
 static void try_kernels(struct suite *suite, const char *origin, struct random random,
                         bool only_gaps)
 {
@@ -291,6 +301,9 @@ static void try_kernels(struct suite *suite, const char *origin, struct random r
                 return;
             }
         }
+    }
+    if (is_plugins_own(suite, &suite->twins[0])) {
+        batching_check(&trial, settle, suite);
     }
 }
 
@@ -333,17 +346,14 @@ static void give_up(struct suite *suite, struct source *source, const char *orig
 /* A plugin on trial is not believed about its own operators. */
 static bool find_truth(const struct suite *suite, struct sample *sample)
 {
-    struct scene *scene = suite->regimen->scene;
-
     if (sample->truth == TRUTH_GIVEN) {
         return true;
     }
-    if (scene && sample->graph.node_count == 1 &&
-        sample->graph.nodes[0]->declaration->plugin == suite->subjects->kernel->plugin) {
+    if (is_plugins_own(suite, sample)) {
         sample_leave_unknown(sample);
         return true;
     }
-    scene_enter(scene, ORACLE_STAGE, sample);
+    scene_enter(suite->regimen->scene, ORACLE_STAGE, sample);
     return sample_evaluate(sample);
 }
 

@@ -10,6 +10,7 @@
     X(FAULT_WRONG, "wrong_result")                                                                 \
     X(FAULT_OVERRUN, "overrun")                                                                    \
     X(FAULT_FORMAT, "false_format")                                                                \
+    X(FAULT_BATCH, "false_batch")                                                                  \
     X(FAULT_CRASH, "crash")                                                                        \
     X(FAULT_HANG, "hang")
 

@@ -185,6 +185,9 @@ def test_a_case_that_cannot_run_fails(example, tmp_path, x, y, description, word
         ),
         ({CONTIGUOUS: ".density = OPD_STRIDED"}, "false_format", "right on dense contiguous"),
         (second_signature("OPD_LAYOUT_CHANNELS_LAST"), "false_format", "signature 1"),
+        ({" && inputs[0].axis != 1": ""}, "false_batch", "along axis 1"),
+        ({"y + first, x + first": "y + first, x + pixel % plane"}, "false_batch", "along axis 0"),
+        ({"(void)samples;": "*(volatile int *)8 = 0;"}, "crash", "batch was ended by signal 11"),
         ({'.op = "PixelNorm"': '.op = "Pixelnorm"'}, "error", "no plugin declares"),
         (
             {"from[c * step] * scale": "fabsf(from[c * step])", **AS_RELU},

@@ -2,6 +2,9 @@
 
 import re
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +176,59 @@ def test_a_folder_that_vanishes_changes_nothing_and_a_swapped_one_is_followed(se
 
 
 # load and unload
+
+
+def wait_for_rest(daemon):
+    """Until no thread of opd has woken for three periods of the watch."""
+
+    def wakeups():
+        statuses = Path(f"/proc/{daemon.process.pid}/task").glob("*/status")
+        texts = [path.read_text() for path in statuses if "Name:\topd\n" in path.read_text()]
+        return re.findall(r"^voluntary_ctxt_switches:.*", "".join(texts), re.M)
+
+    def is_resting():
+        before = wakeups()
+        time.sleep(1.2)
+        return before and wakeups() == before
+
+    wait_until(is_resting)
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer's own thread wakes")
+def test_a_resting_watch_is_woken_by_every_kind_of_change(tmp_path):
+    """Each daemon gets one change, since any change would wake it for the others too."""
+    changes = {
+        "in place": lambda root: put(root / "store/a/m.onnx", adder(2)),
+        "by a hard link": lambda root: put(root / "hard.onnx", adder(2)),
+        "inner link": lambda root: swap(root / "store/now", "b"),
+        "outer link": lambda root: swap(root / "release", "two"),
+        "missing target": lambda root: put(root / "store/late/m.onnx", adder(2)),
+        "new version": lambda root: put(root / "one/models/m/2/model.onnx", adder(2)),
+        "moved folder": lambda root: [
+            (root / "one").rename(root / "old"),
+            (root / "two").rename(root / "one"),
+        ],
+    }
+    with ExitStack() as stack, ThreadPoolExecutor(len(changes)) as pool:
+        daemons = []
+        for name in changes:
+            root = tmp_path / name
+            for path, value in (("store/a/m", 1), ("store/b/m", 2), ("two/models/m", 2)):
+                put(root / f"{path}.onnx", adder(value))
+            (root / "hard.onnx").hardlink_to(root / "store/a/m.onnx")
+            (root / "store/now").symlink_to("a")
+            (root / "release").symlink_to(root / "one")
+            for version, target in ((1, "now"), (3, "late"))[: 1 + (name == "missing target")]:
+                (root / f"one/models/m/{version}").mkdir(parents=True)
+                link = root / f"one/models/m/{version}/model.onnx"
+                link.symlink_to(f"../../../../store/{target}/m.onnx")
+            daemons.append(stack.enter_context(Daemon({}, ["--models", root / "release/models"])))
+        assert [answer(daemon, "m") for daemon in daemons] == [1] * len(changes)
+        list(pool.map(wait_for_rest, daemons))
+        for name, change in changes.items():
+            change(tmp_path / name)
+        for daemon in daemons:
+            wait_until(lambda daemon=daemon: answer(daemon, "m") == 2, 30)
 
 
 def test_load_answers_once_the_model_serves(manual):

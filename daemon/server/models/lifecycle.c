@@ -262,7 +262,18 @@ static bool meets(const struct scan *scan, int64_t *made_ns)
     return met;
 }
 
-static void on_scan(struct folder_watch *watch, const struct scan *scan)
+/* What a model makes of its files is known only once it has loaded. */
+static bool is_any_loading(const struct models *models)
+{
+    for (struct model *model = TAILQ_FIRST(&models->all); model; model = TAILQ_NEXT(model, link)) {
+        if (model_newest(model)->state == MODEL_LOADING) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool on_scan(struct folder_watch *watch, const struct scan *scan)
 {
     struct lifecycle *lifecycle = (struct lifecycle *)watch;
     struct models *models = &lifecycle->server->models;
@@ -278,6 +289,7 @@ static void on_scan(struct folder_watch *watch, const struct scan *scan)
     if (rescan || retry || scan->before) {
         follow(models, scan->listing, rescan || retry ? scan->listing : scan->before, retry);
     }
+    return !models->changed && !is_any_loading(models);
 }
 
 /* A version whose file has gone serves on until the versions that are there can take over. */

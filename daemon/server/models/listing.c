@@ -13,16 +13,6 @@
 
 #define SUFFIX ".onnx"
 
-enum {
-    DATA_DEPTH = 2, /* of the folders in a version's folder that are looked into */
-};
-
-struct tracked {
-    const char *path;
-    uint64_t stamp;
-    struct tracked *next;
-};
-
 /* Failure is sticky. */
 static void *need(struct listing *listing, void *memory)
 {
@@ -205,7 +195,7 @@ static void add_version(struct listing *listing, const char *name, const char *f
     }
     bool present = lstat(path, &link) == 0;
     if (version > 0 && present) {
-        stamp.own += stamp_tree(inner, DATA_DEPTH);
+        stamp.own += stamp_tree(inner, LISTING_DATA_DEPTH);
         add(listing, name, version, path, stamp);
     } else if (version > 0 && errno != ENOENT && errno != ENOTDIR) {
         add_unreadable(listing, name, inner);

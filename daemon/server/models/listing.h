@@ -27,6 +27,17 @@ struct warning {
     unsigned age; /* for the owner */
 };
 
+struct tracked {
+    const char *path;
+    uint64_t stamp;
+    struct tracked *next;
+};
+
+enum {
+    LISTING_DATA_DEPTH = 2, /* of the folders in a version's folder that are looked into */
+    LISTING_DEPTH = 3 + LISTING_DATA_DEPTH, /* of the deepest name that counts */
+};
+
 /* A zeroed listing is empty, and ready to be read. */
 struct listing {
     opd_error error;       /* unless its status is OPD_OK, the listing is empty */

@@ -22,6 +22,8 @@ ROUNDS = 50
 """Each has one kill and one reload."""
 SETTLED = 10
 """The round from which memory and descriptors must stay flat."""
+STEADY_ROUNDS = 50
+"""These follow with no kill and no reload, since a new worker would hide an old one's leak."""
 FLAT_MIB = 0.5
 CONNECTIONS = 4
 WINDOW = 16
@@ -220,10 +222,25 @@ class Footprint:
         return cls(private_mib(pid), shared, sum(map(private_mib, workers)), min(counts))
 
 
+def show_growth(figures: Figures, footprints: list[Footprint]) -> None:
+    first, last = footprints[SETTLED : 2 * SETTLED], footprints[-SETTLED:]
+    for key, name, unit, slack in (
+        ("daemon_mib", "opd's own memory", "MiB", FLAT_MIB),
+        ("shared_mib", "shared memory", "MiB", 4 * FLAT_MIB),
+        ("workers_mib", "the workers' memory", "MiB", FLAT_MIB),
+        ("descriptors", "descriptors of all three", "", 0),
+    ):
+        early, late = (
+            sorted(getattr(f, key) for f in some)[SETTLED // 2] for some in (first, last)
+        )
+        figures.show(f"{name}, rounds {SETTLED + 1} to {2 * SETTLED}", early, unit)
+        figures.show(f"  in the last {SETTLED}", late, unit, most=round(early + slack, 2))
+
+
 def main() -> None:
     progress = Progress(tallies=[Counter() for _ in range(CONNECTIONS)])
     flags = ["--workers", "2", "--threads", "1", "--listen", "tcp://127.0.0.1:0"]
-    footprints = []
+    footprints, steady = [], []
     start = time.monotonic()
     with Daemon(make_models(), flags) as daemon, ThreadPoolExecutor(CONNECTIONS) as pool:
         urls = re.findall(r"listening on (\S+)", daemon.log)
@@ -241,27 +258,23 @@ def main() -> None:
                 reload(daemon, progress)
                 wait_for_share((turn + 1) / ROUNDS)
                 footprints.append(Footprint.of(daemon))
+            disturbed = progress.total("answered")
+            for turn in range(STEADY_ROUNDS):
+                wait_for_share(disturbed / REQUESTS + (turn + 1) / ROUNDS)
+                steady.append(Footprint.of(daemon))
         finally:
             progress.over = True
         errors = [error for talk in talks if (error := talk.exception())]
         wait_until(lambda: daemon.client.call("stats")["memory_bytes"] < 8192)
 
-    first, last = footprints[SETTLED : 2 * SETTLED], footprints[-SETTLED:]
     with Figures() as figures:
-        figures.show("requests answered", progress.total("answered"), least=REQUESTS)
+        figures.show("requests answered", disturbed, least=REQUESTS)
+        figures.show("  and then with the same workers", progress.total("answered") - disturbed)
         figures.show("lost", progress.total("lost"), most=0)
         figures.show("wrong", progress.total("wrong"), most=0)
         figures.show(f"connections that failed {errors or ''}", len(errors), most=0)
         figures.show("kills, and as many reloads", len(footprints))
         figures.show("time", time.monotonic() - start, "s")
-        for key, name, unit, slack in (
-            ("daemon_mib", "opd's own memory", "MiB", FLAT_MIB),
-            ("shared_mib", "shared memory", "MiB", 4 * FLAT_MIB),
-            ("workers_mib", "the workers' memory", "MiB", FLAT_MIB),
-            ("descriptors", "descriptors of all three", "", 0),
-        ):
-            early, late = (
-                sorted(getattr(f, key) for f in some)[SETTLED // 2] for some in (first, last)
-            )
-            figures.show(f"{name}, rounds {SETTLED + 1} to {2 * SETTLED}", early, unit)
-            figures.show(f"  in the last {SETTLED}", late, unit, most=round(early + slack, 2))
+        show_growth(figures, footprints)
+        print(" With the same workers throughout")
+        show_growth(figures, steady)

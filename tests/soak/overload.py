@@ -107,6 +107,17 @@ def best_concurrency(daemon: Daemon) -> int:
     return max((8, 64, 8, 64), key=lambda concurrency: peak(daemon, concurrency))
 
 
+def show_health(figures: Figures, budget_mib: int, *records: Record) -> None:
+    """The bounds hold for the worst of the records."""
+    cores = statistics.median(records[0].daemon_cores)
+    memory = max(max(record.memory_mib) for record in records)
+    health = max(quantile(record.health_ms, 0.99) for record in records)
+    figures.show("opd's own use of the processor", cores, "cores")
+    figures.show("opd's most memory", memory, "MiB", most=budget_mib)
+    figures.show("health, p99", health, "ms", most=10)
+    figures.show("refusals, p99", statistics.median(records[0].refusal_ms), "ms")
+
+
 def overload(figures: Figures, budget_mib: int, *options: str | float) -> None:
     with serve(SPARE_CORE, budget_mib) as daemon:
         with kept_apart(daemon):
@@ -117,19 +128,16 @@ def overload(figures: Figures, budget_mib: int, *options: str | float) -> None:
     figures.show("useful throughput at ten times that", statistics.median(record.useful), "/s")
     figures.show("as a share of the peak", record.share(), "%", least=90)
     figures.show("  when the load may run on the worker's cores", mingled.share(), "%")
-    figures.show("opd's own use of the processor", statistics.median(record.daemon_cores), "cores")
-    figures.show("opd's most memory", max(record.memory_mib), "MiB", most=budget_mib)
-    figures.show("health, p99", quantile(record.health_ms, 0.99), "ms", most=10)
-    figures.show("refusals, p99", statistics.median(record.refusal_ms), "ms")
+    show_health(figures, budget_mib, record, mingled)
 
 
 def overload_every_core(figures: Figures) -> None:
-    """It has no bound, since most of what the worker loses goes to making the load."""
+    """Its share has no bound, since most of what the worker loses goes to making the load."""
     with serve([], 384) as daemon:
         record = measure(daemon, SHARED_ROUNDS, best_concurrency(daemon))
     figures.show("peak throughput", statistics.median(record.peaks), "/s")
     figures.show("useful throughput, as a share of it", record.share(), "%")
-    figures.show("opd's own use of the processor", statistics.median(record.daemon_cores), "cores")
+    show_health(figures, 384, record)
 
 
 def main() -> None:

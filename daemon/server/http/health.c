@@ -23,19 +23,22 @@ void serve_live(struct exchange *exchange)
     send_yes(exchange, NULL, "live");
 }
 
+/* Unlike `health`, this overlooks a cool-down. Any client can cause one, on every daemon behind a
+ * proxy, and the proxy would then drop their other models too. */
 static void after_health(struct exchange *exchange)
 {
+    const struct server *server = exchange->server;
     const msgpack_object *health = &exchange->unpacked.data;
     opd_error *error = &exchange->error;
-    bool ready = false;
 
     if (exchange_read_reply(exchange, error) != OPD_OK) {
         exchange_fail(exchange, error);
-    } else if (unpack_bool(unpack_find(health, "ready"), &ready) && ready) {
+    } else if (models_census(&server->models).all_warm && !server->leaving &&
+               supervisor_has_worker(&server->supervisor)) {
         send_yes(exchange, NULL, "ready");
     } else {
         opd_error_set(error, OPD_UNAVAILABLE, "the daemon is %s; models loading: %s, failed: %s",
-                      exchange->server->leaving ? "stopping" : "not ready",
+                      server->leaving ? "stopping" : "not ready",
                       object_text(unpack_find(health, "loading")).text,
                       object_text(unpack_find(health, "failed")).text);
         exchange_fail_with(exchange, MHD_HTTP_BAD_REQUEST, error);

@@ -292,18 +292,21 @@ opd_status models_find(const struct models *models, const char *name, int64_t ve
 
 struct census models_census(const struct models *models)
 {
-    struct census census = {.all_ready = true};
+    struct census census = {.all_ready = true, .all_warm = true};
 
     for (struct model *model = TAILQ_FIRST(&models->all); model; model = model_next_name(model)) {
         bool ready = first_in_state(model, MODEL_READY);
         bool loading = false;
+        bool cooling = false;
 
         for (struct model *one = model; one; one = model_next_version(one)) {
             loading |= one->state == MODEL_LOADING || model_newest(one)->state == MODEL_LOADING;
+            cooling |= one->standing.cool_until_ns != 0;
         }
         census.loading += loading;
         census.failed += !ready && !loading;
         census.all_ready &= ready || !model->at_start;
+        census.all_warm &= ready || cooling || !model->at_start;
     }
     return census;
 }

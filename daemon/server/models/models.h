@@ -93,6 +93,7 @@ struct census {
     int64_t loading;
     int64_t failed;
     bool all_ready; /* of those found at start */
+    bool all_warm;  /* the same, if a version that only cools down counts too */
 };
 
 void models_init(struct models *models, const struct config *config, struct batcher *batcher);

@@ -1,8 +1,11 @@
 """Workers that crash, hang or are replaced, and the plugins and models that cause it."""
 
 import os
+import re
 import shutil
 import signal
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -169,6 +172,42 @@ def test_a_model_that_keeps_crashing_workers_cools_down(serve, faults):
     assert echoes(daemon, "echo")
     daemon.client.call("load", model="gated")
     assert echoes(daemon, "gated")
+
+
+def test_a_cool_down_fails_the_probe_of_its_model_alone(serve, faults):
+    flags = [*faults.flags, "--cool-down-ms", 600000, "--http", "127.0.0.1:0"]
+    daemon = serve({"gated": faults.gated, "gated.ini": PAIRS, "echo": echo_model()}, flags)
+    port = int(re.search(r"127\.0\.0\.1:(\d+)", daemon.log)[1])
+
+    def probe(path):
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("GET", f"/v2/{path}/ready")
+            return connection.getresponse().status
+
+    crash_three_times(daemon)
+    assert echoes(daemon, "echo")
+    assert [probe(path) for path in ("health", "models/echo", "models/gated")] == [200, 200, 400]
+    assert not daemon.client.call("health")["ready"]
+
+
+def test_a_cool_down_sends_requests_to_an_older_version(serve, faults):
+    models = {"gated/1/model.onnx": echo_model(), "gated/2/model.onnx": faults.gated}
+    daemon = serve(models, [*faults.flags, "--cool-down-ms", 600000])
+    for _ in range(3):
+        with pytest.raises(OpdError, match="worker_crashed"):
+            daemon.client.infer("gated", {"x": np.full_like(image(), POISON)})
+    assert daemon.client.infer("gated", {"x": image()}).info["version"] == 1
+
+
+def test_a_deleted_state_folder_is_made_again(serve):
+    daemon = serve({"echo": echo_model()})
+    shutil.rmtree(daemon.folder / "state")
+    os.kill(workers(daemon)[0]["pid"], signal.SIGKILL)
+    assert echoes(daemon, "echo")
+    shutil.rmtree(daemon.folder / "state")
+    daemon.client.call("load", model="echo")
+    assert echoes(daemon, "echo")
+    assert daemon.log.count("was deleted") == 2
 
 
 def test_a_cool_down_ends_and_spares_batch_mates(serve, faults):

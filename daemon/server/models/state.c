@@ -70,15 +70,17 @@ static void remove_stale(const char *folder, const char *prefix)
 static opd_status open_in(struct state *state, const char *folder, opd_error *error)
 {
     char own[PATH_MAX];
+    struct stat status;
 
     folder_make(folder);
-    if (!realpath(folder, state->folder)) {
+    if (!realpath(folder, state->folder) || stat(state->folder, &status) != 0) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot create the state folder %s: %s", folder,
                         strerror(errno));
     }
     if (snprintf(own, sizeof own, "%s/" OWN_TEMPLATE, state->folder) > PATH_MAX - ROOM_FOR_NAMES) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "the state folder's path is too long");
     }
+    state->owner = status.st_uid;
     /* Without this lock, another daemon's new folder could be taken for a stale one. */
     int lock = folder_lock(state->folder);
     if (lock >= 0) {
@@ -128,6 +130,32 @@ opd_status state_init(struct state *state, const char *folder, opd_error *error)
     }
     opd_status status = address_folder(path, sizeof path, true, error);
     return status == OPD_OK ? open_in(state, path, error) : status;
+}
+
+void state_restore(struct state *state)
+{
+    struct stat status;
+
+    if (lstat(state->own, &status) == 0 || errno != ENOENT) {
+        return;
+    }
+    folder_make(state->folder);
+    /* In a place such as /tmp, another user may have taken the name meanwhile. */
+    if (lstat(state->folder, &status) != 0 ||
+        (status.st_uid != geteuid() && status.st_uid != state->owner)) {
+        return;
+    }
+    int lock = folder_lock(state->folder);
+    int own = mkdir(state->own, 0700) == 0 ? try_lock(state->own, O_NOFOLLOW, 1) : -1;
+    if (own >= 0) {
+        /* The number stays, since the address of a worker's socket may hold it. */
+        (void)dup3(own, state->own_descriptor, O_CLOEXEC);
+        (void)close(own);
+        log_warning("%s was deleted, so models are read from the models folder again", state->own);
+    }
+    if (lock >= 0) {
+        (void)close(lock);
+    }
 }
 
 void state_fini(struct state *state)

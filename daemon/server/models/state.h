@@ -13,10 +13,15 @@ struct state {
     char folder[PATH_MAX]; /* absolute */
     char own[PATH_MAX];    /* empty until it exists */
     int own_descriptor;
+    uid_t owner; /* of `folder`, at start */
 };
 
 /* `folder` is NULL for the default. Removes what dead daemons left there. */
 opd_status state_init(struct state *state, const char *folder, opd_error *error);
+
+/* Makes the private folder again, empty, if somebody has deleted it. If that fails, so does what
+ * needs the folder, with the cause. */
+void state_restore(struct state *state);
 
 /* Removes the private folder. A zeroed state may be finished too. */
 void state_fini(struct state *state);

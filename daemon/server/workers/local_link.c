@@ -345,6 +345,7 @@ struct link *local_link_start(struct server *server, const struct local_worker *
     }
     link->jobs = -1;
     link->base = (struct link){.methods = &methods, .events = events, .context = context};
+    state_restore(&server->state);
     choose_url(link, &server->state, worker->slot);
     (void)uv_pipe_init(&server->loop, &link->lifeline, 0);
     adopt(link, &link->lifeline);

@@ -86,6 +86,7 @@ void worker_load(struct worker *worker, struct model *model)
     char snapshot[PATH_MAX];
     struct pack pack;
 
+    state_restore(&server_of(worker)->state);
     state_snapshot_path(&server_of(worker)->state, model->lane.model_id, snapshot);
     worker->load = (struct errand){model, begin_message(worker, &pack, "load"), clock_ns()};
     pack_int(&pack, "model", model->lane.model_id);

@@ -8,4 +8,8 @@
  */
 size_t check_config(const struct config *config);
 
+/* Logs the addresses that are malformed, which check_config() passes over, and returns their
+ * number. It looks nothing up. */
+size_t check_forms(const struct config *config);
+
 #endif

@@ -41,11 +41,15 @@ static int run(struct config *config)
     }
     if (config_complete(config, &error) != OPD_OK) {
         log_error("%s", error.message);
-        return EXIT_FAILURE;
+        return error.status == OPD_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
+    }
+    size_t malformed = check_forms(config);
+    size_t faults = config->check ? check_config(config) : 0;
+    if (malformed > 0) {
+        return EXIT_USAGE;
     }
     if (config->check) {
-        return check_config(config) == 0 && puts("The settings are valid.") >= 0 ? EXIT_SUCCESS
-                                                                                 : EXIT_FAILURE;
+        return faults == 0 && puts("The settings are valid.") >= 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     }
     (void)signal(SIGPIPE, SIG_IGN);
     (void)signal(SIGXFSZ, SIG_IGN);

@@ -185,14 +185,19 @@ static opd_status start(struct server *server, opd_error *error)
         status = listener_open(server, NULL, error);
     }
     for (size_t i = 0; status == OPD_OK && i < config->listen.count; i++) {
-        status = listener_open(server, config->listen.items[i], error);
+        if (listener_open(server, config->listen.items[i], error)) {
+            return config_blame(config, &config->listen.items[i], NULL, error);
+        }
     }
     if (status == OPD_OK && config->http) {
         status = http_start(server, error);
-        status = status ? status
-                        : listener_open_tcp(server, config->http, &server->http.front_end, error);
+        if (!status && listener_open_tcp(server, config->http, &server->http.front_end, error)) {
+            return config_blame(config, &config->http, NULL, error);
+        }
     }
-    status = status ? status : state_init(&server->state, config->state_folder, error);
+    if (status == OPD_OK && state_init(&server->state, config->state_folder, error)) {
+        return config_blame(config, &config->state_folder, NULL, error);
+    }
     status = status ? status : open_regions(server, error);
     status = status ? status : lifecycle_start(&server->lifecycle, server, error);
     return status ? status : supervisor_start(&server->supervisor, server, error);

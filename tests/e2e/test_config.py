@@ -30,10 +30,25 @@ BAD = {
     "section": ("[model]\nworkers = 1", ':2: "workers" is in the unknown section [model]'),
     "outranked": ("threads = 0", ":1: threads: expected a whole number from 1"),
 }
+LATE = {
+    "scheme": ("listen = tcp://127.0.0.1:0\nlisten = bogus", ":2: listen: cannot listen on bogus"),
+    "port": ("\nlisten = tcp://127.0.0.1:99999", ":2: listen: cannot listen on tcp://"),
+    "http": ("\nhttp = bogus", ":2: http: cannot listen on bogus: expected HOST:PORT"),
+    "models": ("\nmodels = nowhere", ":2: models: cannot read the folder"),
+    "plugins": ("plugins = .\nplugins = nowhere", ":2: plugins: cannot read the folder"),
+    "tokens": ("\ntoken-file = nowhere", ":2: token_file: cannot read"),
+    "workers": ("\nworkers = 0", ":2: workers: workers, gpu and remote_worker make 0"),
+    "pair": ("\nhttp_key = opd.ini", ":2: http_key: http_cert and http_key go together"),
+    "remote": ("\nremote_worker = x", ":2: remote_worker: remote_worker needs remote_cert"),
+}
 
 
 def check(*arguments):
-    command = [prefix() / "bin/opd", "--check-config", *map(str, arguments)]
+    return run_opd("--check-config", *arguments)
+
+
+def run_opd(*arguments):
+    command = [prefix() / "bin/opd", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert not SANITIZER_REPORT.search(done.stderr)
     return done
@@ -65,6 +80,45 @@ def test_a_fault_names_the_file_and_the_line(tmp_path, name):
     assert f"{tmp_path}/opd.ini{message}" in done.stderr
 
 
+@pytest.mark.parametrize("run", [check, run_opd])
+@pytest.mark.parametrize("name", LATE)
+def test_a_fault_that_shows_after_the_file_is_read_does_too(tmp_path, name, run):
+    text, message = LATE[name]
+    (tmp_path / "opd.ini").write_text(text)
+    done = run("--config", tmp_path / "opd.ini")
+    assert done.returncode == 2
+    assert f"{tmp_path}/opd.ini{message}" in done.stderr
+    assert " --" not in done.stderr
+
+
+def test_a_flag_that_outranks_the_file_takes_the_blame(tmp_path):
+    (tmp_path / "opd.ini").write_text("models = .")
+    done = check("--config", tmp_path / "opd.ini", "--models", tmp_path / "absent")
+    assert "--models: cannot read" in done.stderr
+    assert "opd.ini" not in done.stderr
+
+
+def test_the_case_of_a_scheme_does_not_matter(serve):
+    assert "listening on tcp://127.0.0.1" in serve(flags=["--listen", "TCP://127.0.0.1:0"]).log
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("state_dir = state\nlisten = IPC:///nowhere/socket", "listen"),
+        ("listen = tcp://127.0.0.1:0\nstate_dir = /proc/nowhere/state", "state_dir"),
+        ("listen = tcp://127.0.0.1:0\nstate_dir = opd.ini/state", "state_dir"),
+    ],
+)
+def test_the_check_warns_of_a_folder_that_would_stop_the_daemon(tmp_path, text, key):
+    (tmp_path / "opd.ini").write_text(text)
+    checked, started = (run("--config", tmp_path / "opd.ini") for run in (check, run_opd))
+    assert (checked.returncode, started.returncode) == (0, 1)
+    assert checked.stderr.count("cannot write in") == 1
+    assert f"opd.ini:2: {key}: cannot write in" in checked.stderr
+    assert f"opd.ini:2: {key}: cannot" in started.stderr
+
+
 def test_relative_paths_start_at_the_file(tmp_path):
     (tmp_path / "opd.ini").write_text("models = here")
     assert f"{tmp_path}/here: No such file" in check("--config", tmp_path / "opd.ini").stderr
@@ -78,7 +132,7 @@ def test_the_check_reports_every_fault(tmp_path):
     (tmp_path / "b/config.ini").write_text("\nwarmup_shapes = 1x3x*x8")
     (tmp_path / "tokens").write_text("# none\n")
     done = check("--models", tmp_path, "--listen", "x", "--admin-token-file", tmp_path / "tokens")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, done.stdout) == (2, "")
     for words in ("a.ini:1: max_batch", "config.ini:2: warmup", "listen on x", "holds no token"):
         assert words in done.stderr
 

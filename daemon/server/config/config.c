@@ -1,5 +1,6 @@
 #include "daemon/server/config/config.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
 #include <string.h>
@@ -12,13 +13,45 @@
 #include "proto/installed.h"
 #include "proto/text.h"
 
-static opd_status check_folder(const char *flag, const char *path, opd_error *error)
+/* Turns each word such as --token-file into token_file. */
+static void spell_as_keys(char *message)
 {
-    DIR *folder = opendir(path);
+    char *to = message;
+    bool in_flag = false;
+
+    for (const char *from = message; *from; from++) {
+        if ((to == message || to[-1] == ' ') && strncmp(from, "--", 2) == 0 &&
+            islower((unsigned char)from[2])) {
+            from += 2;
+            in_flag = true;
+        }
+        in_flag = in_flag && (*from == '-' || islower((unsigned char)*from));
+        *to++ = (char)(in_flag && *from == '-' ? '_' : *from);
+    }
+    *to = '\0';
+}
+
+opd_status config_blame(const struct config *config, const void *member, const char *flag,
+                        opd_error *error)
+{
+    for (const struct origin *origin = config->origins; origin; origin = origin->next) {
+        if (origin->member == member) {
+            spell_as_keys(error->message);
+            return error_prefix(error, "%s:%d: %s: ", config->file, origin->line, origin->key);
+        }
+    }
+    return flag ? error_prefix(error, "--%s: ", flag) : error->status;
+}
+
+static opd_status check_folder(const struct config *config, const char *flag,
+                               const char *const *path, opd_error *error)
+{
+    DIR *folder = opendir(*path);
 
     if (!folder) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--%s: cannot read the folder %s: %s", flag,
-                        path, strerror(errno));
+        opd_error_set(error, OPD_INVALID_ARGUMENT, "cannot read the folder %s: %s", *path,
+                      strerror(errno));
+        return config_blame(config, path, flag, error);
     }
     (void)closedir(folder);
     return OPD_OK;
@@ -45,34 +78,52 @@ static void fit_descriptors(struct config *config)
     }
 }
 
-static opd_status check_file(const char *flag, const char *path, opd_error *error)
+static opd_status check_files(const struct config *config, opd_error *error)
 {
-    if (path && access(path, R_OK) != 0) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--%s: cannot read %s: %s", flag, path,
-                        strerror(errno));
+    const struct {
+        const char *flag;
+        const char *const *path;
+    } files[] = {
+        {"token-file", &config->token_file},   {"admin-token-file", &config->admin_token_file},
+        {"http-cert", &config->http_cert},     {"http-key", &config->http_key},
+        {"remote-cert", &config->remote_cert}, {"remote-key", &config->remote_key},
+        {"remote-ca", &config->remote_ca},
+    };
+
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        const char *path = *files[i].path;
+
+        if (path && access(path, R_OK) != 0) {
+            opd_error_set(error, OPD_INVALID_ARGUMENT, "cannot read %s: %s", path, strerror(errno));
+            return config_blame(config, files[i].path, files[i].flag, error);
+        }
     }
     return OPD_OK;
+}
+
+static opd_status conflict(const struct config *config, const void *member, const char *message,
+                           opd_error *error)
+{
+    opd_error_set(error, OPD_INVALID_ARGUMENT, "%s", message);
+    return config_blame(config, member, NULL, error);
 }
 
 static opd_status check_certificates(const struct config *config, opd_error *error)
 {
     if (!config->http_cert != !config->http_key) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--http-cert and --http-key go together");
+        return conflict(config, config->http_cert ? &config->http_cert : &config->http_key,
+                        "--http-cert and --http-key go together", error);
     }
     if (config->http_cert && !config->http) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "--http-cert needs --http; it does not protect --listen");
+        return conflict(config, &config->http_cert,
+                        "--http-cert needs --http; it does not protect --listen", error);
     }
     if (config->remote_workers.count > 0 &&
         !(config->remote_cert && config->remote_key && config->remote_ca)) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "--remote-worker needs --remote-cert, --remote-key and --remote-ca");
+        return conflict(config, &config->remote_workers.items[0],
+                        "--remote-worker needs --remote-cert, --remote-key and --remote-ca", error);
     }
-    opd_status status = check_file("http-cert", config->http_cert, error);
-    status = status ? status : check_file("http-key", config->http_key, error);
-    status = status ? status : check_file("remote-cert", config->remote_cert, error);
-    status = status ? status : check_file("remote-key", config->remote_key, error);
-    return status ? status : check_file("remote-ca", config->remote_ca, error);
+    return OPD_OK;
 }
 
 static opd_status check_remote_workers(const struct config *config, opd_error *error)
@@ -81,7 +132,7 @@ static opd_status check_remote_workers(const struct config *config, opd_error *e
 
     for (size_t i = 0; i < config->remote_workers.count; i++) {
         if (dial_check(config->remote_workers.items[i], &credentials, error)) {
-            return error_prefix(error, "--remote-worker: ");
+            return config_blame(config, &config->remote_workers.items[i], "remote-worker", error);
         }
     }
     return OPD_OK;
@@ -97,9 +148,10 @@ static opd_status check_workers(const struct config *config, opd_error *error)
     size_t count = config_worker_count(config);
 
     if (count == 0 || count >= CONFIG_MAX_WORKERS) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "--workers, --gpu and --remote-worker make %zu workers; expected 1 to %d",
-                        count, CONFIG_MAX_WORKERS - 1);
+        opd_error_set(error, OPD_INVALID_ARGUMENT,
+                      "--workers, --gpu and --remote-worker make %zu workers; expected 1 to %d",
+                      count, CONFIG_MAX_WORKERS - 1);
+        return config_blame(config, &config->workers, NULL, error);
     }
     return OPD_OK;
 }
@@ -109,12 +161,13 @@ opd_status config_complete(struct config *config, opd_error *error)
     opd_status status = check_workers(config, error);
 
     status = status ? status : check_certificates(config, error);
+    status = status ? status : check_files(config, error);
     status = status ? status : check_remote_workers(config, error);
     if (status == OPD_OK && config->models) {
-        status = check_folder("models", config->models, error);
+        status = check_folder(config, "models", &config->models, error);
     }
     for (size_t i = 0; status == OPD_OK && i < config->plugins.count; i++) {
-        status = check_folder("plugins", config->plugins.items[i], error);
+        status = check_folder(config, "plugins", &config->plugins.items[i], error);
     }
     if (status != OPD_OK) {
         return status;

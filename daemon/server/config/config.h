@@ -21,6 +21,14 @@ struct strings {
     size_t count;
 };
 
+/* Where the config file set a member of the config, or an item of one. */
+struct origin {
+    const void *member;
+    const char *key;
+    int line;
+    const struct origin *next;
+};
+
 /* Strings are NULL when absent. */
 struct config {
     const char *file;
@@ -71,13 +79,20 @@ struct config {
 
     char worker_program[PATH_MAX];
     char installed_plugins[PATH_MAX];
-    struct pool pool; /* holds the strings */
+    const struct origin *origins;
+    struct pool pool; /* holds the strings and the origins */
 };
 
 /* Checks the settings against each other and the files that they name, and derives from the machine
- * what they left open. */
+ * what they left open. OPD_INVALID_ARGUMENT means that a setting is at fault. */
 opd_status config_complete(struct config *config, opd_error *error);
 void config_fini(struct config *config);
+
+/* Lays an error at the door of the setting that `member` points to, and returns its status. If the
+ * file set it, the message gains "FILE:LINE: KEY: " and spells flags as keys. If not, it gains
+ * "--FLAG: ", unless `flag` is NULL. */
+opd_status config_blame(const struct config *config, const void *member, const char *flag,
+                        opd_error *error);
 
 /* Of all kinds. */
 size_t config_worker_count(const struct config *config);

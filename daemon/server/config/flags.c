@@ -172,6 +172,22 @@ static opd_status append(struct config *config, struct strings *list, const char
     return keep(config, text, &list->items[list->count++], error);
 }
 
+/* The scheme is kept in lower case. */
+static opd_status append_url(struct config *config, struct strings *list, const char *text,
+                             opd_error *error)
+{
+    char *url = pool_copy(&config->pool, text, strlen(text) + 1, 1);
+
+    if (!url) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    }
+    const char *end = strstr(url, "://");
+    for (char *letter = url; end && letter < end; letter++) {
+        *letter = (char)tolower((unsigned char)*letter);
+    }
+    return append(config, list, url, error);
+}
+
 static opd_status append_gpu(struct config *config, const char *text, opd_error *error)
 {
     const char *colon = strchr(text, ':');
@@ -216,6 +232,7 @@ static opd_status set(struct config *config, const struct flag *flag, const char
     case PATH:
         return keep(config, text, member, error);
     case URLS:
+        return append_url(config, member, text, error);
     case PATHS:
         return append(config, member, text, error);
     case GPUS:
@@ -296,6 +313,26 @@ static const char *anchor(char path[static PATH_MAX], const char *file, const st
                                                                                            : "";
 }
 
+/* For the value that was just set, whose faults may show only later. */
+static opd_status note_origin(struct config *config, const struct flag *flag,
+                              const struct inifile_entry *entry, opd_error *error)
+{
+    struct origin *origin = pool_allocate(&config->pool, 1, sizeof *origin);
+    const void *member = (const char *)config + flag->offset;
+
+    if (!origin) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    }
+    if (repeats(flag)) {
+        const struct strings *list = member;
+
+        member = &list->items[list->count - 1];
+    }
+    *origin = (struct origin){.member = member, .line = entry->line, .next = config->origins};
+    config->origins = origin;
+    return keep(config, entry->key, &origin->key, error);
+}
+
 static opd_status read_entry(void *context, const struct inifile_entry *entry, opd_error *error)
 {
     struct reading *reading = context;
@@ -319,11 +356,11 @@ static opd_status read_entry(void *context, const struct inifile_entry *entry, o
                         *line);
     }
     *line = entry->line;
-    if (set(reading->given[flag - flags] ? reading->outranked : reading->config, flag,
-            anchor(path, reading->config->file, flag, entry->value), error)) {
+    struct config *config = reading->given[flag - flags] ? reading->outranked : reading->config;
+    if (set(config, flag, anchor(path, reading->config->file, flag, entry->value), error)) {
         return error_prefix(error, "%s: ", entry->key);
     }
-    return OPD_OK;
+    return note_origin(config, flag, entry, error);
 }
 
 opd_status flags_parse(struct config *config, int argc, char **argv, opd_error *error)

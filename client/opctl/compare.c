@@ -28,8 +28,9 @@ struct comparison {
     size_t most_bytes;
     struct difference *differences; /* by the model's outputs, like `changes` */
     json_t *changes;
-    bool rounded; /* some run used the precision */
-    size_t runs;  /* of each case */
+    bool rounded;      /* some run used the precision */
+    const char *cause; /* if none did */
+    size_t runs;       /* of each case */
     size_t timings;
     double *times[TWIN_COUNT];
     double *ratios;
@@ -194,6 +195,25 @@ static size_t run_cases(struct comparison *comparison, const struct options *opt
     return count;
 }
 
+static const char *why_not_rounded(struct comparison *comparison)
+{
+    json_auto_t *stats =
+        session_ask(&comparison->twins.sessions[TWIN_NARROW], opd_request_new("stats"));
+    bool is_bfloat16 = strcmp(comparison->precision, "bfloat16") == 0;
+    json_t *worker;
+    size_t index;
+
+    json_array_foreach (json_object_get(stats, "workers"), index, worker) {
+        if (strcmp(field_text(worker, "device"), "cpu") != 0 ||
+            (is_bfloat16 && strstr(field_text(worker, "cpu_features"), "avx512_bf16"))) {
+            return scratch_text("No kernel here gains from %s on these layers",
+                                comparison->precision);
+        }
+    }
+    return is_bfloat16 ? "This CPU lacks AVX512-BF16, which bfloat16 needs"
+                       : "Only a GPU has kernels for float16";
+}
+
 static json_t *make_report(struct comparison *comparison, size_t cases, size_t passed_over)
 {
     json_t *report = report_new();
@@ -214,13 +234,15 @@ static json_t *make_report(struct comparison *comparison, size_t cases, size_t p
         }
     }
     json_object_update_new(
-        report, json_pack("{s:s, s:I, s:I, s:I, s:f, s:f, s:f, s:o}", "precision",
+        report, json_pack("{s:s, s:I, s:I, s:I, s:f, s:f, s:o, s:o}", "precision",
                           comparison->rounded ? comparison->precision : "float32", "cases",
                           (json_int_t)cases, "passed_over", (json_int_t)passed_over, "runs",
                           (json_int_t)count, "float32_compute_us",
                           quantile(comparison->times[TWIN_WIDE], count, 0.5), "compute_us",
                           quantile(comparison->times[TWIN_NARROW], count, 0.5), "speedup",
-                          quantile(comparison->ratios, count, 0.5), "outputs", outputs));
+                          comparison->rounded ? json_real(quantile(comparison->ratios, count, 0.5))
+                                              : json_null(),
+                          "outputs", outputs));
     return report;
 }
 
@@ -295,8 +317,8 @@ static void print_report(const json_t *report, const struct comparison *comparis
             count_text(field_int(report, "passed_over"), "file"));
     }
     if (!comparison->rounded) {
-        say("No kernel here gains from %s on this model, so it runs in float32, in %s.",
-            comparison->precision, time_text(field_double(report, "compute_us")));
+        say("%s, so the model runs in float32, in %s.", comparison->cause,
+            time_text(field_double(report, "compute_us")));
         return;
     }
     say("%s takes %s and float32 %s: a speed-up of %.2f, over %s of %s.", comparison->precision,
@@ -317,6 +339,7 @@ void command_compare(struct session *session)
     comparison.twins = twins_start(session, (const char *[]){"float32", comparison.precision});
     study_model(&comparison);
     size_t cases = run_cases(&comparison, session->options, files.paths);
+    comparison.cause = comparison.rounded ? NULL : why_not_rounded(&comparison);
     twins_stop(&comparison.twins);
 
     json_auto_t *report = make_report(&comparison, cases, files.passed_over);

@@ -75,7 +75,7 @@ def test_the_figures_are_those_of_the_two_precisions(daemon, tmp_path, name):
     (y,) = report["outputs"]
     assert report["precision"] == results[1][0].info["precision"]
     assert (report["cases"], report["runs"], y["name"], y["elements"]) == (2, 4, "y", wide.size)
-    assert report["speedup"] > 0
+    assert report["speedup"] is None if report["precision"] == "float32" else report["speedup"] > 0
     assert y["max_error"] == pytest.approx(np.abs(wide - narrow).max())
     assert y["max_relative_error"] == pytest.approx(y["max_error"] / wide.max())
     assert y["rms_relative_error"] == pytest.approx(
@@ -112,8 +112,16 @@ def test_several_inputs_make_one_case_and_an_unused_precision_is_told(daemon, tm
     b = saved(tmp_path / "b.npy", np.float32([1, 2, 3]))
     report = daemon.opctl_json("compare", "pair", f"b={b}", a, "--precision", "float16")
     (y,) = report["outputs"]
-    assert (report["precision"], report["cases"]) == ("float32", 1)
+    assert (report["precision"], report["cases"], report["speedup"]) == ("float32", 1, None)
     assert (y["unequal"], y["not_finite"], y["max_error"], y["top_class"]) == (0, 0, 0, None)
+
+
+def test_an_unused_precision_comes_with_its_cause(daemon, tmp_path):
+    a = saved(tmp_path / "a.npy", np.float32([1, 2, 3]))
+    able = "avx512_bf16" in daemon.client.call("stats")["workers"][0]["cpu_features"]
+    cause = "No kernel here gains" if able else "lacks AVX512-BF16"
+    assert cause in daemon.opctl("compare", "pair", a, a).stdout
+    assert "Only a GPU" in daemon.opctl("compare", "pair", a, a, "--precision", "float16").stdout
 
 
 def test_failures_name_their_cause(daemon, tmp_path):

@@ -1,5 +1,6 @@
 #include "client/opctl/inputs.h"
 
+#include "client/opctl/advice.h"
 #include "client/opctl/assign.h"
 #include "client/opctl/axes.h"
 #include "client/opctl/files.h"
@@ -161,6 +162,7 @@ static void apply_shapes(struct inputs *inputs, const struct session *session, c
         const json_t *declared = json_object_get(port, "shape");
         if (shapes.named[i] || inputs->names.count == 1 || !json_is_array(declared) ||
             json_array_size(declared) == (size_t)tensor.rank) {
+            advice_check_shape(port, &tensor);
             input->tensor = tensor;
             used |= !shapes.named[i];
         }
@@ -198,40 +200,6 @@ static void invent_the_rest(struct inputs *inputs, const json_t *ports, enum mis
     }
 }
 
-/* Whether a file of one image, or of several, would fit if its last axis were its channels. */
-static bool fits_channels_last(const opd_tensor *tensor, const json_t *shape)
-{
-    const json_t *channels = json_array_get(shape, 1);
-
-    return json_array_size(shape) == 4 && (tensor->rank == 3 || tensor->rank == 4) &&
-           json_is_integer(channels) && json_integer_value(channels) != tensor->shape[1] &&
-           json_integer_value(channels) == tensor->shape[tensor->rank - 1];
-}
-
-/* The daemon's refusals speak of the protocol; this says the same in terms of files. */
-static const char *advise(const struct inputs *inputs, const struct session *session,
-                          const json_t *ports)
-{
-    for (size_t i = 0; i < inputs->names.count; i++) {
-        const json_t *port = json_array_get(ports, i);
-        const opd_tensor *tensor = &inputs->items[i].tensor;
-        const char *dtype = field_text(port, "dtype");
-
-        if (!inputs->items[i].from_file) {
-            continue;
-        }
-        if (dtype[0] != '\0' && opd_dtype_from_name(dtype) != tensor->dtype) {
-            return scratch_text("save the file as %s", dtype);
-        }
-        if (!option_is_set(session->options, OPTION_AXES) &&
-            fits_channels_last(tensor, json_object_get(port, "shape"))) {
-            return scratch_text("to send this file so, add --axes %s",
-                                tensor->rank == 4 ? "nhwc" : "hwc");
-        }
-    }
-    return NULL;
-}
-
 struct inputs inputs_for_model(struct session *session, enum missing_input missing)
 {
     json_auto_t *description = session_ask(session, session_model_request(session, "describe"));
@@ -246,11 +214,11 @@ struct inputs inputs_for_model(struct session *session, enum missing_input missi
     apply_shapes(&inputs, session, ports);
     invent_the_rest(&inputs, ports, missing);
     apply_formats(&inputs, session);
-    session->advice = advise(&inputs, session, ports);
+    session->advice = advice_for_model(&inputs, session, ports);
     return inputs;
 }
 
-struct inputs inputs_for_operator(const struct session *session)
+struct inputs inputs_for_operator(struct session *session)
 {
     struct inputs inputs = inputs_make(session->operands.count);
 
@@ -266,6 +234,7 @@ struct inputs inputs_for_operator(const struct session *session)
     }
     apply_axes(&inputs, session);
     apply_formats(&inputs, session);
+    session->advice = advice_for_operator(&inputs, session);
     return inputs;
 }
 

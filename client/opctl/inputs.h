@@ -24,7 +24,7 @@ enum missing_input {
 
 /* Asks the daemon what the subject takes. */
 struct inputs inputs_for_model(struct session *session, enum missing_input missing);
-struct inputs inputs_for_operator(const struct session *session);
+struct inputs inputs_for_operator(struct session *session);
 
 /* A copy in which every input whose rank fits the format has it. */
 struct inputs inputs_in_format(const struct inputs *inputs, opd_format format);

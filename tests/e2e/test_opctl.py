@@ -257,6 +257,56 @@ def test_infer_takes_a_file_in_any_axis_order(daemon, scores):
     assert "[8,9,3]" in refusal(daemon, "infer", "net", "hwc.npy", "--axes", "nhwc")["message"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes", "order"),
+    [
+        ((1, 3, 6, 6), "nwch", (0, 2, 3, 1)),
+        ((3, 6, 6), "wch", (1, 2, 0)),
+        ((6, 6, 3), "chw", (0, 1, 2)),
+    ],
+)
+def test_the_advised_axes_work_for_a_model_with_its_channels_last(serve, shape, axes, order):
+    daemon = serve({"tf": make_model([node("Identity", "x", "y")], {"x": ["N", 6, 6, 3]})})
+    np.save("in", random(*shape))
+    assert refusal(daemon, "infer", "tf", "in.npy")["message"].endswith(f"--axes {axes}")
+    daemon.opctl("infer", "tf", "in.npy", "--axes", axes, "-o", "out.npy")
+    assert np.array_equal(np.load("out.npy")[0], random(*shape).transpose(order).squeeze())
+    np.save("in", random(1, 3, 5, 6))
+    assert "--axes" not in refusal(daemon, "infer", "tf", "in.npy")["message"]
+
+
+def test_advice_names_its_input_among_several(daemon):
+    np.save("last", A.transpose(0, 2, 3, 1))
+    assert refusal(daemon, "infer", "pair", "last.npy", "b.npy")["message"].endswith(
+        "--axes a=nhwc"
+    )
+    daemon.opctl("infer", "pair", "last.npy", "b.npy", "--axes", "a=nhwc")
+
+
+@pytest.mark.parametrize("shape", ["1x8x9x3", "8x9x3", "3x8x9"])
+def test_a_shape_in_another_order_is_put_right(daemon, shape):
+    message = refusal(daemon, "explain", "net", "--shape", shape)["message"]
+    assert message.endswith("--shape 1x3x8x9")
+    assert "strides" not in message
+
+
+@pytest.mark.parametrize(
+    ("op", "weights", "more"),
+    [
+        ("Conv", (8, 3, 3, 3), []),
+        ("Conv", (3, 1, 3, 3), ["--attr", "group=3"]),
+        ("ConvTranspose", (3, 8, 3, 3), []),
+        ("InstanceNormalization", (3,), ["w.npy"]),
+    ],
+)
+def test_run_op_advises_axes_too(daemon, op, weights, more):
+    np.save("nhwc", X.transpose(0, 2, 3, 1))
+    np.save("w", random(*weights))
+    words = ["run-op", op, "nhwc.npy", "w.npy", *more]
+    assert refusal(daemon, *words)["message"].endswith("--axes 0=nhwc")
+    daemon.opctl(*words, "--axes", "0=nhwc")
+
+
 def test_infer_reads_standard_input(daemon, scores):
     command = [prefix() / "bin/opctl", "--url", daemon.url, "infer", "net", "-", "-o", "out.npy"]
     with open("x.npy", "rb") as file:

@@ -14,7 +14,7 @@ import pytest
 from support.client import OpdError, Result, checked, encode
 from support.daemon import SANITIZED, Daemon, wait_until
 from support.faults import Faults, image
-from support.graphs import make_model, node
+from support.graphs import make_model, node, random
 from support.traffic import Traffic
 
 X = np.zeros((1, 4), np.float32)
@@ -346,3 +346,31 @@ def test_unload_returns_the_memory(manual):
     manual.client.call("unload", model="big")
     assert resident_mib() < before + 8
     wait_until(lambda: not list((manual.folder / "state").glob("opd-run-*/old-*")))
+
+
+@pytest.mark.skipif(SANITIZED, reason="sanitizers keep freed memory, and add their own")
+@pytest.mark.parametrize(
+    ("op", "weight", "sample"),
+    [
+        ("MatMul", (1024, 1024), (1024,)),
+        ("Conv", (1024, 1024, 1, 1), (1024, 4, 4)),
+        ("Conv", (384, 384, 3, 3), (384, 17, 17)),
+    ],
+)
+def test_a_worker_keeps_the_weights_once(serve, op, weight, sample):
+    """Winograd is off, since its transformed weights are larger by design."""
+    daemon = serve({}, ["--watch=false", "--threads", 1])
+    status = Path(f"/proc/{daemon.client.call('stats')['workers'][0]['pid']}/status")
+
+    def anonymous_bytes():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", status.read_text())[1])
+
+    weights = {f"w{i}": random(*weight, seed=i) / 32 for i in range(8)}
+    nodes = [node(op, f"x{i} w{i}", f"x{i + 1}") for i in range(8)]
+    (daemon.models / "big.ini").write_text("winograd = false")
+    before = anonymous_bytes()
+    big = make_model(nodes, {"x0": ["N", *sample]}, constants=weights)
+    load(daemon, "big", {"big.onnx": big})
+    for samples in (1, 2):
+        daemon.client.infer("big", {"x0": random(samples, *sample)})
+    assert anonymous_bytes() - before < 1.5 * sum(w.nbytes for w in weights.values())

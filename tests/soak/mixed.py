@@ -222,7 +222,7 @@ class Footprint:
         return cls(private_mib(pid), shared, sum(map(private_mib, workers)), min(counts))
 
 
-def show_growth(figures: Figures, footprints: list[Footprint]) -> None:
+def show_growth(figures: Figures, footprints: list[Footprint], same_workers: bool) -> None:
     first, last = footprints[SETTLED : 2 * SETTLED], footprints[-SETTLED:]
     for key, name, unit, slack in (
         ("daemon_mib", "opd's own memory", "MiB", FLAT_MIB),
@@ -230,6 +230,8 @@ def show_growth(figures: Figures, footprints: list[Footprint]) -> None:
         ("workers_mib", "the workers' memory", "MiB", FLAT_MIB),
         ("descriptors", "descriptors of all three", "", 0),
     ):
+        if key == "workers_mib" and not same_workers:
+            continue  # it would tell only their ages
         early, late = (
             sorted(getattr(f, key) for f in some)[SETTLED // 2] for some in (first, last)
         )
@@ -240,6 +242,8 @@ def show_growth(figures: Figures, footprints: list[Footprint]) -> None:
 def main() -> None:
     progress = Progress(tallies=[Counter() for _ in range(CONNECTIONS)])
     flags = ["--workers", "2", "--threads", "1", "--listen", "tcp://127.0.0.1:0"]
+    # Each batch size has a plan. With few, the cache is full early, and any later growth is a leak.
+    flags += ["--max-batch", "8"]
     footprints, steady = [], []
     start = time.monotonic()
     with Daemon(make_models(), flags) as daemon, ThreadPoolExecutor(CONNECTIONS) as pool:
@@ -275,6 +279,6 @@ def main() -> None:
         figures.show(f"connections that failed {errors or ''}", len(errors), most=0)
         figures.show("kills, and as many reloads", len(footprints))
         figures.show("time", time.monotonic() - start, "s")
-        show_growth(figures, footprints)
+        show_growth(figures, footprints, same_workers=False)
         print(" With the same workers throughout")
-        show_growth(figures, steady)
+        show_growth(figures, steady, same_workers=True)

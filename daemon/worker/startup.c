@@ -58,7 +58,7 @@ void startup_end(struct startup *startup)
 {
     startup->over = true;
     if (startup->followed) {
-        (void)prctl(PR_SET_PDEATHSIG, 0);
+        (void)prctl(PR_SET_PDEATHSIG, SIGCONT);
     }
 }
 

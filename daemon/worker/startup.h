@@ -20,7 +20,8 @@ opd_status startup_skip(struct startup *startup, const char *text, opd_error *er
 void startup_begin(struct startup *startup, struct registry *registry);
 void startup_past_plugins(const struct startup *startup);
 
-/* From here on, the lifeline alone ends a worker whose parent has died. */
+/* From here on, the lifeline alone ends a worker whose parent has died, so that it parts in good
+ * order. That death only wakes a worker that is stopped, which could not read the lifeline. */
 void startup_end(struct startup *startup);
 
 /* Tells the parent why the worker gives up. The parent logs a failed start, once for all tries. */

@@ -213,10 +213,14 @@ def test_a_file_that_is_no_socket_is_kept(folder):
     assert (folder / "link").is_symlink()
 
 
-def test_a_killed_daemon_takes_its_workers_and_the_next_cleans_up(folder):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_killed_daemon_takes_its_workers_and_the_next_cleans_up(folder, stopped):
     url, state = f"ipc://{folder}/socket", folder / "state"
     with bare_daemon(url, "--listen", url, "--state-dir", state) as process, Client(url) as client:
         pid = client.call("stats")["workers"][0]["pid"]
+        if stopped:
+            client.run_op("Identity", [image()])
+            os.kill(pid, signal.SIGSTOP)
         process.kill()
     wait_until(lambda: not is_running(pid))
     (stale,) = state.iterdir()

@@ -35,14 +35,18 @@
  * unload {model} -> {}
  *     opd sends it when none of the model's jobs is unanswered.
  *
- * job {model, max_batch, items: [[request_offset, request_size, reply_offset, reply_capacity,
- *     queue_us]]} -> {compute_us, runs, items: [[status, reply_size, samples, conversions,
- *     conversion_bytes]]}
+ * job {model, max_batch, progress_ns, items: [[request_offset, request_size, reply_offset,
+ *     reply_capacity, queue_us]]} -> {compute_us, runs, items: [[status, reply_size, samples,
+ *     conversions, conversion_bytes]]}
  *     An item is a client's own infer, explain, tune or run_op message, which lies in the request
  *     memory. The worker writes the client's whole reply, success or failure, into the reply
  *     memory; its `status` is an opd_status. There are several items only if requests_merge() holds
  *     for them, and `model` is 0 for run_op. A reply_size above reply_capacity means that there is
- *     no reply yet: opd sends the item again with that much room, or refuses the request. */
+ *     no reply yet: opd sends the item again with that much room, or refuses the request.
+ *
+ * progress {id}, from the worker, with its `type`
+ *     That job has ended one run and begins another. It is sent only if the job has `progress_ns`,
+ *     and no more often than that. It goes through nng, and so may come after the job's answer. */
 #ifndef PROTO_CHANNEL_H
 #define PROTO_CHANNEL_H
 

@@ -392,6 +392,9 @@ static opd_status run_all(struct batch batch, int64_t length, opd_error *error)
     do {
         int64_t next = length < batch.samples - batch.first ? length : batch.samples - batch.first;
 
+        if (batch.first > 0) {
+            job_tell_progress(batch.job);
+        }
         if (batch.first == 0 || next != batch.length) {
             batch.length = next;
             batch.padded = padded_length(batch.job, batch.leader, next);

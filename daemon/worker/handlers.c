@@ -107,6 +107,24 @@ static void record_models(struct worker *worker)
     engine_release(&worker->engine);
 }
 
+static void warn_of_float32(const struct worker *worker, const struct model *model,
+                            const char *name)
+{
+    opd_dtype narrow = model->policy.narrow;
+    bool on_cpu = !model->policy.device;
+
+    if (on_cpu && narrow == OPD_FLOAT16) {
+        log_warning("model %s runs in float32: only a GPU has kernels for float16", name);
+    } else if (on_cpu && !(worker->host.cpu_features & OPD_CPU_AVX512_BF16)) {
+        log_warning("model %s runs in float32: bfloat16 needs AVX512-BF16, which this CPU lacks or "
+                    "--cpu-mask hides",
+                    name);
+    } else {
+        log_warning("model %s runs in float32: no kernel here gains from %s on it", name,
+                    opd_dtype_name(narrow));
+    }
+}
+
 static opd_status on_load(struct worker *worker, const msgpack_unpacked *message,
                           struct pack *answer, opd_error *error)
 {
@@ -137,8 +155,7 @@ static opd_status on_load(struct worker *worker, const msgpack_unpacked *message
     } else {
         ports_finish(model);
         if (model->policy.narrow && model->sample && !model->rounds) {
-            log_warning("model %s runs in float32: no kernel here gains from %s on it",
-                        name ? name : source.path, opd_dtype_name(model->policy.narrow));
+            warn_of_float32(worker, model, name ? name : source.path);
         }
         pack_map(answer, "interface");
         interface_pack(&model->interface, answer);
@@ -192,7 +209,9 @@ static opd_status on_job(struct worker *worker, const msgpack_unpacked *message,
     struct job job = {.worker = worker,
                       .model = loaded ? loaded->model : NULL,
                       .version = loaded ? loaded->version : 0,
-                      .max_batch = int_field(message, "max_batch")};
+                      .max_batch = int_field(message, "max_batch"),
+                      .id = int_field(message, "id"),
+                      .progress_ns = int_field(message, "progress_ns")};
     opd_status status = job_run(&job, field(message, "items"), answer, error);
     engine_release(&worker->engine);
     team_rest(&worker->host);

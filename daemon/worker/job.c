@@ -224,6 +224,16 @@ static opd_status read_items(struct job *job, const msgpack_object *list, opd_er
     return OPD_OK;
 }
 
+void job_tell_progress(struct job *job)
+{
+    int64_t now_ns = clock_ns();
+
+    if (job->progress_ns > 0 && now_ns - job->told_ns >= job->progress_ns) {
+        job->told_ns = now_ns;
+        job->worker->tell_progress(job->worker->channel, job->id);
+    }
+}
+
 static bool can_share(const struct job *job)
 {
     bool can = job->item_count > 1;
@@ -243,6 +253,9 @@ static void run_items(struct job *job)
         return;
     }
     for (size_t i = 0; i < job->item_count; i++) {
+        if (job->item_count > 1) {
+            job_tell_progress(job);
+        }
         if (batch_run(job, &job->items[i], 1, &error)) {
             reply_fail(&job->items[i], &error);
         }
@@ -280,7 +293,7 @@ static void pack_results(const struct job *job, struct pack *answer)
 opd_status job_run(struct job *job, const msgpack_object *items, struct pack *answer,
                    opd_error *error)
 {
-    job->start_ns = clock_ns();
+    job->start_ns = job->told_ns = clock_ns();
     opd_status status = read_items(job, items, error);
     if (!status) {
         pictures_prepare(job);

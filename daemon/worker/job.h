@@ -30,17 +30,23 @@ struct job {
     struct model *model; /* NULL for run_op, until its request is read */
     int64_t version;
     int64_t max_batch;
+    int64_t id;
+    int64_t progress_ns; /* between notices to opd; 0 for none */
 
     struct pool pool;
     struct item *items;
     size_t item_count;
     int64_t start_ns;
+    int64_t told_ns; /* its start, or its last notice */
     int64_t runs;
 };
 
-/* The first four fields are set. Adds the keys of the answer to its open map. */
+/* The fields before `pool` are set. Adds the keys of the answer to its open map. */
 opd_status job_run(struct job *job, const msgpack_object *items, struct pack *answer,
                    opd_error *error);
+
+/* Between two runs, so that opd does not take a long job for a hung one. */
+void job_tell_progress(struct job *job);
 
 /* Plans the item's request, which is checked and has no data, and runs that plan once on zeros. */
 opd_status job_rehearse(struct job *job, struct item *item, opd_error *error);

@@ -63,6 +63,21 @@ static const char *send_answer(struct channel *channel, const struct errand *err
     return !problem || problem == NNG_ECLOSED ? NULL : nng_strerror(problem);
 }
 
+static void tell_progress(void *channel, int64_t job_id)
+{
+    struct pack notice;
+
+    pack_init(&notice);
+    pack_map(&notice, NULL);
+    pack_string(&notice, "type", "progress");
+    pack_int(&notice, "id", job_id);
+    pack_end(&notice);
+    if (!notice.failed) {
+        (void)nng_send(((struct channel *)channel)->socket, notice.data, notice.size, 0);
+    }
+    pack_fini(&notice);
+}
+
 /* Every errand ends here, with exactly one answer. */
 static void answer_errand(struct channel *channel, struct errand *errand)
 {
@@ -266,6 +281,8 @@ opd_status worker_serve(struct worker *worker, const char *url, opd_error *error
         open_socket(&channel.socket, url, error)) {
         return error->status;
     }
+    worker->tell_progress = tell_progress;
+    worker->channel = &channel;
     if (pthread_create(&loader, NULL, load_models, &channel) != 0) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot start the thread that loads models");
     }
@@ -279,6 +296,7 @@ opd_status worker_serve(struct worker *worker, const char *url, opd_error *error
     }
     tell_loader(&channel, NULL);
     (void)pthread_join(loader, NULL);
+    worker->channel = NULL;
     handlers_unload_all(worker);
     return status;
 }

@@ -20,6 +20,10 @@ struct worker {
     struct memory replies;
     struct loaded *models;
     pthread_mutex_t models_lock;
+
+    /* Tells opd that a job moves on. Set while it serves. */
+    void (*tell_progress)(void *channel, int64_t job_id);
+    void *channel;
 };
 
 /* Answers opd on `url` until opd goes away. */

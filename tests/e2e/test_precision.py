@@ -86,5 +86,5 @@ def test_without_the_instructions_it_is_float32_and_says_so(daemon, serve):
     masked = serve(MODELS, ["--cpu-mask", "avx512_bf16"])
     result = infer(masked, "narrow")
     assert result.info["precision"] == infer(daemon, "wide").info["precision"] == "float32"
-    assert "model narrow runs in float32" in masked.log
+    assert "model narrow runs in float32: bfloat16 needs AVX512-BF16" in masked.log
     np.testing.assert_array_equal(result.output, infer(daemon, "wide").output)

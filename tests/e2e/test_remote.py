@@ -153,6 +153,17 @@ def test_a_process_that_hangs_is_ended(pair):
     await_service(pair.daemon)
 
 
+def test_each_part_of_a_split_request_has_the_time_of_a_run(
+    serve, start_worker, authority, tmp_path
+):
+    faults = Faults(tmp_path)
+    flags = [*ONLY_REMOTE, *authority.daemon_flags(start_worker(*faults.flags).url)]
+    daemon = serve({"slow": faults.slow, "slow.ini": b"max_run_ms = 1000\nmax_batch = 1"}, flags)
+    await_service(daemon, "slow")
+    x = image(samples=50)
+    assert np.array_equal(daemon.client.infer("slow", {"x": x}).output, x)
+
+
 def change_answer(**fields):
     def change(frame):
         answer = message(frame)

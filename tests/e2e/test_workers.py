@@ -122,6 +122,24 @@ def test_a_run_that_hangs_costs_only_its_request(serve, faults):
     assert workers(daemon)[0]["restarts"] == 2
 
 
+def test_each_part_of_a_split_request_has_the_time_of_a_run(serve, faults):
+    settings = b"max_run_ms = 1000\nmax_batch = 1"
+    daemon = serve({"slow": faults.slow, "slow.ini": settings}, faults.flags)
+    x = image(samples=50)
+    assert np.array_equal(daemon.client.infer("slow", {"x": x}).output, x)
+    assert workers(daemon)[0]["restarts"] == 0
+
+
+def test_a_hang_in_the_last_part_is_still_one(serve, faults):
+    settings = b"max_run_ms = 200\nmax_batch = 1"
+    daemon = serve({"gated": faults.warm_gated, "gated.ini": settings}, faults.flags)
+    x = image(samples=1000)
+    x[:-1] = 0
+    faults.shut()
+    with pytest.raises(OpdError, match=r"worker_crashed.*a hang of 200 ms"):
+        daemon.client.infer("gated", {"x": x})
+
+
 def test_a_load_that_hangs_fails_its_model_and_drops_no_request(serve, faults):
     flags = [*faults.flags, "--watch=false", "--load-timeout-ms", 1500]
     daemon = serve({"echo": echo_model()}, flags)

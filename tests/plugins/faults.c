@@ -2,6 +2,7 @@
  *
  *   Gate  waits while the file `path` exists, after creating `path`.entered
  *   Door  is a Gate that lets a first element of 0 pass, as that of a warm-up is
+ *   Nap   sleeps for 25 ms in each run
  *   Trap  aborts on an element equal to 666
  *   Mine  aborts when its model is loaded */
 #include <fcntl.h>
@@ -91,6 +92,13 @@ static opd_status run_door(const opd_call *call, opd_error *error)
     return count_of(call) > 0 && elements[0] != 0 ? run_gate(call, error) : pass_through(call);
 }
 
+static opd_status run_nap(const opd_call *call, opd_error *error)
+{
+    (void)error;
+    (void)usleep(25000);
+    return pass_through(call);
+}
+
 static opd_status run_trap(const opd_call *call, opd_error *error)
 {
     const float *elements = call->inputs[0]->data;
@@ -124,22 +132,19 @@ static const opd_signature signature = {&floats, 1, &floats, 1};
     }
 
 static const opd_operator operators[] = {
-    OPERATOR("Gate", gate_attributes, infer_same),
-    OPERATOR("Door", gate_attributes, infer_same),
-    OPERATOR("Trap", no_attributes, infer_same),
+    OPERATOR("Gate", gate_attributes, infer_same), OPERATOR("Door", gate_attributes, infer_same),
+    OPERATOR("Nap", no_attributes, infer_same),    OPERATOR("Trap", no_attributes, infer_same),
     OPERATOR("Mine", no_attributes, infer_mine),
 };
 
 static const opd_kernel kernels[] = {
-    KERNEL("Gate", run_gate),
-    KERNEL("Door", run_door),
-    KERNEL("Trap", run_trap),
-    KERNEL("Mine", run_trap),
+    KERNEL("Gate", run_gate), KERNEL("Door", run_door), KERNEL("Nap", run_nap),
+    KERNEL("Trap", run_trap), KERNEL("Mine", run_trap),
 };
 
 const opd_plugin *opd_plugin_entry(const opd_host *host)
 {
-    static const opd_table table = {sizeof table, operators, 4, kernels, 4};
+    static const opd_table table = {sizeof table, operators, 5, kernels, 5};
     static const opd_table *const tables[] = {&table, NULL};
     static const opd_plugin plugin = {
         .size = sizeof plugin,

@@ -29,6 +29,7 @@ class Faults:
 
     `gated` echoes its input, but waits while the gate is shut, and crashes on POISON.
     `warm_gated` waits likewise, except when it is loaded.
+    `slow` echoes its input after 25 ms for each run.
     `mined` crashes the worker that loads it.
     """
 
@@ -40,6 +41,7 @@ class Faults:
         self._gate = folder / "gate"
         self._entered = folder / "gate.entered"
         self.flags: list[Argument] = ["--plugins", plugins]
+        self.slow = echo_model(node("Nap", "x", "y", domain=DOMAIN))
         self.mined = echo_model(node("Mine", "x", "y", domain=DOMAIN))
         self.warm_gated = echo_model(node("Door", "x", "y", domain=DOMAIN, path=str(self._gate)))
         self.gated = echo_model(

@@ -171,6 +171,9 @@ static opd_status take(struct remote_link *link, struct letter *letter, opd_erro
         return mailbox_put(&link->courier.news, letter, false)
                    ? OPD_OK
                    : OPD_FAIL(error, OPD_INVALID_ARGUMENT, "it spoke of a model out of turn");
+    } else if (letter_is(letter, "progress")) {
+        pass_answer(link, letter);
+        return OPD_OK;
     } else if (letter_is(letter, "leaving")) {
         link->leaving = true;
     } else if (letter_is(letter, "ended")) {

@@ -16,6 +16,7 @@
 enum {
     HELLO_ID = 1,
     LONG_LIFE_NS = 1000000000, /* a worker that lived so long is replaced at once */
+    PROGRESS_PER_LIMIT = 64,   /* the most notices of progress within a job's time limit */
     FIRST_DELAY_MS = 10,
     LONGEST_DELAY_MS = 320, /* for a worker that came up before it died */
 };
@@ -122,6 +123,17 @@ static int64_t limit_of_job(const struct worker *worker)
     return (int64_t)(limit_ms * job_batches(&worker->job));
 }
 
+static int64_t progress_interval_ns(const struct worker *worker)
+{
+    return worker->job_limit_ms * NS_PER_MS / PROGRESS_PER_LIMIT;
+}
+
+/* A run may have begun up to one interval after the last notice. */
+static int64_t job_deadline(const struct worker *worker)
+{
+    return worker->job_moved_ns + progress_interval_ns(worker) + worker->job_limit_ms * NS_PER_MS;
+}
+
 void worker_run(struct worker *worker, uint64_t idle)
 {
     struct pack pack;
@@ -132,7 +144,9 @@ void worker_run(struct worker *worker, uint64_t idle)
     worker->jobs++;
     worker->job_id = begin_message(worker, &pack, "job");
     worker->job_since_ns = clock_ns();
+    worker->job_moved_ns = worker->job_since_ns;
     worker->job_limit_ms = limit_of_job(worker);
+    pack_int(&pack, "progress_ns", progress_interval_ns(worker));
     job_pack(&worker->job, &pack);
     pack_end(&pack);
     link_send_job(worker->link, &pack);
@@ -242,6 +256,12 @@ static bool take_answer(struct worker *worker, const msgpack_object *answer)
     }
     if (!worker->greeted) {
         return id == HELLO_ID && finish_hello(worker, answer);
+    }
+    if (unpack_equals(unpack_find(answer, "type"), "progress")) {
+        if (id == worker->job_id) {
+            worker->job_moved_ns = clock_ns();
+        }
+        return true;
     }
     if (worker->load.model && id == worker->load.id) {
         bool had_company = worker->job.count > 0 || worker->phase == WORKER_ENDING;
@@ -451,8 +471,7 @@ static int64_t deadline(const struct worker *worker)
         return worker->dismissed ? INT64_MAX : worker->since_ns;
     }
     if (worker->phase == WORKER_UP) {
-        return worker->job.count > 0 ? worker->job_since_ns + worker->job_limit_ms * NS_PER_MS
-                                     : errands_deadline(worker);
+        return worker->job.count > 0 ? job_deadline(worker) : errands_deadline(worker);
     }
     if (worker->phase == WORKER_STARTING || worker->doom == DOOM_SPENT) {
         return worker->since_ns + (int64_t)config_of(worker)->start_timeout_ms * NS_PER_MS;

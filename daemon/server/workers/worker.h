@@ -72,6 +72,7 @@ struct worker {
     int64_t quiet_until_ns; /* it takes no job, so that a crash would have one suspect */
     int64_t job_id;
     int64_t job_since_ns;
+    int64_t job_moved_ns; /* its start, or its last `progress` */
     int64_t job_limit_ms;
     struct job job;
 };

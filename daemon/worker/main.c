@@ -7,6 +7,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "daemon/base/cpu_features.h"
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
 #include "daemon/registry/host.h"

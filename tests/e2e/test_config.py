@@ -38,6 +38,7 @@ LATE = {
     "plugins": ("plugins = .\nplugins = nowhere", ":2: plugins: cannot read the folder"),
     "tokens": ("\ntoken-file = nowhere", ":2: token_file: cannot read"),
     "workers": ("\nworkers = 0", ":2: workers: workers, gpu and remote_worker make 0"),
+    "mask": ("\ncpu_mask = avx3", ':2: cpu_mask: "avx3" is no CPU feature'),
     "pair": ("\nhttp_key = opd.ini", ":2: http_key: http_cert and http_key go together"),
     "remote": ("\nremote_worker = x", ":2: remote_worker: remote_worker needs remote_cert"),
 }
@@ -86,7 +87,7 @@ def test_a_fault_that_shows_after_the_file_is_read_does_too(tmp_path, name, run)
     text, message = LATE[name]
     (tmp_path / "opd.ini").write_text(text)
     done = run("--config", tmp_path / "opd.ini")
-    assert done.returncode == 2
+    assert done.returncode == (1 if "cannot read" in message else 2)
     assert f"{tmp_path}/opd.ini{message}" in done.stderr
     assert " --" not in done.stderr
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/cpu_features.h"
 #include "daemon/base/size.h"
 #include "daemon/registry/host.h"
 #include "daemon/trial/buffer.h"

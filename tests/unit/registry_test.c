@@ -6,6 +6,7 @@
 
 #include <cmocka.h>
 
+#include "daemon/base/cpu_features.h"
 #include "daemon/registry/host.h"
 #include "daemon/registry/registry.h"
 

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/base/cpu_features.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
 #include "daemon/remote/dial.h"
@@ -49,7 +50,7 @@ static opd_status check_folder(const struct config *config, const char *flag,
     DIR *folder = opendir(*path);
 
     if (!folder) {
-        opd_error_set(error, OPD_INVALID_ARGUMENT, "cannot read the folder %s: %s", *path,
+        opd_error_set(error, OPD_UNAVAILABLE, "cannot read the folder %s: %s", *path,
                       strerror(errno));
         return config_blame(config, path, flag, error);
     }
@@ -94,7 +95,7 @@ static opd_status check_files(const struct config *config, opd_error *error)
         const char *path = *files[i].path;
 
         if (path && access(path, R_OK) != 0) {
-            opd_error_set(error, OPD_INVALID_ARGUMENT, "cannot read %s: %s", path, strerror(errno));
+            opd_error_set(error, OPD_UNAVAILABLE, "cannot read %s: %s", path, strerror(errno));
             return config_blame(config, files[i].path, files[i].flag, error);
         }
     }
@@ -156,10 +157,21 @@ static opd_status check_workers(const struct config *config, opd_error *error)
     return OPD_OK;
 }
 
+static opd_status check_mask(const struct config *config, opd_error *error)
+{
+    uint64_t masked;
+
+    if (config->cpu_mask && cpu_mask_parse(config->cpu_mask, &masked, error)) {
+        return config_blame(config, &config->cpu_mask, "cpu-mask", error);
+    }
+    return OPD_OK;
+}
+
 opd_status config_complete(struct config *config, opd_error *error)
 {
     opd_status status = check_workers(config, error);
 
+    status = status ? status : check_mask(config, error);
     status = status ? status : check_certificates(config, error);
     status = status ? status : check_files(config, error);
     status = status ? status : check_remote_workers(config, error);

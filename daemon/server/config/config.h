@@ -84,7 +84,8 @@ struct config {
 };
 
 /* Checks the settings against each other and the files that they name, and derives from the machine
- * what they left open. OPD_INVALID_ARGUMENT means that a setting is at fault. */
+ * what they left open. OPD_INVALID_ARGUMENT means that a setting is at fault, and OPD_UNAVAILABLE
+ * that a file is, which may yet appear. */
 opd_status config_complete(struct config *config, opd_error *error);
 void config_fini(struct config *config);
 

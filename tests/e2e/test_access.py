@@ -28,6 +28,12 @@ def outcome(client, method, **fields):
     return "ok" if reply["ok"] else reply["error"]["code"]
 
 
+def catch_up(daemon, token):
+    """Each answer takes a turn of opd's loop: one to accept, one to read, and one to show it."""
+    for _ in range(3):
+        daemon.client.call("stats", token=token)
+
+
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokens")
@@ -143,6 +149,7 @@ def test_at_the_limit_the_longest_idle_stranger_gives_way(serve, tmp_path, proto
         assert ask(daemon.client, "stats", USER)
         user, talker, refused, silent = (connect(kinds[0]) for _ in range(4))
         wait_until(lambda: daemon.client.call("stats", token=USER)["connections"] == 5)
+        catch_up(daemon, USER)
         assert ask(user, "stats", USER)
         assert not ask(refused, "stats", SPARE)
         assert ask(talker, "health")
@@ -175,8 +182,7 @@ def start_upload(daemon, token):
     client = daemon.connect()
     frame = client.frame(encode("infer", model="echo", inputs={"x": image()}, token=token))
     client.socket.sendall(frame[: len(frame) // 2])
-    for _ in range(2):  # by the second answer, the daemon has read what came before the first
-        daemon.client.call("stats", token=token)
+    catch_up(daemon, token)
     return client, frame[len(frame) // 2 :]
 
 
@@ -190,7 +196,10 @@ def test_an_upload_outlasts_silent_connections_unless_uploads_crowd(serve, tmp_p
     flags = ["--token-file", tmp_path / "users", "--max-connections", 6]
     daemon = serve({"echo": echo_model()}, flags)
     uploads = [start_upload(daemon, USER) for _ in range(3)]
-    silent = [daemon.connect() for _ in range(2)]
+    silent = []
+    for _ in range(2):
+        silent.append(daemon.connect())
+        catch_up(daemon, USER)
     uploads.append(start_upload(daemon, USER))
     assert silent[0].socket.recv(1) == b""
 

@@ -18,18 +18,19 @@ pkginclude_HEADERS =
 BUILT_SOURCES =
 CLEANFILES =
 TESTS =
-EXTRA_DIST = .ci .clang-format .clang-tidy LICENSE README.md deploy docs tools
+EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md CONTRIBUTING.md LICENSE README.md \
+	deploy docs tools
 
 include proto/Makemodule.am
 include daemon/base/Makemodule.am
+include daemon/link/Makemodule.am
 include daemon/registry/Makemodule.am
 include daemon/engine/Makemodule.am
 include daemon/engine/onnx/Makemodule.am
-include daemon/trial/Makemodule.am
+include daemon/check/Makemodule.am
 include daemon/worker/Makemodule.am
 include daemon/server/Makemodule.am
-include daemon/server/http/Makemodule.am
-include daemon/remote/Makemodule.am
+include daemon/server/frontends/http/Makemodule.am
 include daemon/relay/Makemodule.am
 include plugins/common/Makemodule.am
 include plugins/reference/Makemodule.am

@@ -1,63 +1,101 @@
 """Exports a pretrained image classifier from the Hugging Face hub into a models folder.
 
 It writes NAME.onnx, whose batch axis is free; NAME.ini, which says how the model takes images; and
-NAME.labels, which has one class a line.
+NAME.labels, which has one class a line. It writes nothing unless they agree with the source model.
 """
 
 import argparse
-import shutil
+import os
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tools.exporters import EXPORTERS, write_onnx
-from tools.settings import labels_text, settings_text
+from tools.folder import check_name, install, locked, refuse_versions
+from tools.package import package, source_of
+from tools.settings import POSTPROCESSES, labels_text, settings_text
+
+if TYPE_CHECKING:
+    from tools.check import Trial
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("tools/python -m tools.export", description=__doc__)
     parser.add_argument("repository", help="timm/resnet50.a1_in1k, google/vit-base-patch16-224...")
     parser.add_argument("folder", type=Path, help="the models folder; made if need be")
     parser.add_argument("--name", help="the model's name (default: resnet50 for the first above)")
     parser.add_argument(
+        "--replace", action="store_true", help="take the name from another model, kept as .old"
+    )
+    parser.add_argument(
+        "--postprocess", choices=POSTPROCESSES, help="default: what the model's config implies"
+    )
+    parser.add_argument(
         "--exporter", choices=EXPORTERS, default=EXPORTERS[0], help="default: %(default)s"
     )
     parser.add_argument("--free-size", action="store_true", help="free height and width too")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
-def install(file: Path, target: Path) -> None:
-    """Settings and labels may have been edited, so a different one that is there is kept."""
-    editable = target.suffix in (".ini", ".labels")
-    if editable and target.exists() and target.read_bytes() != file.read_bytes():
-        print("kept the earlier file as", shutil.copy(target, f"{target}.old"))
-    print("wrote", file.replace(target))
+def refuse_other_model(model: Path, repository: str, trials: "list[Trial]") -> None:
+    """A file that does not say where it came from is known by its answers."""
+    from tools.check import find_disagreement
+
+    if not os.path.lexists(model):
+        return
+    source = source_of(model)
+    if source != repository and (source or find_disagreement(model, trials)):
+        raise ValueError(
+            f"{model} is {f'the export of {source!r}' if source else 'another model'}; "
+            "choose another name with --name, or take this one with --replace"
+        )
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    from tools.hub import load_classifier  # imports torch, which --help need not wait for
+def export(arguments: argparse.Namespace) -> None:
+    repository, folder = arguments.repository, arguments.folder
+    name = arguments.name or repository.rpartition("/")[2].partition(".")[0]
+    check_name(name)
+    refuse_versions(folder, name)
 
-    name = arguments.name or arguments.repository.rpartition("/")[2].partition(".")[0]
-    try:
-        classifier = load_classifier(arguments.repository)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot load {arguments.repository} as an image classifier: {error}")
+    # These import torch, which --help and the refusals above need not wait for.
+    from tools.check import check_settings, find_disagreement, make_trials
+    from tools.hub import load_classifier
 
-    preprocessing = classifier.preprocessing
-    shape = (1 if preprocessing.color == "gray" else 3, *preprocessing.size[::-1])
+    classifier = load_classifier(repository)
+    free_size = arguments.free_size or not classifier.preprocessing.size
+    samples = check_settings(classifier)
+    trials = make_trials(classifier, samples, free_size)
     labels_file = f"{name}.labels" if classifier.labels else None
-    settings = settings_text(preprocessing, classifier.postprocess, labels_file)
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    # A daemon may be reading the folder: it must never find half a model there.
-    with tempfile.TemporaryDirectory(dir=arguments.folder, prefix=".") as scratch:
-        model = Path(scratch, f"{name}.onnx")
-        write_onnx(classifier.module, shape, model, arguments.exporter, arguments.free_size)
-        Path(scratch, f"{name}.ini").write_text(settings, encoding="utf-8")
-        if labels_file:
-            Path(scratch, labels_file).write_text(labels_text(classifier.labels), encoding="utf-8")
-        for file in sorted(Path(scratch).iterdir(), key=lambda f: (f == model, f.suffix == ".ini")):
-            install(file, arguments.folder / file.name)
+    postprocess = arguments.postprocess or classifier.postprocess
+    texts = {f"{name}.ini": settings_text(classifier.preprocessing, postprocess, labels_file)}
+    if labels_file:
+        texts[labels_file] = labels_text(classifier.labels)
+
+    with (
+        locked(folder),
+        tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch,
+        tempfile.TemporaryDirectory(dir=folder, prefix=".") as staged,
+    ):
+        exported, model = Path(scratch, "model.onnx"), Path(staged, f"{name}.onnx")
+        if not arguments.replace:
+            refuse_other_model(folder / model.name, repository, trials)
+        write_onnx(classifier.module, samples[0].shape, exported, arguments.exporter, free_size)
+        package(exported, model, repository)
+        if cause := find_disagreement(model, trials):
+            raise ValueError(f"the {arguments.exporter} exporter's file disagrees with it: {cause}")
+        for file, text in texts.items():
+            Path(staged, file).write_text(text, encoding="utf-8")
+        install(Path(staged), folder, name)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
+    try:
+        export(arguments)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"cannot export {arguments.repository}: {error}")
 
 
 if __name__ == "__main__":

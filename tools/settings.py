@@ -1,18 +1,41 @@
-"""Writes the settings file that lets a model take images. docs/images.md describes the keys."""
+"""The settings and labels that let a model take images. docs/reference/settings.md has both."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
 Size = tuple[int, int]
 """Width and height."""
+
+Array = NDArray[np.float32]
+
+FILTERS = {
+    "nearest": Image.Resampling.NEAREST,
+    "area": Image.Resampling.BOX,
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "lanczos": Image.Resampling.LANCZOS,
+}
+POSTPROCESSES = ("softmax", "sigmoid", "none")
+
+MOST_LABELS = 1 << 18
+MOST_LABEL_BYTES = 1024
+MOST_FILE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     """An [input] section."""
 
-    size: Size
-    resize: Size
+    size: Size | None
+    """None if a sample has the size of the resized picture."""
+    resize: Size | None
+    """None if pictures are not resized."""
     fit: str
     interpolation: str
     mean: Sequence[float]
@@ -22,25 +45,57 @@ class Preprocessing:
     align: str = "center"
     pad: Sequence[float] = (0,)
 
+    def __post_init__(self) -> None:
+        if self.interpolation not in FILTERS:
+            raise ValueError(f"it resizes with the {self.interpolation} filter, which opd lacks")
+        if not all(value > 0 for value in (self.scale, *self.std)):
+            raise ValueError("its scale and its standard deviations are not all positive")
+
     def section(self) -> str:
         def numbers(values: Sequence[float]) -> str:
             return ", ".join(f"{value:.9g}" for value in values)
 
         keys = {
-            "size": "{}x{}".format(*self.size),
-            "resize": "{}x{}".format(*self.resize),
-            "fit": self.fit,
+            "size": self.size and "{}x{}".format(*self.size),
+            "resize": self.resize and "{}x{}".format(*self.resize),
+            "fit": self.resize and self.fit,
             "align": self.align,
-            "pad": numbers(self.pad),
+            "pad": any(self.pad) and numbers(self.pad),
             "interpolation": self.interpolation,
             "color": self.color,
             "scale": f"1/{1 / self.scale:.9g}",
             "mean": numbers(self.mean),
             "std": numbers(self.std),
         }
-        if not any(self.pad):
-            del keys["pad"]
-        return "[input]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items())
+        return "[input]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items() if value)
+
+    def sample(self, picture: Image.Image) -> Array:
+        """What opd makes of an RGB or gray picture, as C,H,W; see proto/messages/preprocess.c."""
+        resized = picture.resize(self._fitted(picture.size), FILTERS[self.interpolation])
+        pixels = np.atleast_3d(np.asarray(resized))[..., :: -1 if self.color == "bgr" else 1]
+        width, height = self.size or resized.size
+        rows, kept_rows = self._overlap(height, resized.height)
+        columns, kept_columns = self._overlap(width, resized.width)
+        canvas = np.full((height, width, pixels.shape[2]), self.pad, np.float64)
+        canvas[rows, columns] = pixels[kept_rows, kept_columns]
+        values = (canvas * self.scale - np.array(self.mean)) / np.array(self.std)
+        return np.asarray(values.transpose(2, 0, 1), np.float32)
+
+    def _fitted(self, size: Size) -> Size:
+        if not self.resize or self.fit == "stretch":
+            return self.resize or size
+        choose = min if self.fit == "letterbox" else max
+        whole = int if self.fit == "crop" else round
+        factor = choose(map(Fraction, self.resize, size))
+        return max(whole(size[0] * factor), 1), max(whole(size[1] * factor), 1)
+
+    def _overlap(self, side: int, resized: int) -> tuple[slice, slice]:
+        """Where the picture lies along one side of the sample, and which part of it that is."""
+        margin = abs(side - resized)
+        if side >= resized:
+            return slice(margin // 2, margin // 2 + resized), slice(None)
+        start = round(margin / 2) if self.align == "center" else margin // 2
+        return slice(None), slice(start, start + side)
 
 
 def settings_text(preprocessing: Preprocessing, postprocess: str, labels_file: str | None) -> str:
@@ -48,5 +103,22 @@ def settings_text(preprocessing: Preprocessing, postprocess: str, labels_file: s
     return f"{preprocessing.section()}\n[output]\npostprocess = {postprocess}\n{labels}"
 
 
+def _label_line(label: str) -> str:
+    """Quotes keep what opd would trim, unquote or take for JSON. No line can hold a line break."""
+    label = re.sub(r"[\r\n\0]+", " ", label)
+    if re.search(r'^[\s\ufeff"{\[]|[\s\ufeff]$', label):
+        return '"' + label.replace('"', '""') + '"'
+    return label
+
+
 def labels_text(labels: Sequence[str]) -> str:
-    return "".join((" ".join(label.split()) or "?") + "\n" for label in labels)
+    """An empty label is a class without a name."""
+    lines = [_label_line(label) for label in labels]
+    lines[-1] = lines[-1] or '""'  # opd drops blank lines at the end
+    for index, line in enumerate(lines):
+        if len(line.encode()) > MOST_LABEL_BYTES:
+            raise ValueError(f"label {index} is longer than opd's {MOST_LABEL_BYTES} bytes")
+    text = "".join(f"{line}\n" for line in lines)
+    if len(lines) > MOST_LABELS or len(text.encode()) > MOST_FILE_BYTES:
+        raise ValueError(f"its labels exceed opd's {MOST_LABELS} lines or {MOST_FILE_BYTES} bytes")
+    return text

@@ -2,11 +2,8 @@
 
 #include "client/libopd/message.h"
 
+#include <search.h>
 #include <stdlib.h>
-
-enum {
-    FIRST_CAPACITY = 16,
-};
 
 static int64_t time_after(int64_t milliseconds)
 {
@@ -14,13 +11,13 @@ static int64_t time_after(int64_t milliseconds)
                                                            : NEVER;
 }
 
-static void open_message(struct call *call, struct pack *pack)
+static void open_message(struct client_call *call, struct pack *pack)
 {
     pack_init_fixed(pack, call->frame->data + FRAME_HEAD_SIZE, call->frame->size - FRAME_HEAD_SIZE);
 }
 
 /* Packs twice, first only to count, so that elements are copied once. */
-static opd_status encode(struct call *call, const opd_request *request, const char *token,
+static opd_status encode(struct client_call *call, const opd_request *request, const char *token,
                          opd_error *error)
 {
     struct pack pack;
@@ -39,7 +36,7 @@ static opd_status encode(struct call *call, const opd_request *request, const ch
                        : OPD_OK;
 }
 
-opd_status call_new(struct call **call, const opd_request *request, const char *token,
+opd_status call_new(struct client_call **call, const opd_request *request, const char *token,
                     opd_error *error)
 {
     opd_status status = message_check(request, error);
@@ -48,7 +45,7 @@ opd_status call_new(struct call **call, const opd_request *request, const char *
     if (status != OPD_OK) {
         return status;
     }
-    struct call *made = calloc(1, sizeof *made);
+    struct client_call *made = calloc(1, sizeof *made);
     if (!made) {
         return OPD_FAIL(error, OPD_TOO_LARGE, "out of memory for the request");
     }
@@ -61,7 +58,7 @@ opd_status call_new(struct call **call, const opd_request *request, const char *
     return OPD_OK;
 }
 
-void call_free(struct call *call)
+void call_free(struct client_call *call)
 {
     if (call) {
         opd_reply_free(call->reply);
@@ -70,13 +67,13 @@ void call_free(struct call *call)
     }
 }
 
-void call_set_limit(struct call *call, int64_t milliseconds)
+void call_set_limit(struct client_call *call, int64_t milliseconds)
 {
     call->limit_ms = milliseconds;
     call->deadline = time_after(milliseconds);
 }
 
-void call_shorten_timeout(struct call *call, int64_t now)
+void call_shorten_timeout(struct client_call *call, int64_t now)
 {
     if (call->daemon_deadline != NEVER) {
         int64_t left_ms = (call->daemon_deadline - now) / 1000;
@@ -87,7 +84,7 @@ void call_shorten_timeout(struct call *call, int64_t now)
     }
 }
 
-void call_move(struct call *call, struct call_list *list)
+void call_move(struct client_call *call, struct call_list *list)
 {
     if (call->list) {
         TAILQ_REMOVE(call->list, call, entry);
@@ -98,76 +95,30 @@ void call_move(struct call *call, struct call_list *list)
     call->list = list;
 }
 
-/* Ids are consecutive, so they are their own hash. */
-static struct call **bucket_of(const struct call_table *table, uint64_t id)
+/* Each side is an id, or a call, which starts with its id. */
+static int compare_ids(const void *left, const void *right)
 {
-    return &table->buckets[id & FRAME_ID_MASK & (table->capacity - 1)];
+    return (int)(*(const uint64_t *)left & FRAME_ID_MASK) -
+           (int)(*(const uint64_t *)right & FRAME_ID_MASK);
 }
 
-static void insert(struct call_table *table, struct call *call)
+bool call_table_add(struct call_table *table, struct client_call *call)
 {
-    struct call **bucket = bucket_of(table, call->id);
-
-    call->next_in_bucket = *bucket;
-    *bucket = call;
-}
-
-static bool grow(struct call_table *table)
-{
-    struct call_table grown = *table;
-
-    grown.capacity = table->capacity ? 2 * table->capacity : FIRST_CAPACITY;
-    grown.buckets = calloc(grown.capacity, sizeof(struct call *));
-    if (!grown.buckets) {
-        return false;
-    }
-    for (size_t i = 0; i < table->capacity; i++) {
-        for (struct call *call = table->buckets[i], *next; call; call = next) {
-            next = call->next_in_bucket;
-            insert(&grown, call);
-        }
-    }
-    call_table_fini(table);
-    *table = grown;
-    return true;
-}
-
-bool call_table_add(struct call_table *table, struct call *call)
-{
-    if (table->count == table->capacity && !grow(table)) {
-        return false;
-    }
     /* Ids wrap around on the wire, perhaps while a slow call still has its own. */
     do {
         call->id = ++table->last_id;
     } while (call_table_find(table, call->id));
-    insert(table, call);
-    table->count++;
-    return true;
+    return tsearch(call, &table->root, compare_ids) != NULL;
 }
 
-void call_table_remove(struct call_table *table, const struct call *call)
+void call_table_remove(struct call_table *table, const struct client_call *call)
 {
-    struct call **place = bucket_of(table, call->id);
-
-    while (*place != call) {
-        place = &(*place)->next_in_bucket;
-    }
-    *place = call->next_in_bucket;
-    table->count--;
+    (void)tdelete(call, &table->root, compare_ids);
 }
 
-struct call *call_table_find(const struct call_table *table, uint64_t id)
+struct client_call *call_table_find(const struct call_table *table, uint64_t id)
 {
-    struct call *call = table->buckets ? *bucket_of(table, id) : NULL;
+    struct client_call **node = tfind(&id, &table->root, compare_ids);
 
-    while (call && ((call->id ^ id) & FRAME_ID_MASK) != 0) {
-        call = call->next_in_bucket;
-    }
-    return call;
-}
-
-void call_table_fini(struct call_table *table)
-{
-    free(table->buckets);
+    return node ? *node : NULL;
 }

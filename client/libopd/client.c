@@ -4,8 +4,8 @@
 #include <opd/client.h>
 
 #include "client/libopd/exchange.h"
-#include "proto/address.h"
-#include "proto/request.h"
+#include "proto/messages/request.h"
+#include "proto/util/address.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -21,13 +21,13 @@ enum {
 
 struct waiter {
     LIST_ENTRY(waiter) entry;
-    const struct call *call; /* NULL: any that has a callback */
+    const struct client_call *call; /* NULL: any that has a callback */
     pthread_cond_t turn;
 };
 
 struct opd_client {
     pthread_mutex_t lock;
-    struct exchange exchange;
+    struct client_exchange exchange;
     int64_t timeout_ms;
     int retries;
     char token[REQUEST_MAX_TEXT + 1]; /* empty if there is none */
@@ -38,11 +38,11 @@ struct opd_client {
     size_t dispatchers; /* threads that are running callbacks */
     bool closing;
 
-    /* The program polls `outer`: the exchange's events, and the bell, which rings for callbacks
+    /* The program polls `outer`: the exchange's events, and `wake_fd`, which is set for callbacks
      * that became due while some other function had those events. */
     int outer;
-    int bell;
-    bool ringing;
+    int wake_fd;
+    bool wake_fd_is_set;
     char url[];
 };
 
@@ -67,7 +67,7 @@ static bool is_served(const opd_client *client, const struct waiter *waiter)
                         : client->pending == 0 || !TAILQ_EMPTY(&client->exchange.finished);
 }
 
-static void wake_the_served(opd_client *client)
+static void wake_finished_waiters(opd_client *client)
 {
     for (struct waiter *waiter = LIST_FIRST(&client->sleepers); waiter;
          waiter = LIST_NEXT(waiter, entry)) {
@@ -81,16 +81,16 @@ static void wake_the_served(opd_client *client)
 }
 
 /* Tells whoever needs to know of what has changed. */
-static void announce(opd_client *client)
+static void notify(opd_client *client)
 {
-    bool ring = client->dispatchers == 0 && !TAILQ_EMPTY(&client->exchange.finished);
+    bool due = client->dispatchers == 0 && !TAILQ_EMPTY(&client->exchange.finished);
     eventfd_t count;
 
-    if (ring != client->ringing) {
-        (void)(ring ? eventfd_write(client->bell, 1) : eventfd_read(client->bell, &count));
-        client->ringing = ring;
+    if (due != client->wake_fd_is_set) {
+        (void)(due ? eventfd_write(client->wake_fd, 1) : eventfd_read(client->wake_fd, &count));
+        client->wake_fd_is_set = due;
     }
-    wake_the_served(client);
+    wake_finished_waiters(client);
 }
 
 static void poll_for_all(opd_client *client, struct waiter *waiter, int64_t until)
@@ -105,8 +105,8 @@ static void poll_for_all(opd_client *client, struct waiter *waiter, int64_t unti
     lock(client);
     client->poller = NULL;
     exchange_handle(&client->exchange, events, count);
-    /* A dispatcher is about to run the callbacks, so it needs no bell. */
-    (waiter->call ? announce : wake_the_served)(client);
+    /* A dispatcher is about to run the callbacks, so it needs no wake-up. */
+    (waiter->call ? notify : wake_finished_waiters)(client);
 }
 
 static void sleep_until(opd_client *client, struct waiter *waiter, int64_t until)
@@ -121,7 +121,7 @@ static void sleep_until(opd_client *client, struct waiter *waiter, int64_t until
 }
 
 /* Takes the events that are there, even if it need not wait. */
-static void await(opd_client *client, const struct call *call, int64_t until)
+static void await(opd_client *client, const struct client_call *call, int64_t until)
 {
     struct waiter waiter = {.call = call, .turn = PTHREAD_COND_INITIALIZER};
 
@@ -140,7 +140,7 @@ static void await(opd_client *client, const struct call *call, int64_t until)
     (void)pthread_cond_destroy(&waiter.turn);
 }
 
-static opd_status prepare(opd_client *client, const opd_request *request, struct call **call,
+static opd_status prepare(opd_client *client, const opd_request *request, struct client_call **call,
                           opd_error *error)
 {
     char token[sizeof client->token];
@@ -164,15 +164,10 @@ static opd_status closed(opd_error *error)
     return OPD_FAIL(error, OPD_UNAVAILABLE, "the client was closed");
 }
 
-static opd_status start(opd_client *client, struct call *call, opd_error *error)
-{
-    return client->closing ? closed(error) : exchange_add(&client->exchange, call, error);
-}
-
 opd_status opd_client_call(opd_client *client, const opd_request *request, opd_reply **reply,
                            opd_error *error)
 {
-    struct call *call;
+    struct client_call *call;
     opd_status status = prepare(client, request, &call, error);
 
     *reply = NULL;
@@ -180,7 +175,7 @@ opd_status opd_client_call(opd_client *client, const opd_request *request, opd_r
         return status;
     }
     lock(client);
-    status = start(client, call, error);
+    status = client->closing ? closed(error) : exchange_add(&client->exchange, call, error);
     if (status == OPD_OK) {
         await(client, call, NEVER);
         exchange_remove(&client->exchange, call);
@@ -198,7 +193,7 @@ opd_status opd_client_call(opd_client *client, const opd_request *request, opd_r
 opd_status opd_client_submit(opd_client *client, const opd_request *request, opd_callback *callback,
                              void *context, uint64_t *id, opd_error *error)
 {
-    struct call *call;
+    struct client_call *call;
 
     if (!callback) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "the callback is NULL");
@@ -210,13 +205,13 @@ opd_status opd_client_submit(opd_client *client, const opd_request *request, opd
     call->callback = callback;
     call->context = context;
     lock(client);
-    status = start(client, call, error);
+    status = client->closing ? closed(error) : exchange_add(&client->exchange, call, error);
     if (status == OPD_OK) {
         client->pending++;
         if (id) {
             *id = call->id;
         }
-        announce(client);
+        notify(client);
     }
     unlock(client);
     if (status != OPD_OK) {
@@ -232,7 +227,8 @@ static size_t run_callbacks(opd_client *client)
     size_t count = 0;
 
     client->dispatchers++;
-    for (struct call *call; count < most && (call = TAILQ_FIRST(&client->exchange.finished));) {
+    for (struct client_call *call;
+         count < most && (call = TAILQ_FIRST(&client->exchange.finished));) {
         opd_reply *reply = call->reply;
 
         exchange_remove(&client->exchange, call);
@@ -245,7 +241,7 @@ static size_t run_callbacks(opd_client *client)
         lock(client);
     }
     client->dispatchers--;
-    announce(client);
+    notify(client);
     return count;
 }
 
@@ -263,13 +259,13 @@ size_t opd_client_dispatch(opd_client *client, int timeout_ms)
 bool opd_client_cancel(opd_client *client, uint64_t id)
 {
     lock(client);
-    struct call *call = call_table_find(&client->exchange.table, id);
+    struct client_call *call = call_table_find(&client->exchange.table, id);
     bool found = call && call->id == id && call->callback;
     if (found) {
         exchange_remove(&client->exchange, call);
         call_free(call);
         client->pending--;
-        announce(client);
+        notify(client);
     }
     unlock(client);
     return found;
@@ -334,9 +330,9 @@ static opd_status open_descriptors(opd_client *client, opd_error *error)
     struct epoll_event readable = {.events = EPOLLIN};
 
     client->outer = epoll_create1(EPOLL_CLOEXEC);
-    client->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (client->outer < 0 || client->bell < 0 ||
-        epoll_ctl(client->outer, EPOLL_CTL_ADD, client->bell, &readable) != 0 ||
+    client->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (client->outer < 0 || client->wake_fd < 0 ||
+        epoll_ctl(client->outer, EPOLL_CTL_ADD, client->wake_fd, &readable) != 0 ||
         epoll_ctl(client->outer, EPOLL_CTL_ADD, client->exchange.epoll, &readable) != 0) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot make a client: %s", strerror(errno));
     }
@@ -404,8 +400,8 @@ void opd_client_free(opd_client *client)
     if (client->outer >= 0) {
         (void)close(client->outer);
     }
-    if (client->bell >= 0) {
-        (void)close(client->bell);
+    if (client->wake_fd >= 0) {
+        (void)close(client->wake_fd);
     }
     (void)pthread_mutex_destroy(&client->lock);
     free(client);

@@ -1,6 +1,6 @@
 #include "client/libopd/dial.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -27,11 +27,11 @@ enum {
 /* getaddrinfo() blocks and cannot be cancelled, so a name gets a thread, which may outlive the
  * dial. Whichever of the two lets go last frees this. */
 struct lookup {
-    atomic_int holders;
+    atomic_int references;
     atomic_int result; /* storing it publishes `addresses` */
     struct addrinfo *addresses;
-    struct endpoint endpoint;
-    int bell; /* the thread's copy of the eventfd that the dial watches */
+    struct client_endpoint endpoint;
+    int wake_fd; /* the thread's copy of the eventfd that the dial watches */
 };
 
 static bool copy_text(char *to, size_t capacity, const char *text, size_t size)
@@ -44,7 +44,7 @@ static bool copy_text(char *to, size_t capacity, const char *text, size_t size)
     return true;
 }
 
-static bool parse_host_and_port(struct endpoint *endpoint, const char *text)
+static bool parse_host_and_port(struct client_endpoint *endpoint, const char *text)
 {
     const char *colon = strrchr(text, ':');
 
@@ -60,11 +60,11 @@ static bool parse_host_and_port(struct endpoint *endpoint, const char *text)
            !strpbrk(endpoint->host, bracket ? "/[]" : "/[]:");
 }
 
-opd_status endpoint_parse(struct endpoint *endpoint, const char *url, opd_error *error)
+opd_status endpoint_parse(struct client_endpoint *endpoint, const char *url, opd_error *error)
 {
     struct sockaddr_un *path = &endpoint->path;
 
-    *endpoint = (struct endpoint){
+    *endpoint = (struct client_endpoint){
         .url = url,
         .ipc = strncmp(url, "ipc://", SCHEME_SIZE) == 0,
         .path.sun_family = AF_UNIX,
@@ -82,7 +82,7 @@ opd_status endpoint_parse(struct endpoint *endpoint, const char *url, opd_error 
 }
 
 /* Names the group of the socket, or of the folder that hides it, if that group would be let in. */
-static void advise_group(struct sockaddr_un address, opd_error *error)
+static void append_group_hint(struct sockaddr_un address, opd_error *error)
 {
     char *path = address.sun_path;
     struct stat status;
@@ -107,7 +107,7 @@ static void advise_group(struct sockaddr_un address, opd_error *error)
     }
 }
 
-static opd_status cannot_connect(const struct endpoint *endpoint, int code, opd_error *error)
+static opd_status cannot_connect(const struct client_endpoint *endpoint, int code, opd_error *error)
 {
     opd_status status = code == EACCES || code == EPERM ? OPD_PERMISSION_DENIED : OPD_UNAVAILABLE;
 
@@ -116,7 +116,7 @@ static opd_status cannot_connect(const struct endpoint *endpoint, int code, opd_
     }
     opd_error_set(error, status, "cannot connect to %s: %s", endpoint->url, strerror(code));
     if (code == EACCES && endpoint->ipc) {
-        advise_group(endpoint->path, error);
+        append_group_hint(endpoint->path, error);
     }
     return status;
 }
@@ -131,7 +131,7 @@ static void lookup_run(struct lookup *lookup, int flags)
 
 static void lookup_release(struct lookup *lookup)
 {
-    if (lookup && atomic_fetch_sub(&lookup->holders, 1) == 1) {
+    if (lookup && atomic_fetch_sub(&lookup->references, 1) == 1) {
         if (atomic_load(&lookup->result) == 0) {
             freeaddrinfo(lookup->addresses);
         }
@@ -144,8 +144,8 @@ static void *lookup_thread(void *context)
     struct lookup *lookup = context;
 
     lookup_run(lookup, 0);
-    (void)eventfd_write(lookup->bell, 1);
-    (void)close(lookup->bell);
+    (void)eventfd_write(lookup->wake_fd, 1);
+    (void)close(lookup->wake_fd);
     lookup_release(lookup);
     return NULL;
 }
@@ -161,11 +161,11 @@ static int lookup_start(struct lookup *lookup, struct watch *watch)
     if (watch->fd < 0 || !watch_for(watch, EPOLLIN)) {
         return errno;
     }
-    lookup->bell = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
-    if (lookup->bell < 0) {
+    lookup->wake_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
+    if (lookup->wake_fd < 0) {
         return errno;
     }
-    atomic_store(&lookup->holders, 2);
+    atomic_store(&lookup->references, 2);
     (void)sigfillset(&all); /* the program's signals are not for this thread */
     (void)pthread_sigmask(SIG_SETMASK, &all, &before);
     int code = pthread_create(&thread, NULL, lookup_thread, lookup);
@@ -173,8 +173,8 @@ static int lookup_start(struct lookup *lookup, struct watch *watch)
     if (code == 0) {
         (void)pthread_detach(thread);
     } else {
-        atomic_store(&lookup->holders, 1);
-        (void)close(lookup->bell);
+        atomic_store(&lookup->references, 1);
+        (void)close(lookup->wake_fd);
     }
     return code;
 }
@@ -204,7 +204,7 @@ static int start_connecting(struct watch *watch, const struct sockaddr *address,
 }
 
 /* `code` is why the last address failed. */
-static opd_status try_addresses(struct dial *dial, const struct addrinfo *first, int code,
+static opd_status try_addresses(struct client_dial *dial, const struct addrinfo *first, int code,
                                 struct watch *watch, opd_error *error)
 {
     for (dial->trying = first; dial->trying; dial->trying = dial->trying->ai_next) {
@@ -217,7 +217,7 @@ static opd_status try_addresses(struct dial *dial, const struct addrinfo *first,
     return cannot_connect(&dial->lookup->endpoint, code, error);
 }
 
-static opd_status take_addresses(struct dial *dial, struct watch *watch, opd_error *error)
+static opd_status take_addresses(struct client_dial *dial, struct watch *watch, opd_error *error)
 {
     const struct lookup *lookup = dial->lookup;
     int result = atomic_load(&lookup->result);
@@ -229,14 +229,14 @@ static opd_status take_addresses(struct dial *dial, struct watch *watch, opd_err
     return try_addresses(dial, lookup->addresses, EADDRNOTAVAIL, watch, error);
 }
 
-static opd_status find_addresses(struct dial *dial, const struct endpoint *endpoint,
+static opd_status find_addresses(struct client_dial *dial, const struct client_endpoint *endpoint,
                                  struct watch *watch, opd_error *error)
 {
     dial->lookup = malloc(sizeof *dial->lookup);
     if (!dial->lookup) {
         return cannot_connect(endpoint, ENOMEM, error);
     }
-    *dial->lookup = (struct lookup){.holders = 1, .endpoint = *endpoint};
+    *dial->lookup = (struct lookup){.references = 1, .endpoint = *endpoint};
     lookup_run(dial->lookup, AI_NUMERICHOST);
     if (atomic_load(&dial->lookup->result) == 0) {
         return take_addresses(dial, watch, error);
@@ -245,8 +245,8 @@ static opd_status find_addresses(struct dial *dial, const struct endpoint *endpo
     return code == 0 ? OPD_OK : cannot_connect(endpoint, code, error);
 }
 
-opd_status dial_advance(struct dial *dial, const struct endpoint *endpoint, struct watch *watch,
-                        opd_error *error)
+opd_status dial_advance(struct client_dial *dial, const struct client_endpoint *endpoint,
+                        struct watch *watch, opd_error *error)
 {
     int code = 0;
     socklen_t size = sizeof code;
@@ -270,7 +270,7 @@ opd_status dial_advance(struct dial *dial, const struct endpoint *endpoint, stru
                            : try_addresses(dial, dial->trying->ai_next, code, watch, error);
 }
 
-void dial_fini(struct dial *dial)
+void dial_fini(struct client_dial *dial)
 {
     lookup_release(dial->lookup);
 }

@@ -7,7 +7,7 @@
 #include <opd/types.h>
 #include <sys/un.h>
 
-struct endpoint {
+struct client_endpoint {
     const char *url;
     bool ipc;
     struct sockaddr_un path;
@@ -16,10 +16,10 @@ struct endpoint {
 };
 
 /* `url` must outlive the endpoint. */
-opd_status endpoint_parse(struct endpoint *endpoint, const char *url, opd_error *error);
+opd_status endpoint_parse(struct client_endpoint *endpoint, const char *url, opd_error *error);
 
 /* Starts as zeros. */
-struct dial {
+struct client_dial {
     struct lookup *lookup;
     const struct addrinfo *trying;
     bool connected;
@@ -27,8 +27,8 @@ struct dial {
 
 /* Call it once, and then at each event of the watch, until it fails or `connected` is set. The
  * watch then holds the socket. */
-opd_status dial_advance(struct dial *dial, const struct endpoint *endpoint, struct watch *watch,
-                        opd_error *error);
-void dial_fini(struct dial *dial);
+opd_status dial_advance(struct client_dial *dial, const struct client_endpoint *endpoint,
+                        struct watch *watch, opd_error *error);
+void dial_fini(struct client_dial *dial);
 
 #endif

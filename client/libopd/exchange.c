@@ -20,28 +20,28 @@ static const int64_t pauses_us[OPD_MAX_RETRIES] = {20000, 200000};
 /* A connection, and the calls that wait on it. */
 struct route {
     LIST_ENTRY(route) entry;
-    struct link link;
+    struct client_link link;
     struct call_list calls;
     uint64_t replies;
 };
 
 /* The timer is only ever moved closer, so a call that ends in time costs no system call. */
-static void set_alarm(struct exchange *exchange, int64_t time)
+static void arm_timer(struct client_exchange *exchange, int64_t time)
 {
-    if (time < exchange->alarm) {
+    if (time < exchange->timer_due) {
         struct itimerspec setting = {.it_value = monotonic_timespec(time)};
 
         (void)timerfd_settime(exchange->timer.fd, TFD_TIMER_ABSTIME, &setting, NULL);
-        exchange->alarm = time;
+        exchange->timer_due = time;
     }
 }
 
-void exchange_wake(struct exchange *exchange)
+void exchange_wake(struct client_exchange *exchange)
 {
-    set_alarm(exchange, 1);
+    arm_timer(exchange, 1);
 }
 
-static void detach(struct call *call)
+static void detach(struct client_call *call)
 {
     if (call->route) {
         link_withdraw(&call->route->link, call->frame);
@@ -50,7 +50,7 @@ static void detach(struct call *call)
     call_move(call, NULL);
 }
 
-static void finish(struct exchange *exchange, struct call *call)
+static void finish(struct client_exchange *exchange, struct client_call *call)
 {
     detach(call);
     TAILQ_REMOVE(&exchange->deadlines, call, by_deadline);
@@ -60,8 +60,17 @@ static void finish(struct exchange *exchange, struct call *call)
     call_move(call, call->callback ? &exchange->finished : NULL);
 }
 
+/* Ends a call whose reply is no longer wanted, and its work in the daemon. */
+static void abandon(struct client_exchange *exchange, struct client_call *call)
+{
+    if (call->route) {
+        link_cancel(&call->route->link, call->frame, call->id & FRAME_ID_MASK);
+    }
+    finish(exchange, call);
+}
+
 /* What became of a request that reached a daemon says more than a later failure to connect. */
-static void fail_attempt(struct exchange *exchange, struct call *call, bool reached,
+static void fail_attempt(struct client_exchange *exchange, struct client_call *call, bool reached,
                          const opd_error *error)
 {
     if (reached || !call->reached) {
@@ -78,10 +87,10 @@ static void fail_attempt(struct exchange *exchange, struct call *call, bool reac
     detach(call);
     call->retry_time = time;
     call_move(call, &exchange->paused[call->retries++]);
-    set_alarm(exchange, time);
+    arm_timer(exchange, time);
 }
 
-static void close_route(struct exchange *exchange, struct route *route)
+static void close_route(struct client_exchange *exchange, struct route *route)
 {
     link_fini(&route->link);
     if (exchange->current == route) {
@@ -91,16 +100,18 @@ static void close_route(struct exchange *exchange, struct route *route)
     free(route);
 }
 
-static void lose_route(struct exchange *exchange, struct route *route, const opd_error *error)
+static void lose_route(struct client_exchange *exchange, struct route *route,
+                       const opd_error *error)
 {
-    route->link.mute = true; /* so that a frame that has begun is not copied for the link to end */
-    for (struct call *call; (call = TAILQ_FIRST(&route->calls));) {
+    route->link.write_closed =
+        true; /* so that a frame that has begun is not copied for the link to end */
+    for (struct client_call *call; (call = TAILQ_FIRST(&route->calls));) {
         fail_attempt(exchange, call, route->link.greeted, error);
     }
     close_route(exchange, route);
 }
 
-static void close_unused_routes(struct exchange *exchange)
+static void close_unused_routes(struct client_exchange *exchange)
 {
     for (struct route *route = LIST_FIRST(&exchange->routes), *next; route; route = next) {
         next = LIST_NEXT(route, entry);
@@ -110,7 +121,7 @@ static void close_unused_routes(struct exchange *exchange)
     }
 }
 
-static opd_status open_route(struct exchange *exchange, opd_error *error)
+static opd_status open_route(struct client_exchange *exchange, opd_error *error)
 {
     struct route *route = calloc(1, sizeof *route);
 
@@ -133,13 +144,13 @@ static opd_status open_route(struct exchange *exchange, opd_error *error)
 }
 
 /* Nobody may have looked at an idle connection since the daemon closed it. */
-static bool can_take(const struct route *route, const struct call *call)
+static bool can_take(const struct route *route, const struct client_call *call)
 {
-    return route && route->link.watch.key != call->last_route && !route->link.mute &&
+    return route && route->link.watch.key != call->last_route && !route->link.write_closed &&
            !(TAILQ_EMPTY(&route->calls) && link_is_stale(&route->link));
 }
 
-static void attempt(struct exchange *exchange, struct call *call)
+static void attempt(struct client_exchange *exchange, struct client_call *call)
 {
     opd_error error;
 
@@ -155,9 +166,10 @@ static void attempt(struct exchange *exchange, struct call *call)
     link_send(&route->link, call->frame, call->id & FRAME_ID_MASK);
 }
 
-opd_status exchange_add(struct exchange *exchange, struct call *call, opd_error *error)
+opd_status exchange_add(struct client_exchange *exchange, struct client_call *call,
+                        opd_error *error)
 {
-    struct call *before = TAILQ_LAST(&exchange->deadlines, call_list);
+    struct client_call *before = TAILQ_LAST(&exchange->deadlines, call_list);
 
     if (!call_table_add(&exchange->table, call)) {
         return OPD_FAIL(error, OPD_TOO_LARGE, "out of memory for the request");
@@ -170,54 +182,54 @@ opd_status exchange_add(struct exchange *exchange, struct call *call, opd_error 
     } else {
         TAILQ_INSERT_HEAD(&exchange->deadlines, call, by_deadline);
     }
-    set_alarm(exchange, call->deadline);
+    arm_timer(exchange, call->deadline);
     attempt(exchange, call);
     return OPD_OK;
 }
 
-void exchange_remove(struct exchange *exchange, struct call *call)
+void exchange_remove(struct client_exchange *exchange, struct client_call *call)
 {
     if (!call->done) {
-        finish(exchange, call);
+        abandon(exchange, call);
         close_unused_routes(exchange);
     }
     call_move(call, NULL);
     call_table_remove(&exchange->table, call);
 }
 
-static void take_reply(struct exchange *exchange, struct route *route,
-                       const struct arrival *arrival)
+static void take_reply(struct client_exchange *exchange, struct route *route,
+                       const struct received_frame *received)
 {
-    struct call *call = call_table_find(&exchange->table, arrival->id);
+    struct client_call *call = call_table_find(&exchange->table, received->id);
     opd_error error;
 
     route->replies++;
     if (!call || call->route != route) {
         return; /* it was cancelled, or has run out of time */
     }
-    if (opd_reply_new(&call->reply, arrival->message, arrival->size, &error) == OPD_OK) {
+    if (opd_reply_new(&call->reply, received->message, received->size, &error) == OPD_OK) {
         finish(exchange, call);
     } else {
         fail_attempt(exchange, call, true, &error);
     }
 }
 
-static void serve_route(struct exchange *exchange, struct route *route, uint32_t events)
+static void serve_route(struct client_exchange *exchange, struct route *route, uint32_t events)
 {
-    struct arrival arrival;
+    struct received_frame received;
     opd_error error;
     opd_status status = link_advance(&route->link, events, &error);
 
-    while (status == OPD_OK && (status = link_next(&route->link, &arrival, &error)) == OPD_OK &&
-           arrival.message) {
-        take_reply(exchange, route, &arrival);
+    while (status == OPD_OK && (status = link_next(&route->link, &received, &error)) == OPD_OK &&
+           received.message) {
+        take_reply(exchange, route, &received);
     }
     if (status != OPD_OK) {
         lose_route(exchange, route, &error);
     }
 }
 
-static void expire(struct exchange *exchange, struct call *call)
+static void expire(struct client_exchange *exchange, struct client_call *call)
 {
     const struct route *route = call->route;
 
@@ -228,31 +240,31 @@ static void expire(struct exchange *exchange, struct call *call)
     opd_error_set(&call->error, OPD_DEADLINE_EXCEEDED, "no %s from %s within %" PRId64 " ms",
                   route && !route->link.greeted ? "greeting" : "reply", exchange->endpoint.url,
                   call->limit_ms);
-    finish(exchange, call);
+    abandon(exchange, call);
 }
 
-static void serve_timer(struct exchange *exchange)
+static void serve_timer(struct client_exchange *exchange)
 {
     const struct itimerspec off = {0};
     int64_t now = monotonic_us();
-    struct call *call;
+    struct client_call *call;
 
     (void)timerfd_settime(exchange->timer.fd, 0, &off, NULL);
-    exchange->alarm = NEVER;
+    exchange->timer_due = NEVER;
     while ((call = TAILQ_FIRST(&exchange->deadlines)) && call->deadline <= now) {
         expire(exchange, call);
     }
-    set_alarm(exchange, call ? call->deadline : NEVER);
+    arm_timer(exchange, call ? call->deadline : NEVER);
     for (int i = 0; i < OPD_MAX_RETRIES; i++) {
         while ((call = TAILQ_FIRST(&exchange->paused[i])) && call->retry_time <= now) {
             call_shorten_timeout(call, now);
             attempt(exchange, call);
         }
-        set_alarm(exchange, call ? call->retry_time : NEVER);
+        arm_timer(exchange, call ? call->retry_time : NEVER);
     }
 }
 
-static struct route *find_route(const struct exchange *exchange, uint64_t key)
+static struct route *find_route(const struct client_exchange *exchange, uint64_t key)
 {
     struct route *route = LIST_FIRST(&exchange->routes);
 
@@ -262,42 +274,42 @@ static struct route *find_route(const struct exchange *exchange, uint64_t key)
     return route;
 }
 
-void exchange_handle(struct exchange *exchange, const struct epoll_event *events, int count)
+void exchange_handle(struct client_exchange *exchange, const struct epoll_event *events, int count)
 {
-    bool rang = false;
+    bool timer_fired = false;
 
     for (int i = 0; i < count; i++) {
         struct route *route = find_route(exchange, events[i].data.u64);
 
-        rang |= events[i].data.u64 == TIMER_KEY;
+        timer_fired |= events[i].data.u64 == TIMER_KEY;
         if (route) {
             serve_route(exchange, route, events[i].events);
         }
     }
-    if (rang) { /* last, so that a reply that is here beats its time limit */
+    if (timer_fired) { /* last, so that a reply that is here beats its time limit */
         serve_timer(exchange);
     }
     close_unused_routes(exchange);
 }
 
-void exchange_fail_all(struct exchange *exchange, const opd_error *error)
+void exchange_fail_all(struct client_exchange *exchange, const opd_error *error)
 {
-    for (struct call *call; (call = TAILQ_FIRST(&exchange->deadlines));) {
+    for (struct client_call *call; (call = TAILQ_FIRST(&exchange->deadlines));) {
         call->error = *error;
         finish(exchange, call);
     }
 }
 
-bool exchange_is_connected(const struct exchange *exchange)
+bool exchange_is_connected(const struct client_exchange *exchange)
 {
     const struct route *route = exchange->current;
 
     return route && route->link.greeted && !link_is_stale(&route->link);
 }
 
-opd_status exchange_init(struct exchange *exchange, const char *url, opd_error *error)
+opd_status exchange_init(struct client_exchange *exchange, const char *url, opd_error *error)
 {
-    *exchange = (struct exchange){.alarm = NEVER};
+    *exchange = (struct client_exchange){.timer_due = NEVER};
     opd_status status = endpoint_parse(&exchange->endpoint, url, error);
 
     if (status != OPD_OK) {
@@ -321,11 +333,10 @@ opd_status exchange_init(struct exchange *exchange, const char *url, opd_error *
     return status;
 }
 
-void exchange_fini(struct exchange *exchange)
+void exchange_fini(struct client_exchange *exchange)
 {
     exchange->current = NULL;
     close_unused_routes(exchange);
-    call_table_fini(&exchange->table);
     watch_close(&exchange->timer);
     if (exchange->epoll >= 0) {
         (void)close(exchange->epoll);

@@ -1,6 +1,6 @@
 #include "client/libopd/item.h"
 
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
 
 opd_item_kind opd_item_kind_of(const opd_item *item)
 {

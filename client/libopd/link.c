@@ -1,5 +1,7 @@
 #include "client/libopd/link.h"
 
+#include "proto/msgpack/pack.h"
+
 #include <endian.h>
 #include <errno.h>
 #include <poll.h>
@@ -13,6 +15,7 @@ enum {
     LENGTH_AT = 1,
     ID_AT = LENGTH_AT + sizeof(uint64_t),
     FRAMES_PER_WRITE = 64,
+    CANCEL_CAPACITY = 64,
     LEAST_INPUT = 64 << 10,
     MOST_IDLE_INPUT = 16 << 20,
 };
@@ -36,7 +39,7 @@ struct frame *frame_new(size_t message_size)
 }
 
 /* Puts a copy of the bytes before every frame that waits. */
-static bool send_first(struct link *link, const char *bytes, size_t size)
+static bool send_first(struct client_link *link, const char *bytes, size_t size)
 {
     struct frame *frame = frame_of_size(size);
 
@@ -48,7 +51,7 @@ static bool send_first(struct link *link, const char *bytes, size_t size)
     return frame != NULL;
 }
 
-static void dequeue(struct link *link, struct frame *frame)
+static void dequeue(struct client_link *link, struct frame *frame)
 {
     TAILQ_REMOVE(&link->unsent, frame, entry);
     frame->queued = false;
@@ -58,20 +61,20 @@ static void dequeue(struct link *link, struct frame *frame)
 }
 
 /* A frame on tcp has no type. */
-static size_t head_start(const struct link *link)
+static size_t head_start(const struct client_link *link)
 {
     return link->endpoint->ipc ? 0 : LENGTH_AT;
 }
 
 /* The daemon answers what it has whole and then closes, which is how the link ends. */
-static void fall_mute(struct link *link)
+static void stop_writing(struct client_link *link)
 {
-    link->mute = true;
+    link->write_closed = true;
     (void)shutdown(link->watch.fd, SHUT_WR);
 }
 
 /* Returns whether the socket took all that it was offered. */
-static bool write_some(struct link *link)
+static bool write_some(struct client_link *link)
 {
     struct iovec parts[FRAMES_PER_WRITE];
     struct msghdr message = {.msg_iov = parts};
@@ -84,7 +87,7 @@ static bool write_some(struct link *link)
     ssize_t sent = sendmsg(link->watch.fd, &message, MSG_NOSIGNAL);
     if (sent < 0) {
         if (errno != EAGAIN && errno != EINTR) {
-            fall_mute(link);
+            stop_writing(link);
         }
         return false;
     }
@@ -103,25 +106,25 @@ static bool write_some(struct link *link)
     return true;
 }
 
-static bool has_output(const struct link *link)
+static bool has_output(const struct client_link *link)
 {
-    return !link->mute && !TAILQ_EMPTY(&link->unsent);
+    return !link->write_closed && !TAILQ_EMPTY(&link->unsent);
 }
 
-static bool flush(struct link *link)
+static bool flush(struct client_link *link)
 {
     while (has_output(link) && write_some(link)) {
     }
     return watch_for(&link->watch, has_output(link) ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
-static opd_status lost(const struct link *link, const char *why, opd_error *error)
+static opd_status lost(const struct client_link *link, const char *why, opd_error *error)
 {
     return OPD_FAIL(error, OPD_UNAVAILABLE, "lost the connection to %s: %s", link->endpoint->url,
                     why);
 }
 
-static opd_status go_on_dialing(struct link *link, opd_error *error)
+static opd_status continue_dialing(struct client_link *link, opd_error *error)
 {
     opd_status status = dial_advance(&link->dial, link->endpoint, &link->watch, error);
 
@@ -132,15 +135,16 @@ static opd_status go_on_dialing(struct link *link, opd_error *error)
     return status;
 }
 
-opd_status link_init(struct link *link, const struct endpoint *endpoint, int epoll, uint64_t key,
-                     opd_error *error)
+opd_status link_init(struct client_link *link, const struct client_endpoint *endpoint, int epoll,
+                     uint64_t key, opd_error *error)
 {
-    *link = (struct link){.endpoint = endpoint, .watch = {.epoll = epoll, .key = key, .fd = -1}};
+    *link =
+        (struct client_link){.endpoint = endpoint, .watch = {.epoll = epoll, .key = key, .fd = -1}};
     TAILQ_INIT(&link->unsent);
-    return go_on_dialing(link, error);
+    return continue_dialing(link, error);
 }
 
-void link_fini(struct link *link)
+void link_fini(struct client_link *link)
 {
     for (struct frame *frame = TAILQ_FIRST(&link->unsent), *next; frame; frame = next) {
         next = TAILQ_NEXT(frame, entry);
@@ -151,24 +155,34 @@ void link_fini(struct link *link)
     free(link->input);
 }
 
-void link_send(struct link *link, struct frame *frame, uint32_t id)
+/* `ahead` is the frame that it follows, or NULL if none waits. */
+static void send_after(struct client_link *link, struct frame *ahead, struct frame *frame,
+                       uint32_t id)
 {
     uint64_t length = htobe64(frame->size - ID_AT);
     uint32_t word = htobe32(id | ~(uint32_t)FRAME_ID_MASK);
-    bool first = TAILQ_EMPTY(&link->unsent);
 
     frame->data[0] = IPC_DATA;
     memcpy(frame->data + LENGTH_AT, &length, sizeof length);
     memcpy(frame->data + ID_AT, &word, sizeof word);
     frame->start = head_start(link);
     frame->queued = true;
-    TAILQ_INSERT_TAIL(&link->unsent, frame, entry);
-    if (first && link->dial.connected && !flush(link)) {
-        fall_mute(link);
+    if (ahead) {
+        TAILQ_INSERT_AFTER(&link->unsent, ahead, frame, entry);
+        return;
+    }
+    TAILQ_INSERT_HEAD(&link->unsent, frame, entry);
+    if (link->dial.connected && !flush(link)) {
+        stop_writing(link);
     }
 }
 
-void link_withdraw(struct link *link, struct frame *frame)
+void link_send(struct client_link *link, struct frame *frame, uint32_t id)
+{
+    send_after(link, TAILQ_LAST(&link->unsent, frame_list), frame, id);
+}
+
+void link_withdraw(struct client_link *link, struct frame *frame)
 {
     if (!frame->queued) {
         return;
@@ -176,14 +190,36 @@ void link_withdraw(struct link *link, struct frame *frame)
     TAILQ_REMOVE(&link->unsent, frame, entry);
     frame->queued = false;
     /* A frame that has begun must end, for the sake of those behind it. */
-    if (frame->start > head_start(link) && !link->mute &&
+    if (frame->start > head_start(link) && !link->write_closed &&
         !send_first(link, frame->data + frame->start, frame->size - frame->start)) {
-        fall_mute(link);
+        stop_writing(link);
     }
 }
 
+void link_cancel(struct client_link *link, struct frame *frame, uint32_t id)
+{
+    struct frame *cancel =
+        frame->start > head_start(link) || !frame->queued ? frame_new(CANCEL_CAPACITY) : NULL;
+    struct pack pack;
+
+    link_withdraw(link, frame);
+    if (!cancel) {
+        return;
+    }
+    pack_init_fixed(&pack, cancel->data + FRAME_HEAD_SIZE, CANCEL_CAPACITY);
+    pack_map(&pack, NULL);
+    pack_int(&pack, "v", PROTOCOL_VERSION);
+    pack_string(&pack, "method", "cancel");
+    pack_ints(&pack, "ids", 1, &(int64_t){id | ~(uint32_t)FRAME_ID_MASK});
+    pack_end(&pack);
+    cancel->size = FRAME_HEAD_SIZE + pack.size;
+    cancel->owned = true;
+    /* It passes the frames that wait, of which only the first can have begun. */
+    send_after(link, TAILQ_FIRST(&link->unsent), cancel, id);
+}
+
 /* Drops what link_next() has given out, and makes room for the whole of the next frame. */
-static bool make_room(struct link *link)
+static bool make_room(struct client_link *link)
 {
     size_t needed = link->wanted > LEAST_INPUT ? link->wanted : LEAST_INPUT;
 
@@ -204,7 +240,7 @@ static bool make_room(struct link *link)
     return true;
 }
 
-static opd_status read_some(struct link *link, opd_error *error)
+static opd_status read_some(struct client_link *link, opd_error *error)
 {
     if (!make_room(link)) {
         return OPD_FAIL(error, OPD_TOO_LARGE, "out of memory for a reply of %zu bytes",
@@ -222,10 +258,10 @@ static opd_status read_some(struct link *link, opd_error *error)
     return OPD_OK;
 }
 
-opd_status link_advance(struct link *link, uint32_t events, opd_error *error)
+opd_status link_advance(struct client_link *link, uint32_t events, opd_error *error)
 {
     if (!link->dial.connected) {
-        return go_on_dialing(link, error);
+        return continue_dialing(link, error);
     }
     if ((events & EPOLLOUT) && !flush(link)) {
         return lost(link, strerror(errno), error);
@@ -233,7 +269,7 @@ opd_status link_advance(struct link *link, uint32_t events, opd_error *error)
     return events == EPOLLOUT ? OPD_OK : read_some(link, error);
 }
 
-static opd_status take_greeting(struct link *link, opd_error *error)
+static opd_status take_greeting(struct client_link *link, opd_error *error)
 {
     size_t size = link->filled < GREETING_SIZE ? link->filled : GREETING_SIZE;
 
@@ -248,7 +284,7 @@ static opd_status take_greeting(struct link *link, opd_error *error)
     return OPD_OK;
 }
 
-opd_status link_next(struct link *link, struct arrival *arrival, opd_error *error)
+opd_status link_next(struct client_link *link, struct received_frame *received, opd_error *error)
 {
     opd_status status = link->greeted ? OPD_OK : take_greeting(link, error);
     size_t head_size = FRAME_HEAD_SIZE - head_start(link);
@@ -257,7 +293,7 @@ opd_status link_next(struct link *link, struct arrival *arrival, opd_error *erro
     uint64_t length;
     uint32_t word;
 
-    *arrival = (struct arrival){0};
+    *received = (struct received_frame){0};
     link->wanted = 0;
     if (!link->greeted || held < head_size) {
         return status;
@@ -274,7 +310,7 @@ opd_status link_next(struct link *link, struct arrival *arrival, opd_error *erro
     }
     link->wanted = head_size + length - sizeof word;
     if (held >= link->wanted) {
-        *arrival = (struct arrival){
+        *received = (struct received_frame){
             .id = word & FRAME_ID_MASK,
             .message = link->input + link->taken + head_size,
             .size = link->wanted - head_size,
@@ -284,7 +320,7 @@ opd_status link_next(struct link *link, struct arrival *arrival, opd_error *erro
     return OPD_OK;
 }
 
-bool link_is_stale(const struct link *link)
+bool link_is_stale(const struct client_link *link)
 {
     struct pollfd peer = {.fd = link->watch.fd, .events = POLLRDHUP};
 

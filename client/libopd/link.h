@@ -23,13 +23,13 @@ struct frame {
 /* The caller writes the message at data + FRAME_HEAD_SIZE, and frees the frame with free(). */
 struct frame *frame_new(size_t message_size);
 
-struct link {
-    const struct endpoint *endpoint;
+struct client_link {
+    const struct client_endpoint *endpoint;
     struct watch watch;
-    struct dial dial;
-    TAILQ_HEAD(, frame) unsent;
-    bool mute;    /* a write has failed, but replies may still wait to be read */
-    bool greeted; /* by the daemon */
+    struct client_dial dial;
+    TAILQ_HEAD(frame_list, frame) unsent;
+    bool write_closed; /* a write has failed, but replies may still wait to be read */
+    bool greeted;      /* by the daemon */
     char *input;
     size_t capacity;
     size_t filled;
@@ -38,7 +38,7 @@ struct link {
 };
 
 /* A reply, which holds until the next link_advance(). */
-struct arrival {
+struct received_frame {
     uint32_t id;
     const char *message; /* NULL if no whole reply is left */
     size_t size;
@@ -46,19 +46,23 @@ struct arrival {
 
 /* Starts to connect. The link's events in `epoll` carry `key`. Call link_fini() whatever the
  * result. After any failure, here or below, the link can only be ended. */
-opd_status link_init(struct link *link, const struct endpoint *endpoint, int epoll, uint64_t key,
-                     opd_error *error);
-void link_fini(struct link *link);
+opd_status link_init(struct client_link *link, const struct client_endpoint *endpoint, int epoll,
+                     uint64_t key, opd_error *error);
+void link_fini(struct client_link *link);
 
 /* Borrows the frame until link_withdraw() or link_fini(). A failure shows in link_advance(). */
-void link_send(struct link *link, struct frame *frame, uint32_t id);
-void link_withdraw(struct link *link, struct frame *frame);
+void link_send(struct client_link *link, struct frame *frame, uint32_t id);
+void link_withdraw(struct client_link *link, struct frame *frame);
+
+/* Withdraws the frame, and if any of it has gone, asks the daemon to cancel it. The `cancel` has
+ * the same id, so its reply is dropped with the request's, even if an older daemon refuses it. */
+void link_cancel(struct client_link *link, struct frame *frame, uint32_t id);
 
 /* Connects, writes and reads as far as `events` allow. Call link_next() until it gives nothing. */
-opd_status link_advance(struct link *link, uint32_t events, opd_error *error);
-opd_status link_next(struct link *link, struct arrival *arrival, opd_error *error);
+opd_status link_advance(struct client_link *link, uint32_t events, opd_error *error);
+opd_status link_next(struct client_link *link, struct received_frame *received, opd_error *error);
 
 /* Whether the peer has hung up, although no event has been handled that says so. */
-bool link_is_stale(const struct link *link);
+bool link_is_stale(const struct client_link *link);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <opd/client.h>
 
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
 
 /* The first failure in building the request, which may be NULL. */
 opd_status message_check(const opd_request *request, opd_error *error);

@@ -2,8 +2,8 @@
 #include <opd/client.h>
 
 #include "client/libopd/item.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * that elements are copied once, straight into the outgoing message. */
 #include "client/libopd/message.h"
 
-#include "proto/request.h"
-#include "proto/text.h"
+#include "proto/messages/request.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

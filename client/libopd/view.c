@@ -1,7 +1,7 @@
 /* Puts any view on the wire in as few bytes as its own axis order allows. */
 #include "client/libopd/message.h"
 
-#include "proto/copy.h"
+#include "proto/tensor/copy.h"
 
 #include <inttypes.h>
 #include <string.h>

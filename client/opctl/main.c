@@ -1,7 +1,7 @@
 /* opctl's commands, their help, and the checks that all of them share. */
-#include "client/opctl/commands.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/commands/commands.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +26,7 @@ static const struct command {
     size_t least;
     size_t most;
     uint64_t options;
-    void (*run)(struct session *session);
+    void (*run)(struct cli *cli);
     const char *summary;
     const char *details;
     const char *example;
@@ -144,8 +144,8 @@ static void print_overview(void)
 
 static const char *usage_of(const struct command *command)
 {
-    return scratch_text("opctl %s [OPTION]...%s%s", command->name, command->most > 0 ? " " : "",
-                        command->arguments);
+    return arena_text("opctl %s [OPTION]...%s%s", command->name, command->most > 0 ? " " : "",
+                      command->arguments);
 }
 
 static void print_help(const struct command *command)
@@ -164,7 +164,7 @@ static const struct command *find_command(const char *name)
         if (strcmp(commands[i].name, name) == 0) {
             return &commands[i];
         }
-        names = scratch_join(names, ", ", commands[i].name);
+        names = arena_join(names, ", ", commands[i].name);
     }
     fail_usage("unknown command \"%s\"; the commands are %s", name, names);
 }
@@ -190,10 +190,10 @@ static void run(const struct command *command, const struct options *options, st
         fail_usage("too %s arguments; usage: %s", words.count < command->least ? "few" : "many",
                    usage_of(command));
     }
-    struct session session = {.options = options, .subject = take_word(&words)};
-    session.operands = words;
-    command->run(&session);
-    session_fini(&session);
+    struct cli cli = {.options = options, .subject = take_word(&words)};
+    cli.operands = words;
+    command->run(&cli);
+    opd_client_free(cli.client);
 }
 
 static void print_version(void)
@@ -239,6 +239,6 @@ int main(int argc, char **argv)
     report_init(option_is_set(&options, OPTION_JSON));
     dispatch(&options);
     report_fini();
-    scratch_fini();
+    arena_release(NULL);
     return EXIT_SUCCESS;
 }

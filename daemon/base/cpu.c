@@ -1,101 +1,33 @@
 #include "daemon/base/cpu.h"
 
-#include <limits.h>
 #include <sched.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include "daemon/base/cgroup.h"
 #include "daemon/base/size.h"
 
 enum {
     MOST_CPUS = 8192
 };
 
-/* Reads up to two numbers. What is missing, or is "max", reads as 0. */
-static void read_numbers(const char *folder, const char *name, long long numbers[2])
-{
-    char path[PATH_MAX + 32];
-    char line[64];
-
-    numbers[0] = numbers[1] = 0;
-    (void)snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file) {
-        return;
-    }
-    if (fgets(line, sizeof line, file)) {
-        char *rest;
-
-        numbers[0] = strtoll(line, &rest, 10);
-        numbers[1] = strtoll(rest, NULL, 10);
-    }
-    (void)fclose(file);
-}
-
 static size_t folder_quota(const char *folder, bool unified)
 {
     long long quota[2];
 
-    read_numbers(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", quota);
+    cgroup_read_numbers(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", quota);
     if (!unified) {
         long long period[2];
 
-        read_numbers(folder, "cpu.cfs_period_us", period);
+        cgroup_read_numbers(folder, "cpu.cfs_period_us", period);
         quota[1] = period[0];
     }
     return quota[0] > 0 && quota[1] > 0 ? size_max((size_t)(quota[0] / quota[1]), 1) : SIZE_MAX;
 }
 
-static bool lists_cpu(char *controllers)
-{
-    for (const char *name; (name = strsep(&controllers, ","));) {
-        if (strcmp(name, "cpu") == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* A line is NUMBER:CONTROLLERS:PATH, with no controllers for the unified hierarchy. */
-static size_t line_quota(char *line, const char *mount)
-{
-    char folder[PATH_MAX];
-    size_t least = SIZE_MAX;
-
-    (void)strsep(&line, ":");
-    char *controllers = strsep(&line, ":");
-    char *path = strsep(&line, "\n");
-    if (!path) {
-        return SIZE_MAX;
-    }
-    bool unified = controllers[0] == '\0';
-    if (!unified && !lists_cpu(controllers)) {
-        return SIZE_MAX;
-    }
-    for (char *cut = path + strlen(path); cut; cut = strrchr(path, '/')) {
-        *cut = '\0';
-        (void)snprintf(folder, sizeof folder, "%s%s%s", mount, unified ? "" : "/cpu", path);
-        least = size_min(least, folder_quota(folder, unified));
-    }
-    return least;
-}
-
 size_t cpu_quota(const char *membership, const char *mount)
 {
-    char line[PATH_MAX];
-    size_t least = SIZE_MAX;
-    FILE *file = fopen(membership, "re");
-
-    if (!file) {
-        return SIZE_MAX;
-    }
-    while (fgets(line, sizeof line, file)) {
-        least = size_min(least, line_quota(line, mount));
-    }
-    (void)fclose(file);
-    return least;
+    return cgroup_least(membership, mount, "cpu", folder_quota);
 }
 
 size_t cpu_budget(void)
@@ -106,5 +38,25 @@ size_t cpu_budget(void)
     if (sched_getaffinity(0, sizeof mask, mask) == 0) {
         allowed = (size_t)CPU_COUNT_S(sizeof mask, mask);
     }
-    return size_min(allowed, cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
+    return size_min(allowed, cpu_quota(CGROUP_MEMBERSHIP, CGROUP_MOUNT));
+}
+
+void cpu_set_time_slice(uint64_t nanoseconds)
+{
+    /* The first version of struct sched_attr, which glibc declares only from 2.41 on. */
+    struct {
+        uint32_t size;
+        uint32_t policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_ns;
+        uint64_t deadline_and_period[2];
+    } attributes = {0};
+
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0 &&
+        attributes.policy == SCHED_OTHER) {
+        attributes.slice_ns = nanoseconds;
+        (void)syscall(SYS_sched_setattr, 0, &attributes, 0);
+    }
 }

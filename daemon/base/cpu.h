@@ -3,6 +3,7 @@
 #define BASE_CPU_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 /* The CPUs in the affinity mask, or fewer if a cgroup quota allows fewer. At least 1. */
 size_t cpu_budget(void);
@@ -11,5 +12,8 @@ size_t cpu_budget(void);
  * `membership` names and of their ancestors under `mount`; SIZE_MAX if there is none. Rounding up
  * would have the kernel stall every thread for the rest of each period. */
 size_t cpu_quota(const char *membership, const char *mount);
+
+/* For this thread, and those that it starts. Linux heeds it from 6.12 on. */
+void cpu_set_time_slice(uint64_t nanoseconds);
 
 #endif

@@ -21,6 +21,17 @@ char *pool_string(struct pool *pool, const char *text);
  * array, which may have moved, or NULL. */
 void *pool_grow(struct pool *pool, void *items, size_t count, size_t size);
 
+/* Appends to such an array, and counts the item. False when memory is short. */
+#define POOL_APPEND(pool, items, count, item)                                                      \
+    __extension__({                                                                                \
+        void *grown = pool_grow(pool, items, count, sizeof *(items));                              \
+        if (grown) {                                                                               \
+            (items) = grown;                                                                       \
+            (items)[(count)++] = (item);                                                           \
+        }                                                                                          \
+        grown != NULL;                                                                             \
+    })
+
 void pool_fini(struct pool *pool);
 
 #endif

@@ -14,6 +14,12 @@ static inline size_t size_add(size_t a, size_t b)
     return __builtin_add_overflow(a, b, &sum) ? SIZE_MAX : sum;
 }
 
+/* Stops at 0. */
+static inline size_t size_subtract(size_t a, size_t b)
+{
+    return a > b ? a - b : 0;
+}
+
 static inline size_t size_multiply(size_t a, size_t b)
 {
     size_t product;

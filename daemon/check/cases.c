@@ -1,15 +1,13 @@
-#include "daemon/worker/cases.h"
+#include "daemon/check/cases.h"
 
-#include <errno.h>
-#include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include "daemon/trial/inquest.h"
-#include "daemon/worker/attributes.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "daemon/check/subprocess.h"
+#include "daemon/worker/jobs/attributes.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/file.h"
+#include "proto/util/text.h"
 
 enum {
     MOST_TENSORS = 12, /* inputs, and as many outputs */
@@ -138,24 +136,6 @@ static opd_status read_case(struct cases *cases, const struct plugin *plugin,
     return status;
 }
 
-static opd_status read_message(struct cases *cases, const char *path, opd_error *error)
-{
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    off_t size = file < 0 ? -1 : lseek(file, 0, SEEK_END);
-    void *message = size < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
-    int cause = errno;
-
-    if (file >= 0) {
-        (void)close(file);
-    }
-    if (message == MAP_FAILED) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "cannot read %s: %s", path, strerror(cause));
-    }
-    cases->message = message;
-    cases->size = (size_t)size;
-    return unpack_message(&cases->unpacked, message, cases->size, cases->size, error);
-}
-
 opd_status cases_read(struct cases *cases, struct engine *engine, const struct plugin *plugin,
                       const char *path, opd_error *error)
 {
@@ -163,7 +143,8 @@ opd_status cases_read(struct cases *cases, struct engine *engine, const struct p
     if (!path) {
         return OPD_OK;
     }
-    if (read_message(cases, path, error)) {
+    if (file_load(path, PTRDIFF_MAX, &cases->message, &cases->size, error) ||
+        unpack_message(&cases->unpacked, cases->message, cases->size, cases->size, error)) {
         return error->status;
     }
     const msgpack_object *list = unpack_find(&cases->unpacked.data, "cases");
@@ -192,21 +173,19 @@ void cases_fini(struct cases *cases)
         shared_free(cases->outcomes, cases->count, sizeof *cases->outcomes);
     }
     msgpack_unpacked_destroy(&cases->unpacked);
-    if (cases->message) {
-        (void)munmap(cases->message, cases->size);
-    }
+    free(cases->message);
     model_free(cases->holder);
 }
 
-/* In the second twin all inputs but the first are constants, as weights are in a model. */
-static void build_case(struct sample *sample, const void *data)
+/* In the second of a pair, all inputs but the first are constants, as weights are in a model. */
+static void build_case(struct sample *sample)
 {
-    const struct given_case *item = data;
+    const struct given_case *item = sample->recipe;
     const opd_operator *table = &item->declaration->table;
     struct value *inputs[MOST_TENSORS] = {NULL};
 
     for (size_t i = 0; i < item->input_count; i++) {
-        bool is_constant = (table->value_inputs & OPD_BIT(i)) || (sample->twin == 1 && i > 0);
+        bool is_constant = (table->value_inputs & OPD_BIT(i)) || (sample->member == 1 && i > 0);
 
         if (item->inputs[i].dtype != OPD_DTYPE_NONE) {
             inputs[i] = given(sample, &item->inputs[i], is_constant);

@@ -3,11 +3,11 @@
  *
  *   {"cases": [{name, node: the map in case.json, inputs: [tensor or nil], outputs: [tensor]}]}
  */
-#ifndef WORKER_CASES_H
-#define WORKER_CASES_H
+#ifndef CHECK_CASES_H
+#define CHECK_CASES_H
 
-#include "daemon/engine/model.h"
-#include "daemon/trial/generators.h"
+#include "daemon/check/sample_builder.h"
+#include "daemon/engine/model/model.h"
 
 struct given_case {
     const char *name;
@@ -28,7 +28,7 @@ struct cases {
     struct case_outcome *outcomes;
     struct model *holder; /* owns all of the above but the outcomes */
     msgpack_unpacked unpacked;
-    void *message;
+    char *message;
     size_t size;
 };
 

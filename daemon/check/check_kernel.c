@@ -1,33 +1,35 @@
-/* Every call that a kernel accepts, over all its regions and signatures and both twins, is bound
+/* Every call that a kernel accepts, over all its regions and signatures and both samples, is bound
  * before any runs. Calls share packings wherever the ABI lets them, so each runs after others have
  * used its packing. Each runs twice, at different addresses, and all that on both hosts. */
-#include "daemon/trial/trial.h"
+#include "daemon/check/check_kernel.h"
 
+#include "daemon/base/memory.h"
+#include "daemon/check/report.h"
+#include "daemon/check/verify.h"
 #include "daemon/engine/plan/candidates.h"
-#include "daemon/trial/attempt.h"
 
 #define ORACLE_MAX_FLOPS 1e5 /* the oracle's own kernels are slow, and have no tiles to fill */
 
-struct session {
+struct instance_list {
     opd_offer offer;
-    const struct trial *trial;
+    const struct kernel_test *test;
     struct sample *sample; /* that offers are for */
-    bool settling;
+    bool for_baseline;
     struct pool pool;
-    struct attempt *attempts;
-    struct attempt **end;
+    struct kernel_instance *instances;
+    struct kernel_instance **end;
 };
 
-static bool is_out(const struct trial *trial, const struct attempt *attempt)
+static bool is_excluded(const struct kernel_test *test, const struct kernel_instance *instance)
 {
-    return attempt->failed || (trial->scene && trial->tallies[attempt->signature].failures > 0);
+    return instance->failed || (test->trace && test->results[instance->signature].failures > 0);
 }
 
-static void take(opd_offer *offer, const opd_region *region)
+static void accept_offer(opd_offer *offer, const opd_region *region)
 {
-    struct session *session = (struct session *)offer;
+    struct instance_list *list = (struct instance_list *)offer;
 
-    if (!region_is_valid(region, session->sample->graph.nodes[session->trial->node])) {
+    if (!region_is_valid(region, list->sample->graph.nodes[list->test->node])) {
         return;
     }
     const struct node *last = region_last(region);
@@ -36,40 +38,40 @@ static void take(opd_offer *offer, const opd_region *region)
     if (node_is_empty(last) || inputs + last->base.output_count > MAX_OPERANDS) {
         return;
     }
-    for (size_t i = 0; i < session->trial->kernel->table.signature_count; i++) {
-        struct attempt *attempt = must(pool_allocate(&session->pool, 1, sizeof *attempt));
+    for (size_t i = 0; i < list->test->kernel->table.signature_count; i++) {
+        struct kernel_instance *instance = must(pool_allocate(&list->pool, 1, sizeof *instance));
 
-        attempt->sample = session->sample;
-        attempt->signature = i;
-        attempt->output_count = last->base.output_count;
-        for (size_t j = 0; j < inputs + attempt->output_count; j++) {
-            attempt->values[j] = j < inputs ? region->inputs[j] : last->base.outputs[j - inputs];
+        instance->sample = list->sample;
+        instance->signature = i;
+        instance->output_count = last->base.output_count;
+        for (size_t j = 0; j < inputs + instance->output_count; j++) {
+            instance->values[j] = j < inputs ? region->inputs[j] : last->base.outputs[j - inputs];
         }
-        attempt->region = *region;
-        attempt->region.inputs = attempt->values;
-        attempt->region.nodes = must(
-            pool_copy(&session->pool, region->nodes, region->node_count, sizeof region->nodes[0]));
-        *session->end = attempt;
-        session->end = &attempt->next;
+        instance->region = *region;
+        instance->region.inputs = instance->values;
+        instance->region.nodes = must(
+            pool_copy(&list->pool, region->nodes, region->node_count, sizeof region->nodes[0]));
+        *list->end = instance;
+        list->end = &instance->next;
     }
 }
 
-static void collect_offers(struct session *session, struct sample *sample)
+static void collect_offers(struct instance_list *list, struct sample *sample)
 {
-    const opd_kernel *kernel = &session->trial->kernel->table;
-    const opd_node *node = &sample->graph.nodes[session->trial->node]->base;
+    const opd_kernel *kernel = &list->test->kernel->table;
+    const opd_node *node = &sample->graph.nodes[list->test->node]->base;
 
-    if ((sample->truth == TRUTH_UNKNOWN) != session->settling) {
+    if ((sample->expected == EXPECT_UNKNOWN) != list->for_baseline) {
         return;
     }
-    session->sample = sample;
+    list->sample = sample;
     if (kernel->claim) {
-        scene_enter(session->trial->scene, "claim", sample);
-        kernel->claim(kernel, node, &session->offer);
+        trace_stage(list->test->trace, "claim", sample);
+        kernel->claim(kernel, node, &list->offer);
     } else {
         opd_region region = region_of_node(&node);
 
-        take(&session->offer, &region);
+        accept_offer(&list->offer, &region);
     }
 }
 
@@ -97,46 +99,48 @@ bool kernel_offers(const opd_kernel *kernel, opd_dtype precision)
 }
 
 /* TF32 has the digits of float16, so a device's float32 signatures try it in that round. */
-static bool set_precision(const struct trial *trial, opd_call *call)
+static bool set_precision(const struct kernel_test *test, opd_call *call)
 {
-    if (trial->precision == OPD_FLOAT32 || signature_offers(call->signature, trial->precision)) {
-        call->precision = trial->precision;
+    if (test->precision == OPD_FLOAT32 || signature_offers(call->signature, test->precision)) {
+        call->precision = test->precision;
         return true;
     }
     call->options = OPD_CALL_TF32;
-    return trial->kernel->on_device && trial->precision == OPD_FLOAT16;
+    return test->kernel->on_device && test->precision == OPD_FLOAT16;
 }
 
-static bool ask(const struct trial *trial, struct attempt *attempt, const opd_host *host)
+static bool is_supported(const struct kernel_test *test, struct kernel_instance *instance,
+                         const opd_host *host)
 {
-    const struct kernel *kernel = trial->kernel;
-    struct tally *tally = &trial->tallies[attempt->signature];
-    opd_call *call = &attempt->call;
+    const struct kernel *kernel = test->kernel;
+    struct signature_result *result = &test->results[instance->signature];
+    opd_call *call = &instance->call;
     opd_estimate estimate;
     opd_error error;
 
-    *call = call_new(host, kernel, &kernel->table.signatures[attempt->signature], &attempt->region);
-    if (!set_precision(trial, call)) {
+    *call =
+        call_new(host, kernel, &kernel->table.signatures[instance->signature], &instance->region);
+    if (!set_precision(test, call)) {
         return false;
     }
     /* That is how the planner asks. */
-    attempt_enter(trial, attempt, "supports, with a NULL error,");
+    trace_instance(test, instance, "supports, with a NULL error,");
     (void)call_supports(call, &estimate, NULL);
-    attempt_enter(trial, attempt, "supports");
+    trace_instance(test, instance, "supports");
     if (call_supports(call, &estimate, &error)) {
-        note_refusal(tally, &error);
+        note_refusal(result, &error);
         return false;
     }
     call->variant = estimate.variant;
-    call->inputs = (const opd_tensor *const *)attempt->pointers;
-    call->input_count = attempt->region.input_count;
-    call->outputs = attempt->pointers + call->input_count;
-    call->output_count = attempt->output_count;
+    call->inputs = (const opd_tensor *const *)instance->pointers;
+    call->input_count = instance->region.input_count;
+    call->outputs = instance->pointers + call->input_count;
+    call->output_count = instance->output_count;
     if (kernel->on_device) {
-        call->input_alignments = attempt->alignments;
-        call->output_alignments = attempt->alignments + call->input_count;
+        call->input_alignments = instance->alignments;
+        call->output_alignments = instance->alignments + call->input_count;
     }
-    return !is_oracle(attempt) || estimate.flops <= ORACLE_MAX_FLOPS;
+    return !is_oracle(instance) || estimate.flops <= ORACLE_MAX_FLOPS;
 }
 
 static bool takes_contiguous(const opd_signature *signature)
@@ -154,7 +158,7 @@ static bool takes_contiguous(const opd_signature *signature)
     return takes;
 }
 
-static bool shares_packing(const struct attempt *a, const struct attempt *b)
+static bool shares_packing(const struct kernel_instance *a, const struct kernel_instance *b)
 {
     bool same = a->call.variant == b->call.variant && a->call.options == b->call.options &&
                 a->region.node_count == b->region.node_count &&
@@ -170,120 +174,141 @@ static bool shares_packing(const struct attempt *a, const struct attempt *b)
     return same;
 }
 
-static opd_status prepare(const struct session *session, struct attempt *attempt, opd_error *error)
+/* Spoils the original, so that a pointer into it shows. */
+static void move_flat_packing(opd_call *call)
 {
-    for (const struct attempt *other = session->attempts; other != attempt; other = other->next) {
-        if (other->owns_packing && shares_packing(other, attempt)) {
-            attempt->call.packing = other->call.packing;
+    size_t bytes = memory_size(call->packing);
+    void *copy = must(memory_allocate(bytes));
+
+    memcpy(copy, call->packing, bytes);
+    explicit_bzero(call->packing, bytes);
+    memory_free(call->packing);
+    call->packing = copy;
+}
+
+static opd_status prepare(const struct instance_list *list, struct kernel_instance *instance,
+                          opd_error *error)
+{
+    for (const struct kernel_instance *other = list->instances; other != instance;
+         other = other->next) {
+        if (other->owns_packing && shares_packing(other, instance)) {
+            instance->call.packing = other->call.packing;
             return OPD_OK;
         }
     }
-    attempt_enter(session->trial, attempt, "prepare");
-    attempt_load(attempt, true, FILL_NAN);
-    opd_status status = call_stage(attempt->call.kernel->prepare, &attempt->call, error);
+    trace_instance(list->test, instance, "prepare");
+    instance_load(instance, true, FILL_NAN);
+    opd_status status = call_stage(instance->call.kernel->prepare, &instance->call, error);
 
-    attempt_reset(attempt);
-    attempt->owns_packing = !status && attempt->call.kernel->prepare;
+    instance_reset(instance);
+    instance->owns_packing = !status && instance->call.kernel->prepare;
+    if (instance->owns_packing && instance->call.packing && !instance->call.host->driver &&
+        (instance->call.kernel->flags & OPD_KERNEL_FLAT)) {
+        move_flat_packing(&instance->call);
+    }
     return status;
 }
 
-static void bind_all(struct session *session, const opd_host *host)
+static void bind_all(struct instance_list *list, const opd_host *host)
 {
-    const struct trial *trial = session->trial;
+    const struct kernel_test *test = list->test;
     uint64_t index = 0;
     opd_error error;
 
-    for (struct attempt *attempt = session->attempts; attempt; attempt = attempt->next, index++) {
-        opd_format forced = trial->tallies[attempt->signature].forced;
+    for (struct kernel_instance *instance = list->instances; instance;
+         instance = instance->next, index++) {
+        opd_format forced = test->results[instance->signature].forced;
 
-        if (is_out(trial, attempt) || !ask(trial, attempt, host)) {
+        if (is_excluded(test, instance) || !is_supported(test, instance, host)) {
             continue;
         }
-        attempt_lay_out(attempt, random_fork(trial->random, index), forced || session->settling,
-                        session->settling ? OPD_FORMAT_NONE : forced);
-        attempt_reset(attempt);
-        attempt->fault = FAULT_ERROR;
-        if (!prepare(session, attempt, &error)) {
-            attempt_enter(trial, attempt, "bind");
-            attempt->bound = !call_stage(attempt->call.kernel->bind, &attempt->call, &error);
+        instance_lay_out(instance, random_fork(test->random, index), forced || list->for_baseline,
+                         list->for_baseline ? OPD_FORMAT_NONE : forced);
+        instance_reset(instance);
+        instance->fault = FAULT_ERROR;
+        if (!prepare(list, instance, &error)) {
+            trace_instance(test, instance, "bind");
+            instance->bound = !call_stage(instance->call.kernel->bind, &instance->call, &error);
         }
-        if (!attempt->bound) {
-            attempt_report(trial, attempt, &error);
+        if (!instance->bound) {
+            report_failure(test, instance, &error);
         }
     }
 }
 
-static void release_all(struct session *session)
+static void release_all(struct instance_list *list)
 {
-    for (struct attempt *attempt = session->attempts; attempt; attempt = attempt->next) {
-        if (attempt->bound) {
-            attempt_enter(session->trial, attempt, "unbind");
-            call_unbind(&attempt->call);
+    for (struct kernel_instance *instance = list->instances; instance; instance = instance->next) {
+        if (instance->bound) {
+            trace_instance(list->test, instance, "unbind");
+            call_unbind(&instance->call);
         }
-        attempt->bound = false;
+        instance->bound = false;
     }
-    for (struct attempt *attempt = session->attempts; attempt; attempt = attempt->next) {
-        if (attempt->owns_packing && attempt->call.kernel->release) {
-            attempt_enter(session->trial, attempt, "release");
-            attempt->call.kernel->release(attempt->call.host, attempt->call.packing);
+    for (struct kernel_instance *instance = list->instances; instance; instance = instance->next) {
+        if (instance->owns_packing && instance->call.kernel->release) {
+            trace_instance(list->test, instance, "release");
+            instance->call.kernel->release(instance->call.host, instance->call.packing);
         }
-        attempt->owns_packing = false;
+        instance->owns_packing = false;
     }
 }
 
-static void run_all(struct session *session)
+static void run_all(struct instance_list *list)
 {
-    const struct trial *trial = session->trial;
+    const struct kernel_test *test = list->test;
     opd_error error;
 
     for (int round = 0; round < 2; round++) {
-        for (struct attempt *attempt = session->attempts; attempt; attempt = attempt->next) {
-            if (attempt->bound && !is_out(trial, attempt) &&
-                attempt_run(trial, attempt, attempt->call.host == trial->hosts[1], round, &error)) {
-                attempt_report(trial, attempt, &error);
+        for (struct kernel_instance *instance = list->instances; instance;
+             instance = instance->next) {
+            if (instance->bound && !is_excluded(test, instance) &&
+                verify_instance(test, instance, instance->call.host == test->hosts[1], round,
+                                &error)) {
+                report_failure(test, instance, &error);
             }
         }
     }
 }
 
-void trial_run(const struct trial *trial)
+void check_kernel(const struct kernel_test *test)
 {
-    struct session session = {.offer = {take}, .trial = trial, .end = &session.attempts};
-    int hosts = trial->kernel->table.flags & OPD_KERNEL_THREADED ? 2 : 1;
+    struct instance_list list = {.offer = {accept_offer}, .test = test, .end = &list.instances};
+    int hosts = test->kernel->table.flags & OPD_KERNEL_THREADED ? 2 : 1;
 
-    collect_offers(&session, trial->twins[0]);
-    collect_offers(&session, trial->twins[1]);
+    collect_offers(&list, test->pair[0]);
+    collect_offers(&list, test->pair[1]);
     for (int host = 0; host < hosts; host++) {
-        bind_all(&session, trial->hosts[host]);
-        run_all(&session);
-        release_all(&session);
+        bind_all(&list, test->hosts[host]);
+        run_all(&list);
+        release_all(&list);
     }
-    pool_fini(&session.pool);
+    pool_fini(&list.pool);
 }
 
-void trial_settle(const struct trial *trial, size_t signature, bool only_contiguous)
+void check_kernel_baseline(const struct kernel_test *test, size_t signature, bool only_contiguous)
 {
-    struct session session = {
-        .offer = {take}, .trial = trial, .settling = true, .end = &session.attempts};
+    struct instance_list list = {
+        .offer = {accept_offer}, .test = test, .for_baseline = true, .end = &list.instances};
 
-    if (only_contiguous && !takes_contiguous(&trial->kernel->table.signatures[signature])) {
+    if (only_contiguous && !takes_contiguous(&test->kernel->table.signatures[signature])) {
         return;
     }
-    collect_offers(&session, trial->twins[0]);
-    collect_offers(&session, trial->twins[1]);
-    for (struct attempt *attempt = session.attempts; attempt; attempt = attempt->next) {
-        attempt->failed = attempt->signature != signature;
+    collect_offers(&list, test->pair[0]);
+    collect_offers(&list, test->pair[1]);
+    for (struct kernel_instance *instance = list.instances; instance; instance = instance->next) {
+        instance->failed = instance->signature != signature;
     }
-    bind_all(&session, trial->hosts[0]);
-    run_all(&session);
-    for (struct attempt *attempt = session.attempts; attempt; attempt = attempt->next) {
-        if (attempt->bound && !is_out(trial, attempt)) {
-            attempt->sample->truth = TRUTH_SETTLED;
-            attempt->sample->settler.kernel = trial->kernel;
-            attempt->sample->settler.signature = signature;
-            attempt->sample->settler.tally = &trial->tallies[signature];
+    bind_all(&list, test->hosts[0]);
+    run_all(&list);
+    for (struct kernel_instance *instance = list.instances; instance; instance = instance->next) {
+        if (instance->bound && !is_excluded(test, instance)) {
+            instance->sample->expected = EXPECT_BASELINE;
+            instance->sample->baseline.kernel = test->kernel;
+            instance->sample->baseline.signature = signature;
+            instance->sample->baseline.result = &test->results[signature];
         }
     }
-    release_all(&session);
-    pool_fini(&session.pool);
+    release_all(&list);
+    pool_fini(&list.pool);
 }

@@ -1,16 +1,15 @@
-#include "daemon/worker/check_plugin.h"
+#include "daemon/check/check_plugin.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/trial/inquest.h"
-#include "daemon/worker/cases.h"
-#include "proto/text.h"
+#include "daemon/check/cases.h"
+#include "daemon/check/subprocess.h"
+#include "proto/util/text.h"
 
 struct check {
     struct registry *registry;
@@ -20,14 +19,11 @@ struct check {
     struct pack *pack;
 };
 
-static const char *fault_name(enum fault fault)
-{
-#define X(constant, name) name,
-    static const char *const names[] = {FAULT_LIST(X)};
-#undef X
-
-    return names[fault];
-}
+static const char *const fault_names[] = {
+    [FAULT_ERROR] = "error",         [FAULT_WRONG] = "wrong_result", [FAULT_OVERRUN] = "overrun",
+    [FAULT_FORMAT] = "false_format", [FAULT_BATCH] = "false_batch",  [FAULT_CRASH] = "crash",
+    [FAULT_HANG] = "hang",
+};
 
 /* Opens the entry. */
 static void pack_signature(struct pack *pack, const struct kernel *kernel, size_t index,
@@ -52,17 +48,17 @@ static void pack_untried(struct pack *pack, const struct kernel *kernel, bool fa
 {
     for (size_t i = 0; i < kernel->table.signature_count; i++) {
         pack_signature(pack, kernel, i, failed ? "failed" : "unchecked", why);
-        pack_string(pack, "fault", failed ? fault_name(FAULT_ERROR) : NULL);
+        pack_string(pack, "fault", failed ? fault_names[FAULT_ERROR] : NULL);
         pack_end(pack);
     }
 }
 
 /* One dtype that passes says nothing of the others. */
 static void pack_passed(struct pack *pack, const struct kernel *kernel, size_t index,
-                        const struct tally *tally)
+                        const struct signature_result *result)
 {
     uint32_t left =
-        leading_operand(&kernel->table.signatures[index])->dtypes & ~tally->dtypes_agreed;
+        leading_operand(&kernel->table.signatures[index])->dtypes & ~result->dtypes_agreed;
     const char *separator = " ";
     opd_error note;
 
@@ -76,34 +72,34 @@ static void pack_passed(struct pack *pack, const struct kernel *kernel, size_t i
     pack_signature(pack, kernel, index, "passed", left ? note.message : NULL);
 }
 
-static void pack_tally(struct pack *pack, const struct kernel *kernel, const struct family *family,
-                       size_t index, const struct tally *tally)
+static void pack_result(struct pack *pack, const struct kernel *kernel, const struct family *family,
+                        size_t index, const struct signature_result *result)
 {
-    char refused[sizeof tally->refusal + 64];
+    char refused[sizeof result->refusal + 64];
 
     (void)snprintf(refused, sizeof refused, "it took no sample, so give --cases%s%s",
-                   tally->refusals ? "; the last reason: " : "", tally->refusal);
-    if (tally->failures > 0) {
-        pack_signature(pack, kernel, index, "failed", tally->message);
-        pack_string(pack, "fault", fault_name(tally->fault));
-        pack_string(pack, "sample", tally->sample);
-    } else if (tally->agreed) {
-        pack_passed(pack, kernel, index, tally);
+                   result->refusals ? "; the last reason: " : "", result->refusal);
+    if (result->failures > 0) {
+        pack_signature(pack, kernel, index, "failed", result->message);
+        pack_string(pack, "fault", fault_names[result->fault]);
+        pack_string(pack, "sample", result->sample);
+    } else if (result->agreed) {
+        pack_passed(pack, kernel, index, result);
     } else {
         pack_signature(pack, kernel, index, "unchecked",
-                       tally->runs ? "it ran without a fault, but there is nothing to compare its "
-                                     "results with; give --cases"
-                                   : refused);
+                       result->runs ? "it ran without a fault, but there is nothing to compare its "
+                                      "results with; give --cases"
+                                    : refused);
     }
-    pack_int(pack, "runs", (int64_t)tally->runs);
+    pack_int(pack, "runs", (int64_t)result->runs);
     pack_array(pack, "against");
-    if (tally->agreed & OPD_BIT(TRUTH_EVALUATED)) {
+    if (result->agreed & OPD_BIT(EXPECT_ORACLE)) {
         pack_string(pack, NULL, family->declarations->plugin->table.name);
     }
-    if (tally->agreed & OPD_BIT(TRUTH_SETTLED)) {
+    if (result->agreed & OPD_BIT(EXPECT_BASELINE)) {
         pack_string(pack, NULL, "other formats");
     }
-    if (tally->agreed & OPD_BIT(TRUTH_GIVEN)) {
+    if (result->agreed & OPD_BIT(EXPECT_CASE)) {
         pack_string(pack, NULL, "cases");
     }
     pack_end(pack);
@@ -133,11 +129,12 @@ static void check_family(struct check *check, const struct family *family)
         }
         *end = must(pool_allocate(&pool, 1, sizeof **end));
         (*end)->kernel = kernel;
-        (*end)->tallies = shared_new(kernel->table.signature_count, sizeof(struct tally));
+        (*end)->results =
+            shared_new(kernel->table.signature_count, sizeof(struct signature_result));
         end = &(*end)->next;
     }
-    opd_status status = subjects ? inquest_run(check->registry, check->host, subjects,
-                                               cases_generators(&check->cases, family), &error)
+    opd_status status = subjects ? subprocess_check(check->registry, check->host, subjects,
+                                                    cases_generators(&check->cases, family), &error)
                                  : OPD_OK;
 
     for (const struct subject *subject = subjects; subject; subject = subject->next) {
@@ -147,9 +144,9 @@ static void check_family(struct check *check, const struct family *family)
             pack_untried(check->pack, subject->kernel, false, error.message);
         }
         for (size_t i = 0; !status && i < count; i++) {
-            pack_tally(check->pack, subject->kernel, family, i, &subject->tallies[i]);
+            pack_result(check->pack, subject->kernel, family, i, &subject->results[i]);
         }
-        shared_free(subject->tallies, count, sizeof(struct tally));
+        shared_free(subject->results, count, sizeof(struct signature_result));
     }
     pool_fini(&pool);
 }
@@ -231,9 +228,9 @@ static opd_status load(struct check *check, const struct plugin_check *job, opd_
     if (!realpath(job->file, path)) {
         return OPD_FAIL(error, OPD_NOT_FOUND, "cannot read it: %s", strerror(errno));
     }
-    log_init("opd-worker", OPD_LOG_ERROR); /* the reply says why it is refused */
+    log_init("opd-check", OPD_LOG_ERROR); /* the reply says why it is refused */
     opd_status status = registry_load_file(check->registry, path, error);
-    log_init("opd-worker", OPD_LOG_WARNING);
+    log_init("opd-check", OPD_LOG_WARNING);
     for (size_t i = 0; !status && i < job->folder_count; i++) {
         status = registry_load_folder(check->registry, job->folders[i], error);
     }
@@ -248,43 +245,16 @@ static opd_status load(struct check *check, const struct plugin_check *job, opd_
     return OPD_OK;
 }
 
-static opd_status run_check(struct worker *worker, const struct plugin_check *job,
-                            struct pack *pack, opd_error *error)
+opd_status check_plugin(struct engine *engine, struct registry *registry, opd_host *host,
+                        const struct plugin_check *job, struct pack *reply, opd_error *error)
 {
-    struct check check = {.registry = &worker->registry, .host = &worker->host, .pack = pack};
+    struct check check = {.registry = registry, .host = host, .pack = reply};
+    opd_status status = load(&check, job, error);
 
-    if (load(&check, job, error)) {
-        return error->status;
-    }
-    opd_status status = cases_read(&check.cases, &worker->engine, check.plugin, job->cases, error);
-
+    status = status ? status : cases_read(&check.cases, engine, check.plugin, job->cases, error);
     if (!status) {
         pack_report(&check);
     }
     cases_fini(&check.cases);
-    return status;
-}
-
-bool worker_check_plugin(struct worker *worker, const struct plugin_check *job)
-{
-    /* Whatever the plugin prints must not get into the reply. */
-    int output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-    FILE *reply =
-        output < 0 || dup2(STDERR_FILENO, STDOUT_FILENO) < 0 ? NULL : fdopen(output, "wb");
-    struct pack pack;
-    opd_error error;
-
-    if (!reply) {
-        return false;
-    }
-    (void)setvbuf(stdout, NULL, _IONBF, 0);
-    pack_init(&pack);
-    if (run_check(worker, job, &pack, &error)) {
-        pack_fini(&pack);
-        pack_failure(&pack, &error);
-    }
-    bool written = !pack.failed && fwrite(pack.data, 1, pack.size, reply) == pack.size;
-
-    pack_fini(&pack);
-    return fclose(reply) == 0 && written;
+    return status ? error_prefix(error, "%s: ", job->file) : OPD_OK;
 }

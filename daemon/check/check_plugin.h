@@ -1,8 +1,8 @@
-/* Loads one plugin with no daemon, tries its kernels, and reports in one msgpack reply. */
-#ifndef WORKER_CHECK_PLUGIN_H
-#define WORKER_CHECK_PLUGIN_H
+/* Loads one plugin with no daemon and tests its kernels, for `opctl check-plugin`. */
+#ifndef CHECK_CHECK_PLUGIN_H
+#define CHECK_CHECK_PLUGIN_H
 
-#include "daemon/worker/worker.h"
+#include "daemon/engine/model/model.h"
 
 struct plugin_check {
     const char *file;
@@ -11,8 +11,9 @@ struct plugin_check {
     size_t folder_count;
 };
 
-/* The worker has one thread and no plugin yet. Writes to standard output what `opctl check-plugin`
- * shows, and returns false if that could not be written. */
-bool worker_check_plugin(struct worker *worker, const struct plugin_check *job);
+/* `host` has one thread, and `registry`, which is the engine's, has no plugin yet. On success it
+ * has written a whole reply. An error names the file. */
+opd_status check_plugin(struct engine *engine, struct registry *registry, opd_host *host,
+                        const struct plugin_check *job, struct pack *reply, opd_error *error);
 
 #endif

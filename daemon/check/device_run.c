@@ -1,19 +1,19 @@
-#include "daemon/trial/mirror.h"
+#include "daemon/check/device_run.h"
 
-#include "daemon/engine/call.h"
+#include "daemon/engine/graph/kernel_call.h"
 
-static void point(const struct mirror *mirror, void *data)
+static void point(const struct device_copy *copy, void *data)
 {
-    *mirror->data = data;
-    if (mirror->alias) {
-        *mirror->alias = data;
+    *copy->data = data;
+    if (copy->alias) {
+        *copy->alias = data;
     }
 }
 
-static opd_status send_over(const opd_host *host, struct mirror *mirror, opd_error *error)
+static opd_status upload(const opd_host *host, struct device_copy *copy, opd_error *error)
 {
-    const struct buffer *buffer = mirror->buffer;
-    size_t lead = (size_t)((unsigned char *)*mirror->data - buffer->start);
+    const struct guarded_buffer *buffer = copy->buffer;
+    size_t lead = (size_t)((unsigned char *)*copy->data - buffer->start);
     void *memory = NULL;
     opd_status status = host->driver->allocate(
         host, OPD_MEMORY_DEVICE, buffer->bytes + OPD_DEVICE_ALIGNMENT, &memory, error);
@@ -21,11 +21,11 @@ static opd_status send_over(const opd_host *host, struct mirror *mirror, opd_err
     if (status) {
         return status;
     }
-    mirror->memory = memory;
-    mirror->start = mirror->memory + (mirror->alignment - lead) % OPD_DEVICE_ALIGNMENT;
-    mirror->host_data = *mirror->data;
-    point(mirror, mirror->start + lead);
-    return host->driver->upload(host, NULL, mirror->start, buffer->start, buffer->bytes, error);
+    copy->memory = memory;
+    copy->start = copy->memory + (copy->alignment - lead) % OPD_DEVICE_ALIGNMENT;
+    copy->host_data = *copy->data;
+    point(copy, copy->start + lead);
+    return host->driver->upload(host, NULL, copy->start, buffer->start, buffer->bytes, error);
 }
 
 static opd_status record(const opd_call *call, void **recording, opd_error *error)
@@ -68,17 +68,17 @@ static opd_status run_and_wait(opd_call *call, bool recorded, opd_error *error)
     return status ? status : finished;
 }
 
-opd_status mirror_run(opd_call *call, struct mirror *mirrors, size_t count, bool recorded,
+opd_status device_run(opd_call *call, struct device_copy *copies, size_t count, bool recorded,
                       opd_error *error)
 {
     const opd_host *host = call->host;
     opd_status status = OPD_OK;
 
     for (size_t i = 0; !status && i < count; i++) {
-        status = send_over(host, &mirrors[i], error);
+        status = upload(host, &copies[i], error);
     }
     status = status ? status : run_and_wait(call, recorded, error);
-    for (const struct mirror *one = mirrors; one < mirrors + count && one->memory; one++) {
+    for (const struct device_copy *one = copies; one < copies + count && one->memory; one++) {
         if (!status) {
             status = host->driver->download(host, NULL, one->buffer->start, one->start,
                                             one->buffer->bytes, error);

@@ -1,104 +1,10 @@
-/* Groups of nodes that kernels claim, as exporters write them. */
-#include "daemon/trial/generators.h"
+#include "daemon/check/fusion_generators.h"
 
 #include <math.h>
 #include <string.h>
 
-struct value *commute(struct sample *sample, const char *op, struct value *a, struct value *b)
-{
-    return one_in(sample, 2) ? APPLY(sample, op, a, b) : APPLY(sample, op, b, a);
-}
-
-static struct value *with_scalar(struct sample *sample, const char *op, struct value *x, double c)
-{
-    return commute(sample, op, x, scalar(sample, c));
-}
-
-struct value *clamp(struct sample *sample, struct value *x)
-{
-    if (one_in(sample, 2)) {
-        return APPLY(sample, "Relu", x);
-    }
-    float low = (float)pick(sample, -2, 0) / 2;
-    float high = (float)pick(sample, -1, 6) / 2; /* now and then below `low` */
-
-    if (one_in(sample, 4)) {
-        int32_t opset = sample->opset;
-
-        sample->opset = 6;
-        set_float(sample, "min", low);
-        set_float(sample, "max", high);
-        x = APPLY(sample, "Clip", x);
-        sample->opset = opset;
-        return x;
-    }
-    struct value *least = one_in(sample, 5) ? NULL : scalar(sample, low);
-
-    return APPLY(sample, "Clip", x, least, one_in(sample, 5) ? NULL : scalar(sample, high));
-}
-
-/* x * gate / 2, associated in any way. */
-static struct value *half_product(struct sample *sample, struct value *x, struct value *gate)
-{
-    switch (pick(sample, 0, 2)) {
-    case 0:
-        return with_scalar(sample, "Mul", commute(sample, "Mul", x, gate), 0.5);
-    case 1:
-        return commute(sample, "Mul", x, with_scalar(sample, "Mul", gate, 0.5));
-    default:
-        return commute(sample, "Mul", gate, with_scalar(sample, "Mul", x, 0.5));
-    }
-}
-
-static struct value *gelu(struct sample *sample, struct value *x)
-{
-    struct value *scaled = one_in(sample, 3) ? with_scalar(sample, "Mul", x, M_SQRT1_2)
-                                             : APPLY(sample, "Div", x, scalar(sample, M_SQRT2));
-    double one = one_in(sample, 8) ? 1.25 : 1; /* a near miss, which is no GELU */
-
-    return half_product(sample, x, with_scalar(sample, "Add", APPLY(sample, "Erf", scaled), one));
-}
-
-static struct value *gelu_tanh(struct sample *sample, struct value *x)
-{
-    struct value *cube = one_in(sample, 2) ? APPLY(sample, "Pow", x, scalar(sample, 3))
-                                           : commute(sample, "Mul", x, APPLY(sample, "Mul", x, x));
-    struct value *sum = commute(sample, "Add", x, with_scalar(sample, "Mul", cube, 0.044715));
-    struct value *gate = APPLY(sample, "Tanh", with_scalar(sample, "Mul", sum, sqrt(M_2_PI)));
-
-    return half_product(sample, x, with_scalar(sample, "Add", gate, 1));
-}
-
-static struct value *hard_sigmoid(struct sample *sample, struct value *x)
-{
-    set_float(sample, "alpha", one_in(sample, 4) ? 0.4F : 1.0F / 6);
-    return APPLY(sample, "HardSigmoid", x);
-}
-
-struct value *activation(struct sample *sample, struct value *x)
-{
-    static const char *const plain[] = {"Sigmoid", "Tanh", "HardSwish", "Gelu", "LeakyRelu"};
-
-    switch (pick(sample, 0, 9)) {
-    case 0:
-        return clamp(sample, x);
-    case 1:
-        return hard_sigmoid(sample, x);
-    case 2:
-        return commute(sample, "Mul", x, hard_sigmoid(sample, x));
-    case 3:
-        return commute(sample, "Mul", x, APPLY(sample, "Sigmoid", x));
-    case 4:
-        return gelu(sample, x);
-    case 5:
-        return gelu_tanh(sample, x);
-    case 6:
-        set_string(sample, "approximate", "tanh");
-        return APPLY(sample, "Gelu", x);
-    default:
-        return APPLY(sample, plain[pick(sample, 0, COUNT_OF(plain) - 1)], x);
-    }
-}
+#include "daemon/check/activations.h"
+#include "daemon/check/layer_generators.h"
 
 /* Now and then large enough to be shared among threads. */
 static struct value *features(struct sample *sample)
@@ -109,40 +15,36 @@ static struct value *features(struct sample *sample)
     return image(sample, axes, pick_width(sample, 70), 1, extent);
 }
 
-static void build_activation(struct sample *sample, const void *data)
+static void build_activation(struct sample *sample)
 {
     struct value *x = features(sample);
 
-    (void)data;
     /* Far from zero, approximations of exp and erf meet their limits. */
     activation(sample, one_in(sample, 3) ? with_scalar(sample, "Mul", x, 50) : x);
 }
 
-static void build_fill_nan(struct sample *sample, const void *data)
+static void build_fill_nan(struct sample *sample)
 {
     struct value *x = APPLY(sample, "Sqrt", features(sample));
 
-    (void)data;
     APPLY(sample, "Where", APPLY(sample, "IsNaN", x), scalar(sample, (double)pick(sample, -2, 2)),
           x);
 }
 
-static void build_clamp(struct sample *sample, const void *data)
+static void build_clamp(struct sample *sample)
 {
-    (void)data;
-    sample->specials = true;
+    sample->specials = SPECIALS_MANY;
     clamp(sample, features(sample));
 }
 
-static void build_residual(struct sample *sample, const void *data)
+static void build_residual(struct sample *sample)
 {
-    (void)data;
-    sample->specials = one_in(sample, 2);
+    sample->specials = one_in(sample, 3) ? SPECIALS_MANY : sample->specials;
 
     struct value *x = features(sample);
     struct value *sum = APPLY(sample, "Add", x, input(sample, shape_like(x)));
 
-    (sample->specials ? clamp : activation)(sample, sum);
+    (one_in(sample, 2) ? clamp : activation)(sample, sum);
 }
 
 static struct value *squeeze_and_excite(struct sample *sample, struct value *x)
@@ -162,7 +64,7 @@ static struct value *block_activation(struct sample *sample, struct value *x)
     return one_in(sample, 3) ? activation(sample, x) : clamp(sample, x);
 }
 
-static void build_inverted_residual(struct sample *sample, const void *data)
+static void build_inverted_residual(struct sample *sample)
 {
     int64_t channels = pick_width(sample, 34);
     struct value *x = image(sample, 2, channels, 1, one_in(sample, 4) ? 26 : 12);
@@ -171,7 +73,6 @@ static void build_inverted_residual(struct sample *sample, const void *data)
     int64_t kernel = one_in(sample, 3) ? 5 : 3;
     bool residual = stride == 1 && !one_in(sample, 3);
 
-    (void)data;
     sample->tolerance = 2;
     if (!one_in(sample, 4)) {
         y = block_activation(sample, convolution(sample, y, pick_width(sample, 100), 1, 1, 1));
@@ -186,7 +87,7 @@ static void build_inverted_residual(struct sample *sample, const void *data)
     }
 }
 
-static void build_pooled_convolution(struct sample *sample, const void *data)
+static void build_pooled_convolution(struct sample *sample)
 {
     bool stem = one_in(sample, 2);
     struct value *x = image(sample, 2, stem ? 3 : pick_width(sample, 20), 6, stem ? 30 : 14);
@@ -194,7 +95,6 @@ static void build_pooled_convolution(struct sample *sample, const void *data)
     int64_t window = pick(sample, 2, 3);
     int64_t pad = pick(sample, 0, window - 2);
 
-    (void)data;
     x = convolution(sample, x, pick_width(sample, 70), kernel, stem ? 2 : 1, 1);
     x = one_in(sample, 5) ? x : clamp(sample, x);
     set_ints(sample, "kernel_shape", LIST(window, window));
@@ -204,7 +104,7 @@ static void build_pooled_convolution(struct sample *sample, const void *data)
     APPLY(sample, "MaxPool", x);
 }
 
-static void build_channel_shuffle(struct sample *sample, const void *data)
+static void build_channel_shuffle(struct sample *sample)
 {
     int64_t groups = one_in(sample, 2) ? 2 : pick(sample, 2, 5);
     int64_t each = pick_width(sample, 60);
@@ -213,7 +113,6 @@ static void build_channel_shuffle(struct sample *sample, const void *data)
     int64_t height = x->base.shape[2];
     int64_t width = x->base.shape[3];
 
-    (void)data;
     if (joined) {
         struct value *other = input(sample, shape_like(x));
 
@@ -227,7 +126,7 @@ static void build_channel_shuffle(struct sample *sample, const void *data)
 }
 
 /* As before opset 17, over the last axis or, as in ConvNeXt, over the channels. */
-static void build_layer_norm(struct sample *sample, const void *data)
+static void build_layer_norm(struct sample *sample)
 {
     bool last = !one_in(sample, 3);
     int64_t width = 8 + pick_width(sample, 130);
@@ -235,7 +134,6 @@ static void build_layer_norm(struct sample *sample, const void *data)
     int64_t rows = vary(sample, 1, 9);
     struct shape affine = last ? SHAPE(width) : SHAPE(width, 1, 1);
 
-    (void)data;
     sample->opset = 13;
     sample->mean = one_in(sample, 3) ? 100 : 0;
     sample->tolerance = 10;
@@ -259,12 +157,11 @@ static void build_layer_norm(struct sample *sample, const void *data)
 }
 
 /* As PyTorch exports it before opset 21. */
-static void build_group_norm(struct sample *sample, const void *data)
+static void build_group_norm(struct sample *sample)
 {
     int64_t groups = pick(sample, 1, 4);
     int64_t channels = groups * pick_width(sample, 20);
 
-    (void)data;
     sample->mean = one_in(sample, 3) ? 100 : 0;
     sample->tolerance = 10;
 
@@ -281,19 +178,18 @@ static void build_group_norm(struct sample *sample, const void *data)
 }
 
 /* As in ConvNeXt's layer scale, and in a frozen batch norm. */
-static void build_multiply_add(struct sample *sample, const void *data)
+static void build_multiply_add(struct sample *sample)
 {
     struct value *x = image(sample, 2, pick_width(sample, 70), 1, one_in(sample, 3) ? 40 : 6);
     struct shape channels = SHAPE(x->base.shape[1], 1, 1);
     struct value *y = commute(sample, "Mul", x, uniform(sample, channels, -2, 2));
 
-    (void)data;
     y = commute(sample, "Add", y, input(sample, one_in(sample, 2) ? shape_like(x) : channels));
     activation(sample, y);
 }
 
 /* Functions of one operand, from tiny arguments to huge ones. */
-static void build_function(struct sample *sample, const void *data)
+static void build_function(struct sample *sample)
 {
     static const char *const ops[] = {"Exp",  "Log", "Sqrt",  "Softplus", "Mish", "Elu", "Selu",
                                       "Celu", "Erf", "Floor", "Round",    "Ceil", "Cast"};
@@ -301,7 +197,6 @@ static void build_function(struct sample *sample, const void *data)
     const char *op = ops[pick(sample, 0, COUNT_OF(ops) - 1)];
     struct value *x = input(sample, SHAPE(3, 100));
 
-    (void)data;
     x = with_scalar(sample, "Mul", x, scales[pick(sample, 0, COUNT_OF(scales) - 1)]);
     if (strcmp(op, "Cast") == 0) {
         set_int(sample, "to", 10); /* float16 */
@@ -310,11 +205,10 @@ static void build_function(struct sample *sample, const void *data)
 }
 
 /* As in DenseNet, where no convolution comes before it to fold it into. */
-static void build_batch_norm(struct sample *sample, const void *data)
+static void build_batch_norm(struct sample *sample)
 {
     struct value *inputs[5] = {features(sample)};
 
-    (void)data;
     for (size_t i = 1; i < COUNT_OF(inputs); i++) {
         inputs[i] = uniform(sample, SHAPE(inputs[0]->base.shape[1]), i == 4 ? 0.5 : -1, 1);
     }
@@ -325,7 +219,7 @@ static void build_batch_norm(struct sample *sample, const void *data)
     }
 }
 
-static void build_attention(struct sample *sample, const void *data)
+static void build_attention(struct sample *sample)
 {
     int64_t batch = vary(sample, 1, 2);
     int64_t heads = pick(sample, 1, 3);
@@ -334,7 +228,6 @@ static void build_attention(struct sample *sample, const void *data)
     struct value *query = input(sample, SHAPE(batch, heads, tokens, width));
     struct value *key = input(sample, shape_like(query));
 
-    (void)data;
     sample->tolerance = 2;
     set_ints(sample, "perm", LIST(0, 1, 3, 2));
 
@@ -348,7 +241,7 @@ static void build_attention(struct sample *sample, const void *data)
     APPLY(sample, "MatMul", scores, input(sample, shape_like(query)));
 }
 
-const struct generator motif_generators[] = {
+const struct generator fusion_generators[] = {
     {"activation", build_activation, NULL, 4},
     {"fill NaN", build_fill_nan, NULL, 1},
     {"clamp", build_clamp, NULL, 2},

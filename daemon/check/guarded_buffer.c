@@ -1,4 +1,4 @@
-#include "daemon/trial/buffer.h"
+#include "daemon/check/guarded_buffer.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "daemon/trial/sample.h"
-#include "proto/copy.h"
+#include "daemon/check/sample.h"
+#include "proto/tensor/copy.h"
 
 #define MARGIN 64 /* checked bytes on the side that touches no guard page */
 
@@ -18,17 +18,13 @@ struct mapping {
     size_t bytes;
 };
 
+/* Mappings are reused until the process ends. */
 static struct mapping *spare;
 static struct mapping *newest;
 
-static size_t page_bytes(void)
-{
-    return (size_t)sysconf(_SC_PAGESIZE);
-}
-
 static struct mapping *take_mapping(size_t least)
 {
-    size_t page = page_bytes();
+    size_t page = (size_t)getpagesize();
     size_t bytes = page;
 
     while (bytes < least) {
@@ -52,9 +48,9 @@ static struct mapping *take_mapping(size_t least)
     return mapping;
 }
 
-bool buffers_guard(const void *address)
+bool buffers_in_guard_page(const void *address)
 {
-    size_t page = page_bytes();
+    size_t page = (size_t)getpagesize();
 
     for (const struct mapping *mapping = newest; mapping; mapping = mapping->older) {
         if ((uintptr_t)address - ((uintptr_t)mapping->start - page) < mapping->bytes + 2 * page) {
@@ -64,19 +60,7 @@ bool buffers_guard(const void *address)
     return false;
 }
 
-void buffers_release(void)
-{
-    spare = NULL;
-    while (newest) {
-        struct mapping *mapping = newest;
-
-        newest = mapping->older;
-        (void)munmap(mapping->start - page_bytes(), mapping->bytes + 2 * page_bytes());
-        free(mapping);
-    }
-}
-
-void *buffer_init(struct buffer *buffer, size_t bytes, size_t alignment, int fill)
+void *buffer_init(struct guarded_buffer *buffer, size_t bytes, size_t alignment, int fill)
 {
     size_t room = (bytes + alignment - 1) & ~(alignment - 1);
     size_t margin = fill == FILL_NAN ? MARGIN : 0;
@@ -90,7 +74,7 @@ void *buffer_init(struct buffer *buffer, size_t bytes, size_t alignment, int fil
     return buffer->start + margin;
 }
 
-void buffer_init_tensor(struct buffer *buffer, opd_tensor *tensor, int fill)
+void buffer_init_tensor(struct guarded_buffer *buffer, opd_tensor *tensor, int fill)
 {
     size_t size = opd_dtype_size(tensor->dtype);
     int64_t first;
@@ -100,14 +84,14 @@ void buffer_init_tensor(struct buffer *buffer, opd_tensor *tensor, int fill)
     tensor->data = (char *)buffer_init(buffer, (end - first) * size, size, fill) + -first * size;
 }
 
-void buffer_fini(struct buffer *buffer)
+void buffer_fini(struct guarded_buffer *buffer)
 {
     if (buffer->mapping) {
         memset(buffer->start, FILL_NAN, buffer->bytes);
         buffer->mapping->next = spare;
         spare = buffer->mapping;
     }
-    *buffer = (struct buffer){0};
+    *buffer = (struct guarded_buffer){0};
 }
 
 void copy_elements(const opd_tensor *to, const opd_tensor *from)
@@ -128,7 +112,7 @@ void copy_elements(const opd_tensor *to, const opd_tensor *from)
     copy_run(&copy, to->data, from->data, 0, 1);
 }
 
-void buffer_wipe(const struct buffer *buffer, const opd_tensor *tensor)
+void buffer_wipe(const struct guarded_buffer *buffer, const opd_tensor *tensor)
 {
     uint64_t element;
     opd_tensor from = *tensor;
@@ -139,7 +123,7 @@ void buffer_wipe(const struct buffer *buffer, const opd_tensor *tensor)
     copy_elements(tensor, &from);
 }
 
-bool buffer_is_clean(const struct buffer *buffer, size_t offset)
+bool buffer_is_clean(const struct guarded_buffer *buffer, size_t offset)
 {
     const unsigned char *bytes = buffer->start + offset;
 
@@ -166,11 +150,11 @@ struct order random_order(struct random *random, int rank)
     }
 }
 
-void random_strides(struct random *random, struct need need, const opd_value *value, bool wild,
-                    uint32_t repeats, int64_t *strides)
+void random_strides(struct random *random, struct need need, const opd_value *value,
+                    bool any_strides, uint32_t repeats, int64_t *strides)
 {
     int rank = value->rank;
-    bool view = wild && need.density == OPD_STRIDED;
+    bool view = any_strides && need.density == OPD_STRIDED;
     bool pitched = need.density != OPD_DENSE && !random_one_in(random, 3);
     struct order order = view ? random_order(random, rank) : need.order;
     int64_t stride = view && random_one_in(random, 3) ? 2 : 1;

@@ -1,5 +1,4 @@
-/* Lays out and fills the tensors of an attempt. */
-#include "daemon/trial/attempt.h"
+#include "daemon/check/instance.h"
 
 #include <opd/tensor.h>
 
@@ -18,20 +17,20 @@ static opd_dtype pick_dtype(const opd_call *call, const opd_operand *operand,
     return narrow ? call->precision : value->dtype;
 }
 
-static void pick_alignments(struct attempt *attempt, struct random random)
+static void pick_alignments(struct kernel_instance *instance, struct random random)
 {
-    size_t output = attempt->region.input_count;
+    size_t output = instance->region.input_count;
     bool inside = random_one_in(&random, 3);
 
-    for (size_t i = 0; i < operand_count(attempt); i++) {
+    for (size_t i = 0; i < operand_count(instance); i++) {
         bool least = (inside && random_one_in(&random, 2)) ||
-                     (attempt->values[i] && (operand_of(attempt, i)->flags & OPD_OPERAND_HOST));
+                     (instance->values[i] && (operand_of(instance, i)->flags & OPD_OPERAND_HOST));
 
-        attempt->alignments[i] =
-            least ? (uint32_t)opd_dtype_size(attempt->layouts[i].dtype) : OPD_DEVICE_ALIGNMENT;
+        instance->alignments[i] =
+            least ? (uint32_t)opd_dtype_size(instance->layouts[i].dtype) : OPD_DEVICE_ALIGNMENT;
     }
-    if (attempt->in_place < MAX_OPERANDS) {
-        attempt->alignments[attempt->in_place] = attempt->alignments[output];
+    if (instance->in_place < MAX_OPERANDS) {
+        instance->alignments[instance->in_place] = instance->alignments[output];
     }
 }
 
@@ -58,68 +57,70 @@ static bool same_strides(const opd_value *value, const int64_t *a, const int64_t
     return same;
 }
 
-void attempt_lay_out(struct attempt *attempt, struct random random, bool dense, opd_format format)
+void instance_lay_out(struct kernel_instance *instance, struct random random, bool dense,
+                      opd_format format)
 {
-    size_t inputs = attempt->region.input_count;
-    const opd_value *output = attempt->values[inputs];
+    size_t inputs = instance->region.input_count;
+    const opd_value *output = instance->values[inputs];
     struct order shared = random_order(&random, output->rank);
-    bool wild = random_one_in(&random, 2);
+    bool any_strides = random_one_in(&random, 2);
 
-    attempt->in_place = MAX_OPERANDS;
-    attempt->plain = true;
-    for (size_t i = operand_count(attempt); i-- > 0;) {
-        const opd_value *value = attempt->values[i];
-        opd_tensor *layout = &attempt->layouts[i];
+    instance->in_place = MAX_OPERANDS;
+    instance->plain = true;
+    for (size_t i = operand_count(instance); i-- > 0;) {
+        const opd_value *value = instance->values[i];
+        opd_tensor *layout = &instance->layouts[i];
 
         if (!value) {
             continue;
         }
         *layout = value_tensor(value_of(value), NULL);
-        if (is_packed(attempt, i)) {
+        if (is_packed(instance, i)) {
             continue;
         }
-        const opd_operand *operand = operand_of(attempt, i);
+        const opd_operand *operand = operand_of(instance, i);
         struct need need = need_of(operand, value->rank, shared, output->rank);
-        uint32_t repeats = i < inputs ? attempt->sample->repeats[value_of(value)->id] : 0;
+        uint32_t repeats = i < inputs ? instance->sample->repeats[value_of(value)->id] : 0;
 
-        layout->dtype = pick_dtype(&attempt->call, operand, value, &random);
-        random_strides(&random, need, value, wild, repeats, layout->strides);
+        layout->dtype = pick_dtype(&instance->call, operand, value, &random);
+        random_strides(&random, need, value, any_strides, repeats, layout->strides);
         if (dense) {
             plain_strides(operand, value, format, layout->strides);
         }
         int64_t plain[OPD_MAX_RANK];
         plain_strides(operand, value, OPD_FORMAT_NONE, plain);
-        attempt->plain &= same_strides(value, layout->strides, plain);
+        instance->plain &= same_strides(value, layout->strides, plain);
         if (i < inputs && (operand->flags & OPD_OPERAND_IN_PLACE) &&
-            value->dtype == output->dtype && layout->dtype == attempt->layouts[inputs].dtype &&
+            value->dtype == output->dtype && layout->dtype == instance->layouts[inputs].dtype &&
             value->rank == output->rank &&
             memcmp(value->shape, output->shape, sizeof value->shape) == 0 &&
-            (dense ? same_strides(value, layout->strides, attempt->layouts[inputs].strides)
-                   : need_met(need, value, attempt->layouts[inputs].strides)) &&
+            (dense ? same_strides(value, layout->strides, instance->layouts[inputs].strides)
+                   : need_met(need, value, instance->layouts[inputs].strides)) &&
             random_one_in(&random, 2)) {
-            *layout = attempt->layouts[inputs];
-            attempt->in_place = i;
+            *layout = instance->layouts[inputs];
+            instance->in_place = i;
         }
     }
-    pick_alignments(attempt, random);
+    pick_alignments(instance, random);
 }
 
-void attempt_reset(struct attempt *attempt)
+void instance_reset(struct kernel_instance *instance)
 {
-    for (size_t i = 0; i < operand_count(attempt); i++) {
-        buffer_fini(&attempt->buffers[i]);
-        attempt->tensors[i] = attempt->layouts[i];
-        attempt->pointers[i] = attempt->values[i] ? &attempt->tensors[i] : NULL;
+    for (size_t i = 0; i < operand_count(instance); i++) {
+        buffer_fini(&instance->buffers[i]);
+        instance->tensors[i] = instance->layouts[i];
+        instance->pointers[i] = instance->values[i] ? &instance->tensors[i] : NULL;
     }
 }
 
-opd_tensor attempt_contents(const struct attempt *attempt, size_t operand, struct buffer *buffer)
+opd_tensor instance_contents(const struct kernel_instance *instance, size_t operand,
+                             struct guarded_buffer *buffer)
 {
-    const opd_tensor *contents = contents_of(attempt, operand);
+    const opd_tensor *contents = contents_of(instance, operand);
     opd_tensor held = *contents;
 
-    *buffer = (struct buffer){0};
-    held.dtype = attempt->layouts[operand].dtype;
+    *buffer = (struct guarded_buffer){0};
+    held.dtype = instance->layouts[operand].dtype;
     if (held.dtype != contents->dtype) {
         buffer_init_tensor(buffer, &held, FILL_NAN);
         for (int64_t i = 0; i < opd_shape_count(held.rank, held.shape); i++) {
@@ -129,15 +130,15 @@ opd_tensor attempt_contents(const struct attempt *attempt, size_t operand, struc
     return held;
 }
 
-void attempt_load(struct attempt *attempt, bool packed, int fill)
+void instance_load(struct kernel_instance *instance, bool packed, int fill)
 {
-    for (size_t i = 0; i < attempt->region.input_count; i++) {
-        if (attempt->values[i] && is_packed(attempt, i) == packed) {
-            struct buffer scratch;
-            opd_tensor contents = attempt_contents(attempt, i, &scratch);
+    for (size_t i = 0; i < instance->region.input_count; i++) {
+        if (instance->values[i] && is_packed(instance, i) == packed) {
+            struct guarded_buffer scratch;
+            opd_tensor contents = instance_contents(instance, i, &scratch);
 
-            buffer_init_tensor(&attempt->buffers[i], &attempt->tensors[i], fill);
-            copy_elements(&attempt->tensors[i], &contents);
+            buffer_init_tensor(&instance->buffers[i], &instance->tensors[i], fill);
+            copy_elements(&instance->tensors[i], &contents);
             buffer_fini(&scratch);
         }
     }

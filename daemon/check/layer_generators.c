@@ -1,5 +1,8 @@
-/* Convolutions, pools and matrix products, with what may follow them. */
-#include "daemon/trial/generators.h"
+#include "daemon/check/layer_generators.h"
+
+#include <string.h>
+
+#include "daemon/check/activations.h"
 
 #define MAX_AXES 3
 
@@ -14,12 +17,6 @@ struct geometry {
     int64_t pads[2 * MAX_AXES];
     int64_t taps;
 };
-
-void pick_dtype(struct sample *sample)
-{
-    sample->dtype =
-        one_in(sample, 4) ? (opd_dtype)pick(sample, OPD_FLOAT32, OPD_BOOL) : OPD_FLOAT32;
-}
 
 static void pick_float_dtype(struct sample *sample)
 {
@@ -93,6 +90,7 @@ static void set_geometry(struct sample *sample, const struct geometry *geometry,
 static struct value *convolve(struct sample *sample, struct value *x, bool transposed,
                               const struct geometry *geometry, int64_t channels, int64_t groups)
 {
+    static const int64_t no_pads[2 * MAX_AXES];
     int64_t depth = x->base.shape[1] / groups;
     struct shape shape =
         transposed ? SHAPE(depth * groups, channels / groups) : SHAPE(channels, depth);
@@ -100,8 +98,11 @@ static struct value *convolve(struct sample *sample, struct value *x, bool trans
     for (int axis = 0; axis < geometry->axes; axis++) {
         shape.sizes[shape.rank++] = geometry->kernel[axis];
     }
-    struct value *filters = weights(sample, shape, depth * geometry->taps);
-    struct value *bias = one_in(sample, 4) ? NULL : uniform(sample, SHAPE(channels), -1, 1);
+    /* Whether padding is multiplied by its weights is left open. */
+    bool unpadded =
+        !transposed && geometry->taps == 1 && memcmp(geometry->pads, no_pads, sizeof no_pads) == 0;
+    struct value *filters = weights(sample, shape, depth * geometry->taps, unpadded);
+    struct value *bias = one_in(sample, 4) ? NULL : biases(sample, SHAPE(channels));
 
     set_int(sample, "group", groups);
     return APPLY(sample, transposed ? "ConvTranspose" : "Conv", x, filters, bias);
@@ -117,7 +118,7 @@ struct value *convolution(struct sample *sample, struct value *x, int64_t channe
 }
 
 /* Some of: a bias along `axis`, a residual, and an activation. */
-static struct value *tail(struct sample *sample, struct value *x, int axis)
+static struct value *post_ops(struct sample *sample, struct value *x, int axis)
 {
     bool residual_last = one_in(sample, 3);
 
@@ -130,7 +131,7 @@ static struct value *tail(struct sample *sample, struct value *x, int axis)
         for (int i = 0; i < shape.rank; i++) {
             shape.sizes[i] = i == 0 ? x->base.shape[axis] : 1;
         }
-        x = commute(sample, "Add", x, uniform(sample, shape, -1, 1));
+        x = commute(sample, "Add", x, biases(sample, shape));
     }
     if (!residual_last && one_in(sample, 3)) {
         x = commute(sample, "Add", x, input(sample, shape_like(x)));
@@ -141,8 +142,9 @@ static struct value *tail(struct sample *sample, struct value *x, int axis)
     return residual_last ? commute(sample, "Add", x, input(sample, shape_like(x))) : x;
 }
 
-static void build_any_convolution(struct sample *sample, const void *transposed)
+static void build_any_convolution(struct sample *sample)
 {
+    bool transposed = sample->recipe != NULL;
     int axes = pick_axes(sample);
     struct geometry geometry = irregular(sample, axes, transposed ? 0 : one_in(sample, 6));
     int64_t groups = one_in(sample, 2) ? 1 : pick(sample, 2, 5);
@@ -160,23 +162,22 @@ static void build_any_convolution(struct sample *sample, const void *transposed)
         set_ints(sample, "output_padding", (size_t)axes, extra);
     }
     set_geometry(sample, &geometry, one_in(sample, 6));
-    tail(sample, convolve(sample, x, transposed, &geometry, groups * columns, groups), 1);
+    post_ops(sample, convolve(sample, x, transposed, &geometry, groups * columns, groups), 1);
 }
 
 /* As in a decoder: the kernel is the stride, or twice that with padding. */
-static void build_upsampling(struct sample *sample, const void *data)
+static void build_upsampling(struct sample *sample)
 {
     int axes = pick_axes(sample);
     struct geometry geometry = square(axes, axes < MAX_AXES && one_in(sample, 2) ? 4 : 2, 2);
     struct value *x = image(sample, axes, pick_width(sample, 40), 1, extents[axes] / 2);
 
-    (void)data;
     set_geometry(sample, &geometry, false);
-    tail(sample, convolve(sample, x, true, &geometry, pick_width(sample, 70), 1), 1);
+    post_ops(sample, convolve(sample, x, true, &geometry, pick_width(sample, 70), 1), 1);
 }
 
 /* The layers that networks are made of, and that tuned kernels single out. */
-struct usual {
+struct common_layer {
     int64_t kernel; /* 0: any odd one */
     int64_t most_stride;
     int64_t most_depth; /* of a group */
@@ -185,9 +186,9 @@ struct usual {
     int64_t extent; /* in two dimensions */
 };
 
-static void build_usual_convolution(struct sample *sample, const void *data)
+static void build_usual_convolution(struct sample *sample)
 {
-    const struct usual *usual = data;
+    const struct common_layer *usual = sample->recipe;
     int axes = one_in(sample, 4) ? pick_axes(sample) : 2;
     int64_t kernel =
         usual->kernel ? usual->kernel : 1 + 2 * pick(sample, 1, axes < MAX_AXES ? 3 : 1);
@@ -207,10 +208,10 @@ static void build_usual_convolution(struct sample *sample, const void *data)
     struct value *x = image(sample, axes, groups * depth, 1, extent);
 
     set_geometry(sample, &geometry, false);
-    tail(sample, convolve(sample, x, false, &geometry, groups * columns, groups), 1);
+    post_ops(sample, convolve(sample, x, false, &geometry, groups * columns, groups), 1);
 }
 
-static void build_irregular_depthwise(struct sample *sample, const void *data)
+static void build_irregular_depthwise(struct sample *sample)
 {
     int axes = pick_axes(sample);
     struct geometry geometry = irregular(sample, axes, 0);
@@ -218,18 +219,16 @@ static void build_irregular_depthwise(struct sample *sample, const void *data)
     int64_t multiplier = one_in(sample, 4) ? 2 : 1;
     struct value *x = image(sample, axes, groups, 1, extents[axes]);
 
-    (void)data;
     set_geometry(sample, &geometry, one_in(sample, 6));
-    tail(sample, convolve(sample, x, false, &geometry, groups * multiplier, groups), 1);
+    post_ops(sample, convolve(sample, x, false, &geometry, groups * multiplier, groups), 1);
 }
 
 /* The 3x3 windows that Winograd tiles, but dilated, padded unevenly, or under any third axis. */
-static void build_irregular_3x3(struct sample *sample, const void *data)
+static void build_irregular_3x3(struct sample *sample)
 {
     int axes = (int)pick(sample, 2, MAX_AXES);
     struct geometry geometry = irregular(sample, axes, 1);
 
-    (void)data;
     for (int axis = axes - 2; axis < axes; axis++) {
         geometry.taps = geometry.taps / geometry.kernel[axis] * 3;
         geometry.kernel[axis] = 3;
@@ -238,7 +237,28 @@ static void build_irregular_3x3(struct sample *sample, const void *data)
     struct value *x = image(sample, axes, pick_width(sample, 20), 3, extents[axes] + 3);
 
     set_geometry(sample, &geometry, false);
-    tail(sample, convolve(sample, x, false, &geometry, pick_width(sample, 140), 1), 1);
+    post_ops(sample, convolve(sample, x, false, &geometry, pick_width(sample, 140), 1), 1);
+}
+
+/* One huge value, whose rounding must stay within the windows that hold it. */
+static void build_no_data(struct sample *sample)
+{
+    static const double marks[] = {-9999, 65535, 1e9, -1e18, -3e38};
+    int axes = one_in(sample, 4) ? MAX_AXES : 2;
+    struct geometry geometry = square(axes, 3, 1);
+
+    for (int axis = axes - 2; axis < axes; axis++) {
+        geometry.dilation[axis] = one_in(sample, 4) ? 2 : 1;
+        geometry.pads[axis] = pick(sample, 0, 3);
+    }
+    sample->outlier = marks[pick(sample, 0, COUNT_OF(marks) - 1)];
+    struct value *x = image(sample, axes, pick_width(sample, 20), 3, extents[axes]);
+
+    set_geometry(sample, &geometry, false);
+    x = convolve(sample, x, false, &geometry, pick_width(sample, 70), 1);
+    if (one_in(sample, 2)) {
+        clamp(sample, x);
+    }
 }
 
 /* The operators that build_pool() takes. */
@@ -246,8 +266,9 @@ static const char max_pool[] = "MaxPool";
 static const char average_pool[] = "AveragePool";
 static const char lp_pool[] = "LpPool";
 
-static void build_pool(struct sample *sample, const void *op)
+static void build_pool(struct sample *sample)
 {
+    const char *op = sample->recipe;
     int axes = pick_axes(sample);
     int64_t kernel = pick(sample, 2, 3);
     struct geometry geometry =
@@ -255,7 +276,7 @@ static void build_pool(struct sample *sample, const void *op)
     bool automatic = one_in(sample, 6);
 
     pick_float_dtype(sample);
-    sample->specials = op == max_pool && one_in(sample, 2);
+    sample->specials = op == max_pool && one_in(sample, 2) ? SPECIALS_MANY : sample->specials;
     struct value *x = image(sample, axes, pick_width(sample, 70), 1, extents[axes]);
 
     set_geometry(sample, &geometry, automatic);
@@ -279,12 +300,11 @@ static void connect(struct sample *sample, struct value *x)
     bool gemm = x->base.rank == 2 && !one_in(sample, 3);
     bool transposed = gemm && !one_in(sample, 3);
     struct value *matrix =
-        weights(sample, transposed ? SHAPE(columns, depth) : SHAPE(depth, columns), depth);
+        weights(sample, transposed ? SHAPE(columns, depth) : SHAPE(depth, columns), depth, true);
 
     if (gemm) {
         const struct shape shapes[] = {SHAPE(columns), SHAPE(columns), SHAPE(1, columns), SCALAR};
-        struct value *bias =
-            one_in(sample, 4) ? NULL : uniform(sample, shapes[pick(sample, 0, 3)], -1, 1);
+        struct value *bias = one_in(sample, 4) ? NULL : biases(sample, shapes[pick(sample, 0, 3)]);
 
         set_int(sample, "transB", transposed);
         set_float(sample, "alpha", one_in(sample, 4) ? 0.5F : 1);
@@ -293,14 +313,13 @@ static void connect(struct sample *sample, struct value *x)
     } else {
         x = APPLY(sample, "MatMul", x, matrix);
     }
-    tail(sample, x, x->base.rank - 1);
+    post_ops(sample, x, x->base.rank - 1);
 }
 
-static void build_linear(struct sample *sample, const void *data)
+static void build_linear(struct sample *sample)
 {
     struct shape shape = {.rank = one_in(sample, 2) ? 2 : (int)pick(sample, 2, 4)};
 
-    (void)data;
     for (int axis = 0; axis < shape.rank - 1; axis++) {
         shape.sizes[axis] = vary(sample, 0, 3) ? vary(sample, 1, shape.rank == 2 ? 30 : 6) : 1;
     }
@@ -308,11 +327,10 @@ static void build_linear(struct sample *sample, const void *data)
     connect(sample, input(sample, shape));
 }
 
-static void build_classifier(struct sample *sample, const void *data)
+static void build_classifier(struct sample *sample)
 {
     struct shape shape = {.rank = pick_axes(sample) + 2, .sizes = {vary(sample, 1, 9)}};
 
-    (void)data;
     for (int axis = 1; axis < shape.rank; axis++) {
         shape.sizes[axis] = axis == 1 ? pick_width(sample, 34) : pick(sample, 1, 4);
     }
@@ -326,19 +344,23 @@ const struct generator layer_generators[] = {
     {"Conv", build_any_convolution, NULL, 4},
     {"ConvTranspose", build_any_convolution, "transposed", 3},
     {"upsampling", build_upsampling, NULL, 1},
-    {"1x1 convolution", build_usual_convolution, &(const struct usual){1, 2, 140, 140, 1, 11}, 3},
-    {"deep 1x1 convolution", build_usual_convolution, &(const struct usual){1, 1, 1100, 70, 1, 5},
-     1},
-    {"expansion", build_usual_convolution, &(const struct usual){1, 1, 12, 900, 1, 8}, 2},
-    {"3x3 convolution", build_usual_convolution, &(const struct usual){3, 1, 36, 70, 1, 14}, 3},
-    {"deep 3x3 convolution", build_usual_convolution, &(const struct usual){3, 2, 270, 34, 1, 6},
-     1},
-    {"wide 3x3 convolution", build_usual_convolution, &(const struct usual){3, 1, 17, 17, 1, 44},
-     1},
+    {"1x1 convolution", build_usual_convolution,
+     &(const struct common_layer){1, 2, 140, 140, 1, 11}, 3},
+    {"deep 1x1 convolution", build_usual_convolution,
+     &(const struct common_layer){1, 1, 1100, 70, 1, 5}, 1},
+    {"expansion", build_usual_convolution, &(const struct common_layer){1, 1, 12, 900, 1, 8}, 2},
+    {"3x3 convolution", build_usual_convolution, &(const struct common_layer){3, 1, 36, 70, 1, 14},
+     3},
+    {"deep 3x3 convolution", build_usual_convolution,
+     &(const struct common_layer){3, 2, 270, 34, 1, 6}, 1},
+    {"wide 3x3 convolution", build_usual_convolution,
+     &(const struct common_layer){3, 1, 17, 17, 1, 44}, 1},
     {"irregular 3x3 convolution", build_irregular_3x3, NULL, 1},
-    {"stem", build_usual_convolution, &(const struct usual){0, 4, 4, 70, 1, 30}, 2},
-    {"grouped convolution", build_usual_convolution, &(const struct usual){3, 2, 12, 12, 17, 9}, 2},
-    {"depthwise", build_usual_convolution, &(const struct usual){0, 2, 1, 1, 100, 18}, 3},
+    {"no-data pixel", build_no_data, NULL, 1},
+    {"stem", build_usual_convolution, &(const struct common_layer){0, 4, 4, 70, 1, 30}, 2},
+    {"grouped convolution", build_usual_convolution,
+     &(const struct common_layer){3, 2, 12, 12, 17, 9}, 2},
+    {"depthwise", build_usual_convolution, &(const struct common_layer){0, 2, 1, 1, 100, 18}, 3},
     {"irregular depthwise", build_irregular_depthwise, NULL, 2},
     {max_pool, build_pool, max_pool, 3},
     {average_pool, build_pool, average_pool, 3},

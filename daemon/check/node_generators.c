@@ -1,5 +1,4 @@
-/* Reads the recipes that recipes.c describes, and makes do without one. */
-#include "daemon/trial/generators.h"
+#include "daemon/check/node_generators.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -176,7 +175,7 @@ static void read_word(struct reader *reader, char *word)
         sample->mean = strtod(word + 1, NULL);
         break;
     case '!':
-        sample->specials = true;
+        sample->specials = SPECIALS_MANY;
         break;
     default:
         if (reader->input_count < MAX_INPUTS) {
@@ -186,9 +185,9 @@ static void read_word(struct reader *reader, char *word)
     }
 }
 
-void build_recipe(struct sample *sample, const void *data)
+void build_from_spec(struct sample *sample)
 {
-    char *rest = must(pool_string(&sample->graph.pool, data));
+    char *rest = must(pool_string(&sample->graph.pool, sample->recipe));
     struct reader reader = {.sample = sample, .op = strsep(&rest, " ")};
 
     for (int letter = 'A'; letter <= 'Z'; letter++) {
@@ -204,9 +203,9 @@ void build_recipe(struct sample *sample, const void *data)
     apply(sample, reader.op, reader.input_count, reader.inputs);
 }
 
-void build_pointwise(struct sample *sample, const void *data)
+void build_pointwise(struct sample *sample)
 {
-    const opd_operator *table = &((const struct declaration *)data)->table;
+    const opd_operator *table = &((const struct declaration *)sample->recipe)->table;
     size_t count = table->min_inputs + (table->max_inputs == OPD_VARIADIC ? pick(sample, 0, 2) : 0);
     struct value *inputs[MAX_INPUTS];
     struct shape shape = {.rank = one_in(sample, 2) ? 4 : (int)pick(sample, 0, 5)};

@@ -1,7 +1,7 @@
-/* Samples of one node. A recipe is words between spaces, of which the first names the operator.
+/* A spec is words between spaces, of which the first names the operator.
  *
  *   a|b|         one of these, here perhaps nothing; after `name=` it chooses among values
- *   [N,C,2H]     an input of this shape. N, H, W and D are small sizes that differ between twins;
+ *   [N,C,2H]     an input of this shape. N, H, W and D are small sizes that differ within a pair;
  *                C, K and M lie around vector widths; other capitals are 1 to 4. 2H is twice H.
  *   c[..] p[..]  a constant from -1 to 1, and one from 0.5 to 2
  *   b[..]        a bool input
@@ -15,9 +15,11 @@
  *   >2           the number of outputs
  *   ~5           five times the usual tolerance
  *   +300         the mean of the inputs that follow
- *   !            the inputs that follow hold NaN and infinities
+ *   !            the inputs that follow hold many NaNs and infinities; any sample may hold a few
  */
-#include "daemon/trial/generators.h"
+#include "daemon/check/node_specs.h"
+
+#include <stddef.h>
 
 #define IMAGES "[N,C,H,W]|[N,C,H,W]|[N,C,W]|[N,C,D,H,W]"
 #define TENSORS "[N,C,H,W]|[N,H,C]|[H,C]|[N,A,D,H,W]"
@@ -29,7 +31,7 @@
     " mode=nearest|linear|cubic nearest_mode=floor|ceil|round_prefer_floor|round_prefer_ceil"      \
     " coordinate_transformation_mode=half_pixel|asymmetric|align_corners|pytorch_half_pixel"
 
-const char *const recipes[] = {
+const char *const node_specs[] = {
     BINARY("Add"),
     BINARY("Sub"),
     BINARY("Mul"),

@@ -1,6 +1,6 @@
 /* Seeded numbers (SplitMix64), the same on every machine. */
-#ifndef TRIAL_RANDOM_H
-#define TRIAL_RANDOM_H
+#ifndef CHECK_RANDOM_H
+#define CHECK_RANDOM_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,13 +1,15 @@
-#include "daemon/trial/sample.h"
+#include "daemon/check/sample.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/evaluate.h"
+#include "daemon/engine/graph/evaluate.h"
 #include "plugins/common/element.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
+
+#define SPECIALS_ODDS 3 /* of any generator's samples, so that every kernel meets NaN */
 
 void *must(void *memory)
 {
@@ -19,16 +21,19 @@ void *must(void *memory)
 }
 
 void sample_init(struct sample *sample, const struct registry *registry, struct random seed,
-                 int twin)
+                 int member)
 {
+    struct random own = random_fork(seed, SAMPLE_MAX_VALUES + 2); /* the same for both of a pair */
+
     *sample = (struct sample){
         .registry = registry,
         .model = seed,
-        .sizes = random_fork(seed, SAMPLE_MAX_VALUES + twin),
-        .twin = twin,
+        .sizes = random_fork(seed, SAMPLE_MAX_VALUES + member),
+        .member = member,
         .dtype = OPD_FLOAT32,
         .opset = OPD_OPSET_NEWEST,
         .tolerance = 1,
+        .specials = random_one_in(&own, SPECIALS_ODDS) ? SPECIALS_FEW : SPECIALS_NONE,
     };
 }
 
@@ -60,7 +65,7 @@ void sample_leave_unknown(struct sample *sample)
     for (size_t i = 0; i < node->base.output_count; i++) {
         (void)sample_give_memory(sample, node_out(node, i));
     }
-    sample->truth = TRUTH_UNKNOWN;
+    sample->expected = EXPECT_UNKNOWN;
 }
 
 bool sample_link(struct sample *sample)
@@ -105,7 +110,7 @@ static opd_status evaluate_node(struct sample *sample, struct node *node, opd_er
     return status ? status : node_infer(node, error);
 }
 
-static bool evaluate_from(struct sample *sample, size_t first)
+bool sample_evaluate(struct sample *sample, size_t first)
 {
     opd_error error;
 
@@ -118,14 +123,9 @@ static bool evaluate_from(struct sample *sample, size_t first)
     return true;
 }
 
-bool sample_evaluate(struct sample *sample)
-{
-    return evaluate_from(sample, 0);
-}
-
 bool sample_round_at(struct sample *sample, size_t node, opd_dtype precision)
 {
-    if (sample->truth == TRUTH_GIVEN) {
+    if (sample->expected == EXPECT_CASE) {
         return true;
     }
     for (size_t id = 0; id < sample->graph.value_count; id++) {
@@ -144,11 +144,11 @@ bool sample_round_at(struct sample *sample, size_t node, opd_dtype precision)
             tensor_set(contents, i, element_get(precision, &element, 0));
         }
     }
-    if (sample->truth != TRUTH_EVALUATED) {
-        sample->truth = TRUTH_UNKNOWN;
+    if (sample->expected != EXPECT_ORACLE) {
+        sample->expected = EXPECT_UNKNOWN;
         return true;
     }
-    return evaluate_from(sample, node);
+    return sample_evaluate(sample, node);
 }
 
 static void print_values(const opd_value *const *values, size_t count, FILE *file)

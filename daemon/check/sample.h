@@ -1,20 +1,27 @@
 /* A small random graph with its inputs, and what `reference` makes of them. */
-#ifndef TRIAL_SAMPLE_H
-#define TRIAL_SAMPLE_H
+#ifndef CHECK_SAMPLE_H
+#define CHECK_SAMPLE_H
 
 #include "daemon/base/size.h"
-#include "daemon/engine/graph.h"
-#include "daemon/trial/random.h"
+#include "daemon/check/random.h"
+#include "daemon/engine/graph/graph.h"
 
 #define SAMPLE_MAX_VALUES 96
 #define SAMPLE_MAX_ATTRIBUTES 16
 
 /* Where the expected outputs come from. */
-enum truth {
-    TRUTH_EVALUATED, /* the plugin that declares the operator */
-    TRUTH_GIVEN,     /* a case of the plugin's author */
-    TRUTH_UNKNOWN,   /* nowhere yet, since the operator is that of the plugin on trial */
-    TRUTH_SETTLED,   /* one of that plugin's signatures */
+enum expectation {
+    EXPECT_ORACLE,   /* the plugin that declares the operator */
+    EXPECT_CASE,     /* a case of the plugin's author */
+    EXPECT_UNKNOWN,  /* nowhere yet, since the operator is that of the plugin under test */
+    EXPECT_BASELINE, /* one of that plugin's signatures */
+};
+
+/* How many of a new input's floats are NaN or infinite. */
+enum specials {
+    SPECIALS_NONE,
+    SPECIALS_FEW, /* so that sums over many elements are not all NaN */
+    SPECIALS_MANY,
 };
 
 /* What became of a given case. */
@@ -29,22 +36,23 @@ struct sample {
     opd_error error; /* its status is set once the sample is of no use */
     struct random model;
     struct random sizes;
-    int twin;
-
-    enum truth truth;
+    int member;
+    const void *recipe; /* of its generator */
+    enum expectation expected;
     struct case_outcome *outcome; /* if it is given */
     struct {
         const struct kernel *kernel;
         size_t signature;
-        struct tally *tally;
-    } settler;
+        struct signature_result *result;
+    } baseline;
 
     /* A generator may change these at any time. */
     opd_dtype dtype;  /* of new inputs and constants */
     int32_t opset;    /* of new nodes */
     double tolerance; /* a factor on the usual one */
     double mean;      /* of new inputs */
-    bool specials;    /* new inputs hold NaN and infinities */
+    double outlier;   /* unless 0, one element of each new input, and then there are no specials */
+    enum specials specials;
 
     /* For the next node alone. */
     const char *domain;
@@ -61,16 +69,17 @@ struct sample {
 void *must(void *memory);
 
 void sample_init(struct sample *sample, const struct registry *registry, struct random seed,
-                 int twin);
+                 int member);
 void sample_fini(struct sample *sample);
 
 /* After the generator. Values that nothing uses become outputs. False if the sample is of no use.
  */
 bool sample_link(struct sample *sample);
-bool sample_evaluate(struct sample *sample);
+/* Computes the outputs of the nodes from `first` on. */
+bool sample_evaluate(struct sample *sample, size_t first);
 
 /* Rounds the float32 values that exist before a node, constants aside, and evaluates from there.
- * A truth that was settled is unknown again, and a given case stays as it is. */
+ * A baseline is dropped, and a given case stays as it is. */
 bool sample_round_at(struct sample *sample, size_t node, opd_dtype precision);
 
 /* In place of evaluating: gives the outputs memory, and no elements. */

@@ -1,11 +1,11 @@
-#include "daemon/trial/compose.h"
+#include "daemon/check/sample_builder.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "plugins/common/element.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 static void *keep(struct sample *sample, const void *items, size_t count, size_t size)
 {
@@ -50,6 +50,12 @@ struct shape shape_of(size_t rank, const int64_t *sizes)
 struct shape shape_like(const struct value *value)
 {
     return shape_of(value->base.rank, value->base.shape);
+}
+
+void pick_dtype(struct sample *sample)
+{
+    sample->dtype =
+        one_in(sample, 4) ? (opd_dtype)pick(sample, OPD_FLOAT32, OPD_BOOL) : OPD_FLOAT32;
 }
 
 /* ---- Values ---- */
@@ -98,15 +104,37 @@ static void fill(const opd_tensor *tensor, struct random *random, double least, 
     }
 }
 
-static void add_specials(const opd_tensor *tensor, struct random *random)
+static double any_special(struct random *random)
 {
-    static const double specials[] = {NAN, -INFINITY, -INFINITY, INFINITY};
+    static const double specials[] = {NAN, NAN, -INFINITY, -INFINITY, INFINITY};
+
+    return specials[random_between(random, 0, COUNT_OF(specials) - 1)];
+}
+
+static void set_any(const opd_tensor *tensor, struct random *random, double number)
+{
+    int64_t count = opd_shape_count(tensor->rank, tensor->shape);
+
+    if (count > 0 && dtype_is_float(tensor->dtype)) {
+        tensor_set(tensor, random_between(random, 0, count - 1), number);
+    }
+}
+
+static void add_few_specials(const opd_tensor *tensor, struct random *random)
+{
+    for (int64_t left = random_between(random, 1, 4); left > 0; left--) {
+        set_any(tensor, random, any_special(random));
+    }
+}
+
+static void add_many_specials(const opd_tensor *tensor, struct random *random)
+{
     int64_t count = opd_shape_count(tensor->rank, tensor->shape);
     bool mostly_lowest = random_one_in(random, 3); /* so that whole windows hold nothing else */
 
     for (int64_t i = 0; i < count; i++) {
         if (random_one_in(random, 12)) {
-            tensor_set(tensor, i, specials[random_between(random, 0, COUNT_OF(specials) - 1)]);
+            tensor_set(tensor, i, any_special(random));
         } else if (mostly_lowest && !random_one_in(random, 12)) {
             tensor_set(tensor, i, -INFINITY);
         }
@@ -138,11 +166,15 @@ struct value *input(struct sample *sample, struct shape shape)
     } else {
         fill(tensor, &random, sample->mean - 2, sample->mean + 2);
     }
-    if (sample->specials && dtype_is_float(sample->dtype)) {
-        add_specials(tensor, &random);
+    if (sample->outlier != 0) {
+        set_any(tensor, &random, sample->outlier);
+    } else if (sample->specials == SPECIALS_FEW) {
+        add_few_specials(tensor, &random);
+    } else if (sample->specials == SPECIALS_MANY && dtype_is_float(sample->dtype)) {
+        add_many_specials(tensor, &random);
     }
     /* Such an input can be given a stride of zero. */
-    if (shape.rank > 0 && sample->mean == 0 && random_one_in(&random, 8)) {
+    if (shape.rank > 0 && sample->mean == 0 && sample->outlier == 0 && random_one_in(&random, 8)) {
         int axis = (int)random_between(&random, 0, shape.rank - 1);
 
         repeat_along(tensor, axis);
@@ -161,11 +193,36 @@ struct value *uniform(struct sample *sample, struct shape shape, double least, d
     return make_constant(sample, value);
 }
 
-struct value *weights(struct sample *sample, struct shape shape, int64_t terms)
+static struct value *parameters(struct sample *sample, struct shape shape, double least,
+                                double most, bool may_be_special)
+{
+    struct value *value = add_source(sample, sample->dtype, shape);
+    const opd_tensor *tensor = &sample->contents[value->id];
+    struct random random = random_fork(sample->model, value->id);
+
+    for (int64_t i = 0; i < opd_shape_count(shape.rank, shape.sizes); i++) {
+        double size = random_real(&random, least, most);
+
+        tensor_set(tensor, i, random_one_in(&random, 2) ? size : -size);
+    }
+    if (may_be_special && sample->specials && random_one_in(&random, 3)) {
+        add_few_specials(tensor, &random);
+    }
+    return make_constant(sample, value);
+}
+
+/* Times a huge value, the rounding of a weight near zero would decide the result. */
+struct value *weights(struct sample *sample, struct shape shape, int64_t terms, bool may_be_special)
 {
     double bound = 1.5 / sqrt(terms > 0 ? (double)terms : 1);
+    bool meets_huge = sample->specials || sample->outlier != 0;
 
-    return uniform(sample, shape, -bound, bound);
+    return parameters(sample, shape, meets_huge ? bound / 4 : 0, bound, may_be_special);
+}
+
+struct value *biases(struct sample *sample, struct shape shape)
+{
+    return parameters(sample, shape, 0, 1, true);
 }
 
 struct value *constant(struct sample *sample, opd_dtype dtype, struct shape shape,
@@ -337,7 +394,7 @@ void expect(struct sample *sample, const opd_tensor *outputs, struct case_outcom
         sample_reshape(contents, wanted->shape);
         (void)opd_tensor_copy(contents, wanted, &sample->error);
     }
-    sample->truth = TRUTH_GIVEN;
+    sample->expected = EXPECT_CASE;
     sample->outcome = outcome;
     outcome->error = sample->error;
 }

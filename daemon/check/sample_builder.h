@@ -1,12 +1,20 @@
 /* What generators build a sample with.
  *
- * A generator runs twice for each seed, and so builds twins: one model at two input sizes. pick()
- * gives both twins the same numbers, and vary() each its own. A generator checks nothing: once a
- * node is refused the sample is marked, later calls do no harm, and another seed is tried. */
-#ifndef TRIAL_COMPOSE_H
-#define TRIAL_COMPOSE_H
+ * A generator runs twice for each seed, and so builds a pair of samples: one model at two input
+ * sizes. pick() gives both the same numbers, and vary() each its own. A generator checks nothing:
+ * once a node is refused the sample is marked, later calls do no harm, and another seed is tried.
+ */
+#ifndef CHECK_SAMPLE_BUILDER_H
+#define CHECK_SAMPLE_BUILDER_H
 
-#include "daemon/trial/sample.h"
+#include "daemon/check/sample.h"
+
+struct generator {
+    const char *name; /* an operator of this name needs no fallback */
+    void (*build)(struct sample *sample);
+    const void *recipe; /* which `build` finds in the sample */
+    int weight;         /* a factor on the number of rounds */
+};
 
 struct shape {
     int rank;
@@ -24,15 +32,23 @@ int64_t vary(struct sample *sample, int64_t least, int64_t most);
 /* From 1 to `most`, and often just below, at or above a multiple of a vector's width. */
 int64_t pick_width(struct sample *sample, int64_t most);
 
+/* Sets the dtype of new values, usually to float32. */
+void pick_dtype(struct sample *sample);
+
 struct shape shape_of(size_t rank, const int64_t *sizes);
 struct shape shape_like(const struct value *value);
 
 /* Random, within 2 of the mean. */
 struct value *input(struct sample *sample, struct shape shape);
 
-/* Random constants. Integers reach both ends. Weights keep a sum of `terms` products near 1. */
+/* Random constants. Integers reach both ends. */
 struct value *uniform(struct sample *sample, struct shape shape, double least, double most);
-struct value *weights(struct sample *sample, struct shape shape, int64_t terms);
+
+/* Weights keep a sum of `terms` products near 1. In a sample with specials, biases sometimes hold
+ * them too, and so do weights that `may_be_special`. */
+struct value *weights(struct sample *sample, struct shape shape, int64_t terms,
+                      bool may_be_special);
+struct value *biases(struct sample *sample, struct shape shape);
 
 /* Given constants. */
 struct value *constant(struct sample *sample, opd_dtype dtype, struct shape shape,

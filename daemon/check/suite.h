@@ -1,29 +1,29 @@
 /* Runs every generator against some kernels. */
-#ifndef TRIAL_SUITE_H
-#define TRIAL_SUITE_H
+#ifndef CHECK_SUITE_H
+#define CHECK_SUITE_H
 
-#include "daemon/trial/generators.h"
-#include "daemon/trial/trial.h"
+#include "daemon/check/kernel_test.h"
+#include "daemon/check/sample_builder.h"
 
 struct subject {
     struct subject *next;
-    const struct kernel *kernel; /* a usable one */
-    struct tally *tallies;       /* one for each signature */
+    const struct kernel *kernel;      /* a usable one */
+    struct signature_result *results; /* one for each signature */
 };
 
-struct regimen {
+struct suite_options {
     uint64_t seed;
     size_t rounds;
 
-    /* For an inquest alone, whose subjects are of one plugin and one operator. */
-    struct scene *scene;
+    /* For a subprocess alone, whose subjects are of one plugin and one operator. */
+    struct stage_trace *trace;
     const struct generator *cases; /* ends with a zeroed entry */
 };
 
 /* The registry's host has one thread, and `threaded` more. Returns how many generators made no
  * valid sample. */
 size_t suite_run(const struct registry *registry, const opd_host *threaded,
-                 const struct regimen *regimen, const struct subject *subjects);
+                 const struct suite_options *options, const struct subject *subjects);
 
 /* Prints what was being tried. */
 void suite_report_crash(void);

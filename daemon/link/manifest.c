@@ -1,11 +1,11 @@
-#include "daemon/remote/parcel.h"
+#include "daemon/link/manifest.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <gnutls/crypto.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <mbedtls/md.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -21,22 +21,22 @@ static opd_status file_failure(const char *verb, const char *name, opd_error *er
 }
 
 /* A name is plain, and follows the one before. */
-static struct parcel_file *add_file(struct parcel *parcel, const char *name)
+static struct manifest_file *add_file(struct manifest *manifest, const char *name)
 {
-    struct parcel_file *file = &parcel->files[parcel->count];
+    struct manifest_file *file = &manifest->files[manifest->count];
 
-    if (parcel->count == PARCEL_MAX_FILES || !name || name[0] == '\0' || name[0] == '.' ||
+    if (manifest->count == MANIFEST_MAX_FILES || !name || name[0] == '\0' || name[0] == '.' ||
         strlen(name) >= sizeof file->name || strchr(name, '/') ||
-        (parcel->count > 0 && strcmp(file[-1].name, name) >= 0)) {
+        (manifest->count > 0 && strcmp(file[-1].name, name) >= 0)) {
         return NULL;
     }
-    *file = (struct parcel_file){.descriptor = -1};
+    *file = (struct manifest_file){.descriptor = -1};
     memcpy(file->name, name, strlen(name) + 1);
-    parcel->count++;
+    manifest->count++;
     return file;
 }
 
-static bool open_file(struct parcel_file *file, const char *folder, int flags)
+static bool open_file(struct manifest_file *file, const char *folder, int flags)
 {
     char path[PATH_MAX];
 
@@ -52,27 +52,22 @@ static int is_visible(const struct dirent *entry)
     return entry->d_name[0] != '.';
 }
 
-static int by_name(const struct dirent **a, const struct dirent **b)
-{
-    return strcmp((*a)->d_name, (*b)->d_name);
-}
-
-opd_status parcel_open(struct parcel *parcel, const char *folder, opd_error *error)
+opd_status manifest_open(struct manifest *manifest, const char *folder, opd_error *error)
 {
     struct dirent **entries = NULL;
-    int count = scandir(folder, &entries, is_visible, by_name);
+    int count = scandir(folder, &entries, is_visible, alphasort);
     opd_status status = count < 0 ? file_failure("read", folder, error) : OPD_OK;
 
-    *parcel = (struct parcel){0};
+    *manifest = (struct manifest){0};
     for (int i = 0; i < count; i++) {
-        struct parcel_file *file = status ? NULL : add_file(parcel, entries[i]->d_name);
+        struct manifest_file *file = status ? NULL : add_file(manifest, entries[i]->d_name);
         struct stat facts;
 
         errno = EBADMSG;
         if (file && open_file(file, folder, O_RDONLY) && fstat(file->descriptor, &facts) == 0 &&
             S_ISREG(facts.st_mode)) {
             file->size = (uint64_t)facts.st_size;
-            parcel->size += file->size;
+            manifest->size += file->size;
         } else if (!status) {
             status = file_failure("read the files in", folder, error);
         }
@@ -82,80 +77,83 @@ opd_status parcel_open(struct parcel *parcel, const char *folder, opd_error *err
     return status;
 }
 
-bool parcel_is_digest(const char *text)
+bool manifest_is_digest(const char *text)
 {
-    return strspn(text, "0123456789abcdef") == PARCEL_DIGEST_DIGITS && !text[PARCEL_DIGEST_DIGITS];
+    return strspn(text, "0123456789abcdef") == MANIFEST_DIGEST_DIGITS &&
+           !text[MANIFEST_DIGEST_DIGITS];
 }
 
-static bool unpack_file(struct parcel *parcel, const msgpack_object *entry, msgpack_zone *zone)
+static bool unpack_file(struct manifest *manifest, const msgpack_object *entry, msgpack_zone *zone)
 {
     bool pair = entry->type == MSGPACK_OBJECT_ARRAY && entry->via.array.size == 2;
-    struct parcel_file *file =
-        pair ? add_file(parcel, unpack_string(&entry->via.array.ptr[0], zone)) : NULL;
+    struct manifest_file *file =
+        pair ? add_file(manifest, unpack_string(&entry->via.array.ptr[0], zone)) : NULL;
     int64_t size;
 
     if (!file || !unpack_int(&entry->via.array.ptr[1], &size) || (uint64_t)size > LARGEST_FILE) {
         return false;
     }
     file->size = (uint64_t)size;
-    parcel->size += file->size;
+    manifest->size += file->size;
     return true;
 }
 
-opd_status parcel_unpack(struct parcel *parcel, const struct letter *offer, opd_error *error)
+opd_status manifest_unpack(struct manifest *manifest, const struct link_message *offer,
+                           opd_error *error)
 {
-    const char *digest = unpack_string(letter_field(offer, "digest"), offer->unpacked.zone);
-    const msgpack_object *files = letter_field(offer, "files");
-    bool valid = digest && parcel_is_digest(digest) && files && files->type == MSGPACK_OBJECT_ARRAY;
+    const char *digest = message_text(offer, "digest");
+    const msgpack_object *files = message_field(offer, "files");
+    bool valid =
+        digest && manifest_is_digest(digest) && files && files->type == MSGPACK_OBJECT_ARRAY;
 
-    *parcel = (struct parcel){0};
+    *manifest = (struct manifest){0};
     for (uint32_t i = 0; valid && i < files->via.array.size; i++) {
-        valid = unpack_file(parcel, &files->via.array.ptr[i], offer->unpacked.zone);
+        valid = unpack_file(manifest, &files->via.array.ptr[i], offer->unpacked.zone);
     }
     if (!valid) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "the offer of a model is malformed");
     }
-    memcpy(parcel->digest, digest, sizeof parcel->digest);
+    memcpy(manifest->digest, digest, sizeof manifest->digest);
     return OPD_OK;
 }
 
-void parcel_fini(struct parcel *parcel)
+void manifest_fini(struct manifest *manifest)
 {
-    for (size_t i = 0; i < parcel->count; i++) {
-        if (parcel->files[i].descriptor >= 0) {
-            (void)close(parcel->files[i].descriptor);
+    for (size_t i = 0; i < manifest->count; i++) {
+        if (manifest->files[i].descriptor >= 0) {
+            (void)close(manifest->files[i].descriptor);
         }
     }
-    *parcel = (struct parcel){0};
+    *manifest = (struct manifest){0};
 }
 
-void parcel_pack(const struct parcel *parcel, struct pack *pack)
+void manifest_pack(const struct manifest *manifest, struct pack *pack)
 {
-    pack_string(pack, "digest", parcel->digest);
+    pack_string(pack, "digest", manifest->digest);
     pack_array(pack, "files");
-    for (size_t i = 0; i < parcel->count; i++) {
+    for (size_t i = 0; i < manifest->count; i++) {
         pack_array(pack, NULL);
-        pack_string(pack, NULL, parcel->files[i].name);
-        pack_int(pack, NULL, (int64_t)parcel->files[i].size);
+        pack_string(pack, NULL, manifest->files[i].name);
+        pack_int(pack, NULL, (int64_t)manifest->files[i].size);
         pack_end(pack);
     }
     pack_end(pack);
 }
 
-opd_status parcel_create(struct parcel *parcel, const char *folder, opd_error *error)
+opd_status manifest_create(struct manifest *manifest, const char *folder, opd_error *error)
 {
-    for (size_t i = 0; i < parcel->count; i++) {
-        if (!open_file(&parcel->files[i], folder, O_WRONLY | O_CREAT | O_EXCL)) {
+    for (size_t i = 0; i < manifest->count; i++) {
+        if (!open_file(&manifest->files[i], folder, O_WRONLY | O_CREAT | O_EXCL)) {
             return file_failure("create a file in", folder, error);
         }
     }
     return OPD_OK;
 }
 
-static opd_status transfer(const struct parcel *parcel, uint64_t offset, char *data, size_t size,
-                           bool writing, opd_error *error)
+opd_status manifest_transfer(const struct manifest *manifest, uint64_t offset, char *data,
+                             size_t size, bool writing, opd_error *error)
 {
-    for (const struct parcel_file *file = parcel->files; size > 0;) {
+    for (const struct manifest_file *file = manifest->files; size > 0;) {
         if (offset >= file->size) {
             offset -= file++->size;
             continue;
@@ -175,57 +173,42 @@ static opd_status transfer(const struct parcel *parcel, uint64_t offset, char *d
     return OPD_OK;
 }
 
-opd_status parcel_read(const struct parcel *parcel, uint64_t offset, struct letter *chunk,
-                       opd_error *error)
-{
-    return transfer(parcel, offset, chunk->body, chunk->size, false, error);
-}
-
-opd_status parcel_write(const struct parcel *parcel, uint64_t offset, const struct letter *chunk,
-                        opd_error *error)
-{
-    return transfer(parcel, offset, chunk->body, chunk->size, true, error);
-}
-
 /* What is hashed is "NAME/SIZE\n" for each file, an empty line, and then the contents. */
-static opd_status hash_into(const struct parcel *parcel, mbedtls_md_context_t *hash,
+static opd_status hash_into(const struct manifest *manifest, gnutls_hash_hd_t hash,
                             const atomic_bool *cancel, opd_error *error)
 {
     char block[64 << 10];
     size_t size = 0;
 
-    for (size_t i = 0; i < parcel->count; i++) {
+    for (size_t i = 0; i < manifest->count; i++) {
         size += (size_t)snprintf(block + size, sizeof block - size, "%s/%" PRIu64 "\n",
-                                 parcel->files[i].name, parcel->files[i].size);
+                                 manifest->files[i].name, manifest->files[i].size);
     }
     block[size++] = '\n';
     for (uint64_t offset = 0; size > 0; offset += size) {
-        if (*cancel || mbedtls_md_update(hash, (unsigned char *)block, size) != 0) {
+        if (*cancel || gnutls_hash(hash, block, size) < 0) {
             return OPD_FAIL(error, OPD_UNAVAILABLE, "hashing the model was cut short");
         }
-        size = size_min(sizeof block, parcel->size - offset);
-        if (transfer(parcel, offset, block, size, false, error)) {
+        size = size_min(sizeof block, manifest->size - offset);
+        if (manifest_transfer(manifest, offset, block, size, false, error)) {
             return error->status;
         }
     }
     return OPD_OK;
 }
 
-opd_status parcel_hash(struct parcel *parcel, const atomic_bool *cancel, opd_error *error)
+opd_status manifest_hash(struct manifest *manifest, const atomic_bool *cancel, opd_error *error)
 {
-    unsigned char digest[PARCEL_DIGEST_DIGITS / 2];
-    mbedtls_md_context_t hash;
+    unsigned char digest[MANIFEST_DIGEST_DIGITS / 2];
+    gnutls_hash_hd_t hash;
 
-    mbedtls_md_init(&hash);
-    bool failed = mbedtls_md_setup(&hash, mbedtls_md_info_from_type(MBEDTLS_MD_SHA256), 0) != 0 ||
-                  mbedtls_md_starts(&hash) != 0;
-    opd_status status = failed ? OPD_OK : hash_into(parcel, &hash, cancel, error);
-    if (!status && (failed || mbedtls_md_finish(&hash, digest) != 0)) {
-        status = OPD_FAIL(error, OPD_UNAVAILABLE, "cannot compute SHA-256");
+    if (gnutls_hash_init(&hash, GNUTLS_DIG_SHA256) < 0) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot compute SHA-256");
     }
+    opd_status status = hash_into(manifest, hash, cancel, error);
+    gnutls_hash_deinit(hash, digest);
     for (size_t i = 0; !status && i < sizeof digest; i++) {
-        (void)snprintf(&parcel->digest[2 * i], 3, "%02x", digest[i]);
+        (void)snprintf(&manifest->digest[2 * i], 3, "%02x", digest[i]);
     }
-    mbedtls_md_free(&hash);
     return status;
 }

@@ -1,34 +1,37 @@
-/* What a starting worker tells on its lifeline, so that a failure can be laid at the right door.
+/* A stream socket between a worker and the process that started it. The worker
+ * tells on it how far its start has come, before it has an nng socket, and exits when the other end
+ * closes.
  *
- * Each line ends in NUL. "+PATH": it now loads that plugin. "-": it is past its plugins. "!TEXT":
- * it gives up for that reason. An empty line: it listens. */
-#ifndef BASE_PROGRESS_H
-#define BASE_PROGRESS_H
+ * Each line starts with a mark and ends in NUL. */
+#ifndef LINK_PARENT_SOCKET_H
+#define LINK_PARENT_SOCKET_H
 
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 
-enum progress_mark {
-    PROGRESS_PLUGIN = '+',
-    PROGRESS_PAST_PLUGINS = '-',
-    PROGRESS_COMPLAINT = '!',
+enum start_mark {
+    START_PLUGIN = '+', /* it now loads the plugin with this path */
+    START_PAST_PLUGINS = '-',
+    START_LISTENING = '=',
+    START_COMPLAINT = '!', /* it gives up for this reason */
 };
 
+/* For the worker. False if the other end has gone. */
+bool parent_socket_tell(enum start_mark mark, const char *text);
+void parent_socket_await_close(void);
+
 /* A zeroed one is ready to read. */
-struct progress {
+struct start_reader {
     char last[PATH_MAX + 1]; /* whole line */
     char line[PATH_MAX + 1];
     size_t size;
     bool listens;
 };
 
-/* False if the other end has gone. */
-bool progress_tell(int descriptor, enum progress_mark mark, const char *text);
-
-void progress_read(struct progress *progress, const char *bytes, size_t size);
+void start_reader_feed(struct start_reader *reader, const char *bytes, size_t size);
 
 /* The text of the last line if it has this mark, or else NULL. */
-const char *progress_last(const struct progress *progress, enum progress_mark mark);
+const char *start_reader_last(const struct start_reader *reader, enum start_mark mark);
 
 #endif

@@ -1,4 +1,4 @@
-#include "daemon/base/quarantine.h"
+#include "daemon/link/quarantine.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +18,7 @@ const char *quarantine_reason(const char *const *items, size_t count, const char
     return NULL;
 }
 
-bool quarantine_add(struct quarantine *quarantine, const char *path, const char *fate)
+bool quarantine_add(struct quarantine *quarantine, const char *path, const char *outcome)
 {
     char *item;
 
@@ -26,7 +26,7 @@ bool quarantine_add(struct quarantine *quarantine, const char *path, const char 
         return true;
     }
     if (quarantine->count == QUARANTINE_MAX ||
-        asprintf(&item, "%s=while a worker loaded the plugin, %s", path, fate) < 0) {
+        asprintf(&item, "%s=while a worker loaded the plugin, %s", path, outcome) < 0) {
         return false;
     }
     log_error("plugin %s is left out until the next reload: %s", path, item + strlen(path) + 1);

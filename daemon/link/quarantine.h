@@ -1,7 +1,7 @@
 /* The plugin files that ended a worker which loaded them. Later workers list them as unavailable
- * and leave them shut. */
-#ifndef BASE_QUARANTINE_H
-#define BASE_QUARANTINE_H
+ * and do not open them. */
+#ifndef LINK_QUARANTINE_H
+#define LINK_QUARANTINE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -16,8 +16,8 @@ struct quarantine {
     size_t count;
 };
 
-/* `fate` is what became of the worker, and holds no '='. False if there is no room. */
-bool quarantine_add(struct quarantine *quarantine, const char *path, const char *fate);
+/* `outcome` is what became of the worker, and holds no '='. False if there is no room. */
+bool quarantine_add(struct quarantine *quarantine, const char *path, const char *outcome);
 void quarantine_clear(struct quarantine *quarantine);
 
 /* The reason that one of these items gives for the path, or NULL. */

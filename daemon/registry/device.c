@@ -1,29 +1,15 @@
-#include "daemon/registry/device.h"
-
+/* Opens a worker's device, which makes the plugins for it available. */
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "daemon/base/log.h"
 #include "daemon/base/memory.h"
-#include "proto/text.h"
+#include "daemon/registry/registry.h"
+#include "proto/util/text.h"
 
 /* For a driver that does not say: a middling card on PCIe 4. */
 #define TYPICAL_MEMORY_RATE 500.0
 #define TYPICAL_LINK_RATE 20.0
 #define TYPICAL_LAUNCH_COST 3000.0
-
-opd_status device_leave_closed(struct registry *registry, struct plugin *plugin, opd_error *error)
-{
-    opd_error reason = {.message = "its probe function failed"};
-
-    if (!plugin->driver.probe || !plugin->driver.probe(registry->host, &reason)) {
-        opd_error_set(&reason, OPD_UNAVAILABLE, "this worker does not use a %s device",
-                      plugin->table.device);
-    }
-    log_debug("plugin %s is unavailable: %s", plugin->table.name, reason.message);
-    plugin->reason = pool_string(&registry->pool, reason.message);
-    return plugin->reason ? OPD_OK : FAIL_NO_MEMORY(error);
-}
 
 static bool serves(const struct plugin *plugin, const char *name, size_t length)
 {

@@ -6,7 +6,7 @@
 #include "daemon/base/cpu.h"
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
-#include "daemon/registry/team.h"
+#include "daemon/registry/thread_pool.h"
 
 const char *cpu_name(void)
 {
@@ -55,10 +55,11 @@ opd_status host_init(opd_host *host, size_t threads, uint64_t masked, opd_error 
         .size = sizeof *host,
         .abi_revision = OPD_ABI_REVISION,
         .threads = (uint32_t)(threads ? threads : cpu_budget()),
-        .parallel = team_parallel,
+        .parallel = thread_pool_parallel,
         .allocate = allocate,
         .free = release,
         .log = write_log,
+        .checkpoint = thread_pool_kernel_checkpoint,
     };
     if (!cpuinfo_initialize()) {
         return OPD_FAIL(error, OPD_UNAVAILABLE,
@@ -73,13 +74,14 @@ opd_status host_init(opd_host *host, size_t threads, uint64_t masked, opd_error 
     if (!host->pthreadpool) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot start %u threads", host->threads);
     }
-    team_note_woken();
-    team_rest(host);
+    thread_pool_note_awake();
+    thread_pool_sleep(host);
     return OPD_OK;
 }
 
 void host_fini(opd_host *host)
 {
+    thread_pool_free_idle();
     pthreadpool_destroy(host->pthreadpool);
     host->pthreadpool = NULL;
 }

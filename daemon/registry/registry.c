@@ -9,7 +9,6 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
-#include "daemon/registry/device.h"
 #include "daemon/registry/tables.h"
 
 #define APPEND(type, head, item)                                                                   \
@@ -53,28 +52,21 @@ const struct plugin *registry_plugin(const struct registry *registry, const char
     return plugin;
 }
 
-static struct family *find_family(const struct registry *registry, const char *domain,
-                                  const char *name)
-{
-    struct family *family = map_find(&registry->by_name, name, strlen(name));
-
-    domain = strcmp(domain, "ai.onnx") == 0 ? "" : domain;
-    while (family && strcmp(family->domain, domain) != 0) {
-        family = family->namesake;
-    }
-    return family;
-}
-
 const struct family *registry_family(const struct registry *registry, const char *domain,
                                      const char *name)
 {
-    return find_family(registry, domain, name);
+    struct family *family = map_find(&registry->by_name, name, strlen(name));
+
+    while (family && strcmp(family->domain, plain_domain(domain)) != 0) {
+        family = family->same_name;
+    }
+    return family;
 }
 
 const struct declaration *registry_find(const struct registry *registry, const char *domain,
                                         const char *name, int32_t opset)
 {
-    const struct family *family = find_family(registry, domain, name);
+    const struct family *family = registry_family(registry, domain, name);
     const struct declaration *found = family ? family->declarations : NULL;
 
     while (found && (opset < found->table.first_opset || opset > found->table.last_opset)) {
@@ -83,9 +75,24 @@ const struct declaration *registry_find(const struct registry *registry, const c
     return found;
 }
 
+opd_status registry_check_opset(int64_t opset, opd_error *error)
+{
+    enum {
+        NEWEST_KNOWN = 29
+    };
+
+    if (opset <= NEWEST_KNOWN) {
+        return OPD_OK;
+    }
+    return OPD_FAIL(error, OPD_UNSUPPORTED,
+                    "opset %lld may give ONNX's operators other meanings; the newest that opd "
+                    "knows is %d",
+                    (long long)opset, NEWEST_KNOWN);
+}
+
 static struct family *need_family(struct registry *registry, const char *domain, const char *name)
 {
-    struct family *family = find_family(registry, domain, name);
+    struct family *family = (struct family *)registry_family(registry, domain, name);
 
     if (family) {
         return family;
@@ -96,7 +103,7 @@ static struct family *need_family(struct registry *registry, const char *domain,
     }
     family->domain = domain;
     family->name = name;
-    family->namesake = map_find(&registry->by_name, name, strlen(name));
+    family->same_name = map_find(&registry->by_name, name, strlen(name));
     if (!map_put(&registry->by_name, name, strlen(name), family)) {
         return NULL;
     }
@@ -110,11 +117,11 @@ static bool overlap(const opd_operator *a, const opd_operator *b)
            strcmp(a->name, b->name) == 0 && strcmp(a->domain, b->domain) == 0;
 }
 
-static const struct declaration *find_rival(const struct registry *registry,
-                                            const struct tables *tables, size_t index)
+static const struct declaration *find_duplicate(const struct registry *registry,
+                                                const struct tables *tables, size_t index)
 {
     const opd_operator *table = &tables->declarations[index].table;
-    const struct family *family = find_family(registry, table->domain, table->name);
+    const struct family *family = registry_family(registry, table->domain, table->name);
 
     for (const struct declaration *other = family ? family->declarations : NULL; other;
          other = other->next) {
@@ -133,19 +140,20 @@ static const struct declaration *find_rival(const struct registry *registry,
 static opd_status check_conflicts(const struct registry *registry, const struct plugin *plugin,
                                   const struct tables *tables, opd_error *error)
 {
-    const struct plugin *namesake = registry_plugin(registry, plugin->table.name);
+    const struct plugin *same_name = registry_plugin(registry, plugin->table.name);
 
-    if (namesake && namesake->initialised) {
+    if (same_name && same_name->initialised) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "a plugin named %s is loaded already, from %s",
-                        plugin->table.name, namesake->path ? namesake->path : "the worker");
+                        plugin->table.name, same_name->path ? same_name->path : "the worker");
     }
     for (size_t i = 0; i < tables->declaration_count; i++) {
-        const struct declaration *rival = find_rival(registry, tables, i);
+        const struct declaration *duplicate = find_duplicate(registry, tables, i);
 
-        if (rival) {
+        if (duplicate) {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                             "plugin %s declares the operator %s, which plugin %s declares already",
-                            plugin->table.name, rival->table.name, rival->plugin->table.name);
+                            plugin->table.name, duplicate->table.name,
+                            duplicate->plugin->table.name);
         }
     }
     return OPD_OK;
@@ -179,8 +187,8 @@ static opd_status link_tables(struct registry *registry, const struct tables *ta
 }
 
 /* Lists the plugin, as unavailable if there is a `reason`. */
-static opd_status enlist(struct registry *registry, struct plugin *plugin, const char *reason,
-                         opd_error *error)
+static opd_status list_plugin(struct registry *registry, struct plugin *plugin, const char *reason,
+                              opd_error *error)
 {
     APPEND(plugin, registry->plugins, plugin);
     if (!reason) {
@@ -192,23 +200,43 @@ static opd_status enlist(struct registry *registry, struct plugin *plugin, const
     return plugin->reason ? OPD_OK : FAIL_NO_MEMORY(error);
 }
 
-static opd_status admit(struct registry *registry, struct plugin *plugin, const opd_plugin *source,
-                        opd_error *error)
+/* Marks a device's plugin as unavailable, with the reason, until that device is opened. */
+static opd_status leave_device_closed(struct registry *registry, struct plugin *plugin,
+                                      opd_error *error)
+{
+    opd_error reason = {.message = "its probe function failed"};
+
+    if (!plugin->driver.probe || !plugin->driver.probe(registry->host, &reason)) {
+        opd_error_set(&reason, OPD_UNAVAILABLE, "this worker does not use a %s device",
+                      plugin->table.device);
+    }
+    log_debug("plugin %s is unavailable: %s", plugin->table.name, reason.message);
+    plugin->reason = pool_string(&registry->pool, reason.message);
+    return plugin->reason ? OPD_OK : FAIL_NO_MEMORY(error);
+}
+
+static opd_status add_plugin(struct registry *registry, struct plugin *plugin,
+                             const opd_plugin *source, opd_error *error)
 {
     opd_error refusal = {.message = "its init function failed"};
     struct tables tables;
 
     if (tables_read(&tables, plugin, source, &registry->pool, &refusal) ||
         check_conflicts(registry, plugin, &tables, &refusal)) {
-        return enlist(registry, plugin, refusal.message, error);
+        return list_plugin(registry, plugin, refusal.message, error);
     }
     plugin->initialised = !plugin->table.init || !plugin->table.init(registry->host, &refusal);
-    if (enlist(registry, plugin, plugin->initialised ? NULL : refusal.message, error)) {
+    if (list_plugin(registry, plugin, plugin->initialised ? NULL : refusal.message, error)) {
         return error->status;
     }
     if (plugin->initialised && plugin_has_device(plugin) &&
-        device_leave_closed(registry, plugin, error)) {
+        leave_device_closed(registry, plugin, error)) {
         return error->status;
+    }
+    for (size_t i = 0; i < tables.kernel_count && !digest_is_set(&plugin->build); i++) {
+        if (tables.kernels[i].table.flags & OPD_KERNEL_FLAT) {
+            digest_add_object(&plugin->build, (const void *)tables.kernels[i].table.run);
+        }
     }
     return link_tables(registry, &tables, error);
 }
@@ -228,7 +256,7 @@ opd_status registry_add(struct registry *registry, const opd_plugin *table, opd_
 {
     struct plugin *plugin = new_plugin(registry, "unnamed");
 
-    return plugin ? admit(registry, plugin, table, error) : FAIL_NO_MEMORY(error);
+    return plugin ? add_plugin(registry, plugin, table, error) : FAIL_NO_MEMORY(error);
 }
 
 opd_status registry_load_file(struct registry *registry, const char *path, opd_error *error)
@@ -249,23 +277,23 @@ opd_status registry_load_file(struct registry *registry, const char *path, opd_e
         return FAIL_NO_MEMORY(error);
     }
     plugin->path = kept;
-    if (exists && registry->vet) {
-        problem = registry->vet(registry->vet_context, kept);
+    if (exists && registry->reason_to_skip) {
+        problem = registry->reason_to_skip(registry->skip_context, kept);
     }
     if (problem) {
-        return enlist(registry, plugin, problem, error);
+        return list_plugin(registry, plugin, problem, error);
     }
 
     /* Never unmapped: libraries behind a plugin may keep threads and exit handlers. */
     plugin->handle = dlopen(kept, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!plugin->handle) {
-        return enlist(registry, plugin, dlerror(), error);
+        return list_plugin(registry, plugin, dlerror(), error);
     }
     const opd_plugin *(*entry)(const opd_host *) = dlsym(plugin->handle, "opd_plugin_entry");
     if (!entry) {
-        return enlist(registry, plugin, "it does not export opd_plugin_entry", error);
+        return list_plugin(registry, plugin, "it does not export opd_plugin_entry", error);
     }
-    return admit(registry, plugin, entry(registry->host), error);
+    return add_plugin(registry, plugin, entry(registry->host), error);
 }
 
 static int is_plugin_file(const struct dirent *entry)

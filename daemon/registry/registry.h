@@ -1,50 +1,12 @@
 /* The plugins that a worker has loaded, and their operators and kernels by name.
  *
- * A registry is filled on one thread, and only read after that. Its entries are whole copies of the
- * plugins' structs, so nobody else looks at a `size`. */
+ * A registry is filled on one thread, and only read after that. */
 #ifndef REGISTRY_REGISTRY_H
 #define REGISTRY_REGISTRY_H
 
-#include <opd/plugin.h>
-#include <string.h>
-
 #include "daemon/base/map.h"
 #include "daemon/base/pool.h"
-
-struct plugin {
-    opd_plugin table;   /* name, version and device are never NULL */
-    opd_driver driver;  /* what table.driver points to, if it is set */
-    const char *path;   /* NULL if it came from no file */
-    const char *reason; /* why it is unavailable, or NULL */
-    void *handle;
-    bool initialised;
-    struct plugin *next;
-};
-
-struct kernel {
-    opd_kernel table; /* the domain is never NULL */
-    const struct plugin *plugin;
-    bool usable; /* its plugin is available, and it runs on this CPU */
-    bool on_device;
-    struct kernel *next;
-};
-
-struct declaration {
-    opd_operator table; /* the domain is never NULL, and last_opset never 0 */
-    const struct plugin *plugin;
-    const struct family *family;
-    struct declaration *next;
-};
-
-/* All that shares an operator's name. Lists are in the order of loading. */
-struct family {
-    const char *domain;
-    const char *name;
-    struct declaration *declarations;
-    struct kernel *kernels;
-    struct family *next;
-    struct family *namesake; /* the same name in another domain */
-};
+#include "daemon/registry/plugin.h"
 
 /* The one that a worker has opened. */
 struct device {
@@ -65,8 +27,8 @@ struct registry {
     bool quiet; /* plugins that are unavailable have been warned of, by an earlier try */
 
     /* If the owner sets it, it is asked before a file is opened, and may give a reason not to. */
-    const char *(*vet)(const void *context, const char *path);
-    const void *vet_context;
+    const char *(*reason_to_skip)(const void *context, const char *path);
+    const void *skip_context;
 };
 
 void registry_init(struct registry *registry, const opd_host *host);
@@ -82,17 +44,15 @@ opd_status registry_add(struct registry *registry, const opd_plugin *table, opd_
 opd_status registry_open_device(struct registry *registry, opd_host *host, const char *which,
                                 opd_error *error);
 
-static inline bool plugin_has_device(const struct plugin *plugin)
-{
-    return strcmp(plugin->table.device, "cpu") != 0;
-}
-
 /* NULL if there is none. "ai.onnx" is another name for the domain "". */
 const struct plugin *registry_plugin(const struct registry *registry, const char *name);
 const struct family *registry_family(const struct registry *registry, const char *domain,
                                      const char *name);
 const struct declaration *registry_find(const struct registry *registry, const char *domain,
                                         const char *name, int32_t opset);
+
+/* Refuses an opset of ONNX's own domain that is newer than the operators here were written for. */
+opd_status registry_check_opset(int64_t opset, opd_error *error);
 
 /* The operand that stands for input or output `index`. */
 static inline const opd_operand *signature_input(const opd_signature *signature, size_t index)

@@ -4,7 +4,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 /* The sizes in revision 0. No plugin has smaller structs. */
 #define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
@@ -51,11 +51,6 @@ static opd_status read_sized(void *to, size_t size, size_t least, const void *ar
     memset(to, 0, size);
     memcpy(to, (const char *)array + index * stride, size_min(stride, size));
     return OPD_OK;
-}
-
-static const char *plain_domain(const char *domain)
-{
-    return !domain || strcmp(domain, "ai.onnx") == 0 ? "" : domain;
 }
 
 static opd_status check_operator(opd_operator *table, opd_error *error)
@@ -164,6 +159,7 @@ static opd_status read_table(struct tables *tables, const struct plugin *plugin,
             check_kernel(&entry->table, error)) {
             return error->status;
         }
+        entry->table.flags |= plugin->table.kernel_flags;
     }
     return OPD_OK;
 }

@@ -2,7 +2,8 @@
 #ifndef REGISTRY_TABLES_H
 #define REGISTRY_TABLES_H
 
-#include "daemon/registry/registry.h"
+#include "daemon/base/pool.h"
+#include "daemon/registry/plugin.h"
 
 struct tables {
     struct declaration *declarations;

@@ -1,4 +1,4 @@
-#include "daemon/relay/depot.h"
+#include "daemon/relay/model_store.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -11,14 +11,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/base/folder.h"
 #include "daemon/base/log.h"
+#include "proto/util/folder.h"
 
 enum {
     ROOM_FOR_NAMES = 256
 };
 
-struct survey {
+struct store_usage {
     uint64_t bytes;
     uint64_t idle_bytes;
     char oldest[PATH_MAX]; /* of the idle ones */
@@ -30,17 +30,18 @@ static opd_status store_failure(const char *verb, const char *path, opd_error *e
     return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-void depot_path(const struct depot *depot, const char *digest, char path[static PATH_MAX])
+void model_store_path(const struct model_store *store, const char *digest,
+                      char path[static PATH_MAX])
 {
-    (void)snprintf(path, PATH_MAX, "%.*s/%s", PATH_MAX - ROOM_FOR_NAMES, depot->folder, digest);
+    (void)snprintf(path, PATH_MAX, "%.*s/%s", PATH_MAX - ROOM_FOR_NAMES, store->folder, digest);
 }
 
-/* Removing a file that the child holds open would free nothing. The kernel refuses a lease on
+/* Removing a file that the worker holds open would free nothing. The kernel refuses a lease on
  * exactly those. */
-static bool is_in_use(const struct parcel *parcel)
+static bool is_in_use(const struct manifest *manifest)
 {
-    for (size_t i = 0; i < parcel->count; i++) {
-        int file = parcel->files[i].descriptor;
+    for (size_t i = 0; i < manifest->count; i++) {
+        int file = manifest->files[i].descriptor;
 
         (void)fcntl(file, F_SETSIG, SIGURG); /* which is ignored, should the lease be broken */
         if (fcntl(file, F_SETLEASE, F_WRLCK) != 0 && errno == EAGAIN) {
@@ -55,38 +56,39 @@ static bool is_before(struct timespec a, struct timespec b)
     return a.tv_sec != b.tv_sec ? a.tv_sec < b.tv_sec : a.tv_nsec < b.tv_nsec;
 }
 
-static void survey_model(struct survey *survey, const char *path)
+static void measure_model(struct store_usage *usage, const char *path)
 {
-    struct parcel parcel;
+    struct manifest manifest;
     struct stat facts;
     opd_error error;
 
-    if (parcel_open(&parcel, path, &error) == OPD_OK && stat(path, &facts) == 0) {
-        bool idle = !is_in_use(&parcel);
+    if (manifest_open(&manifest, path, &error) == OPD_OK && stat(path, &facts) == 0) {
+        bool idle = !is_in_use(&manifest);
 
-        survey->bytes += parcel.size;
-        survey->idle_bytes += idle ? parcel.size : 0;
-        if (idle && (!survey->oldest[0] || is_before(facts.st_mtim, survey->oldest_use))) {
-            memcpy(survey->oldest, path, strlen(path) + 1);
-            survey->oldest_use = facts.st_mtim;
+        usage->bytes += manifest.size;
+        usage->idle_bytes += idle ? manifest.size : 0;
+        if (idle && (!usage->oldest[0] || is_before(facts.st_mtim, usage->oldest_use))) {
+            memcpy(usage->oldest, path, strlen(path) + 1);
+            usage->oldest_use = facts.st_mtim;
         }
     }
-    parcel_fini(&parcel);
+    manifest_fini(&manifest);
 }
 
-static opd_status take_survey(const struct depot *depot, struct survey *survey, opd_error *error)
+static opd_status measure_store(const struct model_store *store, struct store_usage *usage,
+                                opd_error *error)
 {
-    DIR *entries = opendir(depot->folder);
+    DIR *entries = opendir(store->folder);
     char path[PATH_MAX];
 
-    *survey = (struct survey){0};
+    *usage = (struct store_usage){0};
     if (!entries) {
-        return store_failure("read", depot->folder, error);
+        return store_failure("read", store->folder, error);
     }
     for (struct dirent *entry = readdir(entries); entry; entry = readdir(entries)) {
-        if (parcel_is_digest(entry->d_name)) {
-            depot_path(depot, entry->d_name, path);
-            survey_model(survey, path);
+        if (manifest_is_digest(entry->d_name)) {
+            model_store_path(store, entry->d_name, path);
+            measure_model(usage, path);
         }
     }
     (void)closedir(entries);
@@ -94,89 +96,84 @@ static opd_status take_survey(const struct depot *depot, struct survey *survey, 
 }
 
 /* Drops nothing unless that makes enough room. */
-static opd_status make_room(const struct depot *depot, uint64_t bytes, opd_error *error)
+static opd_status make_room(const struct model_store *store, uint64_t bytes, opd_error *error)
 {
-    struct survey survey;
+    struct store_usage usage;
 
-    while (take_survey(depot, &survey, error) == OPD_OK) {
-        uint64_t busy_bytes = survey.bytes - survey.idle_bytes;
+    while (measure_store(store, &usage, error) == OPD_OK) {
+        uint64_t busy_bytes = usage.bytes - usage.idle_bytes;
 
-        if (survey.bytes + bytes <= depot->max_bytes) {
+        if (usage.bytes + bytes <= store->max_bytes) {
             return OPD_OK;
         }
-        if (busy_bytes + bytes > depot->max_bytes) {
+        if (busy_bytes + bytes > store->max_bytes) {
             return OPD_FAIL(error, OPD_TOO_LARGE,
                             "the model has %" PRIu64 " bytes, and loaded ones take %" PRIu64
                             "; the remote worker's limit is %" PRIu64 " (--max-store-bytes)",
-                            bytes, busy_bytes, depot->max_bytes);
+                            bytes, busy_bytes, store->max_bytes);
         }
-        log_info("dropping the model %.12s to make room", strrchr(survey.oldest, '/') + 1);
-        tree_remove(survey.oldest);
-        if (access(survey.oldest, F_OK) == 0) {
-            return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot remove %s", survey.oldest);
+        log_info("dropping the model %.12s to make room", strrchr(usage.oldest, '/') + 1);
+        tree_remove(usage.oldest);
+        if (access(usage.oldest, F_OK) == 0) {
+            return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot remove %s", usage.oldest);
         }
     }
     return error->status;
 }
 
-opd_status depot_init(struct depot *depot, const char *state_folder, uint64_t max_bytes,
-                      opd_error *error)
+opd_status model_store_init(struct model_store *store, const char *state_folder, uint64_t max_bytes,
+                            opd_error *error)
 {
-    *depot = (struct depot){.max_bytes = max_bytes};
+    *store = (struct model_store){.max_bytes = max_bytes};
     folder_make(state_folder);
-    if (!realpath(state_folder, depot->state_folder)) {
+    if (!realpath(state_folder, store->state_folder)) {
         return store_failure("create the state folder", state_folder, error);
     }
-    if (snprintf(depot->folder, PATH_MAX, "%s/store", depot->state_folder) >
+    if (snprintf(store->folder, PATH_MAX, "%s/store", store->state_folder) >
         PATH_MAX - ROOM_FOR_NAMES) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "the state folder's path is too long");
     }
-    if ((mkdir(depot->folder, 0700) != 0 && errno != EEXIST) || access(depot->folder, W_OK) != 0) {
+    if ((mkdir(store->folder, 0700) != 0 && errno != EEXIST) || access(store->folder, W_OK) != 0) {
         return store_failure("write to the state folder", state_folder, error);
     }
-    depot->descriptor = open(depot->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (depot->descriptor < 0) {
-        return store_failure("open", depot->folder, error);
+    store->descriptor = open(store->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (store->descriptor < 0) {
+        return store_failure("open", store->folder, error);
     }
-    if (flock(depot->descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        depot_fini(depot);
+    if (flock(store->descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        (void)close(store->descriptor);
         return OPD_FAIL(error, OPD_UNAVAILABLE,
                         "another opd-worker uses %s; give each its own --state-dir", state_folder);
     }
-    depot_path(depot, "draft", depot->draft);
-    depot_discard(depot);
+    model_store_path(store, "draft", store->draft);
+    tree_remove(store->draft);
     /* The limit may be lower than last time. */
-    if (make_room(depot, 0, error)) {
+    if (make_room(store, 0, error)) {
         log_warning("%s", error->message);
     }
     return OPD_OK;
 }
 
-void depot_fini(struct depot *depot)
-{
-    (void)close(depot->descriptor);
-}
-
 static opd_status verify(const char *folder, const char *digest, const atomic_bool *cancel,
                          opd_error *error)
 {
-    struct parcel parcel;
-    opd_status status = parcel_open(&parcel, folder, error);
+    struct manifest manifest;
+    opd_status status = manifest_open(&manifest, folder, error);
 
-    status = status ? status : parcel_hash(&parcel, cancel, error);
-    if (!status && strcmp(parcel.digest, digest) != 0) {
+    status = status ? status : manifest_hash(&manifest, cancel, error);
+    if (!status && strcmp(manifest.digest, digest) != 0) {
         status = OPD_FAIL(error, OPD_UNAVAILABLE, "the model's files do not match their SHA-256");
     }
-    parcel_fini(&parcel);
+    manifest_fini(&manifest);
     return status;
 }
 
-bool depot_has(const struct depot *depot, const char *digest, const atomic_bool *cancel)
+bool model_store_has(const struct model_store *store, const char *digest, const atomic_bool *cancel)
 {
     char path[PATH_MAX];
     opd_error error;
 
-    depot_path(depot, digest, path);
+    model_store_path(store, digest, path);
     if (access(path, F_OK) != 0) {
         return false;
     }
@@ -191,31 +188,27 @@ bool depot_has(const struct depot *depot, const char *digest, const atomic_bool 
     return false;
 }
 
-opd_status depot_begin(const struct depot *depot, struct parcel *parcel, opd_error *error)
+opd_status model_store_begin(const struct model_store *store, struct manifest *manifest,
+                             opd_error *error)
 {
-    if (make_room(depot, parcel->size, error)) {
+    if (make_room(store, manifest->size, error)) {
         return error->status;
     }
-    if (mkdir(depot->draft, 0700) != 0) {
-        return store_failure("create", depot->draft, error);
+    if (mkdir(store->draft, 0700) != 0) {
+        return store_failure("create", store->draft, error);
     }
-    return parcel_create(parcel, depot->draft, error);
+    return manifest_create(manifest, store->draft, error);
 }
 
-/* Nothing is flushed to disk: what a power cut damages, depot_has() finds. */
-opd_status depot_commit(const struct depot *depot, const struct parcel *parcel,
-                        const atomic_bool *cancel, opd_error *error)
+/* Nothing is flushed to disk: what a power cut damages, model_store_has() finds. */
+opd_status model_store_commit(const struct model_store *store, const struct manifest *manifest,
+                              const atomic_bool *cancel, opd_error *error)
 {
     char path[PATH_MAX];
 
-    depot_path(depot, parcel->digest, path);
-    if (verify(depot->draft, parcel->digest, cancel, error)) {
+    model_store_path(store, manifest->digest, path);
+    if (verify(store->draft, manifest->digest, cancel, error)) {
         return error->status;
     }
-    return rename(depot->draft, path) == 0 ? OPD_OK : store_failure("create", path, error);
-}
-
-void depot_discard(const struct depot *depot)
-{
-    tree_remove(depot->draft);
+    return rename(store->draft, path) == 0 ? OPD_OK : store_failure("create", path, error);
 }

@@ -1,309 +1,314 @@
-/* The calling thread receives from opd, and never waits for anything else, since it also
- * notices silence. Two threads pass on what the child says on its two sockets, and a third runs the
- * intake. */
 #include "daemon/relay/session.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/relay/intake.h"
-
-#define MOST_MEMORY_BYTES ((int64_t)1 << 44)
-#define LEAVE_NS ((int64_t)10 * NS_PER_SECOND)
 
 enum {
-    PLACE_ALIGNMENT = 64,
-    TRIM_AFTER_NS = 1000000000,
-    HANG_UP_NS = 1000000000,
-    GREETING_TIMEOUT_MS = 5000,
+    LEAVE_MS = 10000,
+    EXIT_MS = 2000,
     MOST_TIMEOUT_MS = 86400000,
+    MOST_WAITING_OFFERS = 8,
 };
 
-struct session {
-    struct trunk *trunk;
-    struct child *child;
-    int64_t start_timeout_ms;
-    struct intake intake;
-    struct mailbox job;  /* the one that the child has */
-    atomic_bool running; /* the shared memory is in use */
-
-    /* The receiver's. */
-    struct letter *arriving; /* a job that waits for its requests */
-    struct cargo cargo;
-    int64_t busy_ns;     /* when a job was last seen in hand; 0 once trimmed */
-    int64_t deadline_ns; /* of leaving, or 0 */
+struct waiting_offer {
+    struct waiting_offer *next;
+    size_t size;
+    char bytes[];
 };
 
-static bool send_answer(struct session *session, struct letter *frame)
+bool relay_session_is_active(const struct relay_session *session)
 {
-    struct cargo cargo = {0};
+    return session->pair || session->worker || session->download;
+}
+
+static void report_if_ended(struct relay_session *session)
+{
+    if (!relay_session_is_active(session)) {
+        (void)uv_timer_stop(&session->deadline);
+        session->ended(session->context);
+    }
+}
+
+static void send_failure(struct relay_session *session, const char *type, int64_t id,
+                         const opd_error *error)
+{
+    struct pack pack;
+
+    message_begin(&pack, type, id);
+    message_put_failure(&pack, error);
+    pack_end(&pack);
+    pair_send(session->pair, &pack);
+}
+
+/* From the worker. */
+
+static void on_worker_message(void *context, const struct link_message *message)
+{
+    struct relay_session *session = context;
+
+    if (session->pair) {
+        pair_send_bytes(session->pair, message->data, message->size);
+    }
+}
+
+static void report_end(struct relay_session *session, const struct link_end *end)
+{
+    opd_error complaint;
+    struct pack pack;
+
+    opd_error_set(&complaint, OPD_UNAVAILABLE, "%s", end->complaint ? end->complaint : "");
+    if (!end->complaint) {
+        log_error("the worker process ended with %s", end->how);
+    } else if (strcmp(complaint.message, session->complaint.message) != 0) {
+        log_error("the worker process cannot start: %s", end->complaint); /* once for all tries */
+    }
+    session->complaint = complaint;
+    message_begin(&pack, "ended", 0);
+    pack_int(&pack, "exit_status", end->exit_status);
+    pack_int(&pack, "signal", end->signal);
+    pack_string(&pack, "complaint", end->complaint);
+    pack_end(&pack);
+    pair_send(session->pair, &pack);
+}
+
+static void on_worker_ended(void *context, const struct link_end *end)
+{
+    struct relay_session *session = context;
+
+    session->worker = NULL;
+    if (session->pair) {
+        report_end(session, end);
+    }
+    /* If opd has merely left, the plugin is not at fault. */
+    if (end->plugin && (session->pair || clock_ns() >= session->hung_ns)) {
+        (void)quarantine_add(&session->quarantine, end->plugin,
+                             session->pair ? "it died" : "it hung");
+    }
+    report_if_ended(session);
+}
+
+/* From opd. */
+
+static void refuse_load(struct relay_session *session, int64_t id, const opd_error *error)
+{
+    log_warning("cannot take a model: %s", error->message);
+    send_failure(session, NULL, id, error);
+}
+
+static void take_offer(struct relay_session *session, const struct link_message *offer);
+
+/* Drops them all once opd or the worker is gone. */
+static void take_waiting_offers(struct relay_session *session)
+{
+    struct link_message offer;
     opd_error error;
-    struct letter *job = letter_parse(frame, &error)
-                             ? NULL
-                             : mailbox_claim(&session->job, letter_count(frame, "id"));
-    bool sent = job && !cargo_of_replies(&cargo, job, frame, session->child->replies, &error);
 
-    letter_free(job);
-    while (sent && cargo.left > 0) {
-        sent = trunk_send(session->trunk, frame);
-        frame = cargo_read(&cargo);
-    }
-    cargo_fini(&cargo);
-    if (!sent) {
-        letter_free(frame);
-        return false;
-    }
-    session->running = false; /* before the last frame, which the next job may follow at once */
-    return trunk_send(session->trunk, frame);
-}
+    while (session->offers && !session->download) {
+        struct waiting_offer *waiting = session->offers;
 
-/* The end of the job socket is how the child's death is seen. */
-static void *pass_job_answers(void *argument)
-{
-    struct session *session = argument;
-    int64_t start_ns = clock_ns();
-    struct pack ended;
-
-    for (bool going = child_connect(session->child); going;) {
-        struct letter *answer = child_receive_job(session->child);
-
-        going = answer && send_answer(session, answer);
-    }
-    if (!session->trunk->cut) {
-        message_begin(&ended, "ended");
-        child_pack_end(session->child, &ended);
-        child_blame_plugin(session->child, "it died");
-        (void)trunk_send_pack(session->trunk, &ended);
-    } else if (clock_ns() - start_ns >= session->start_timeout_ms * NS_PER_MS / 2) {
-        child_blame_plugin(session->child, "it hung"); /* rather than that opd merely left */
-    }
-    return NULL;
-}
-
-static void *pass_other_answers(void *argument)
-{
-    struct session *session = argument;
-
-    while (trunk_send(session->trunk, child_receive(session->child))) {
-    }
-    return NULL;
-}
-
-/* Packs a column of places from the start of the memory, so that each job uses the same pages. */
-static void place(const msgpack_object_array *items, int offset_column, int size_column)
-{
-    size_t offset = 0;
-
-    for (uint32_t i = 0; i < items->size; i++) {
-        msgpack_object *numbers = items->ptr[i].via.array.ptr;
-
-        numbers[offset_column].via.u64 = offset;
-        offset = size_align(size_add(offset, numbers[size_column].via.u64), PLACE_ALIGNMENT);
-    }
-}
-
-static opd_status begin_job(struct session *session, struct letter *job, opd_error *error)
-{
-    const msgpack_object_array *items = job_items(job);
-
-    if (!items || atomic_exchange(&session->running, true)) {
-        letter_free(job);
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "a job is malformed or out of turn");
-    }
-    place(items, ITEM_REQUEST_OFFSET, ITEM_REQUEST_SIZE);
-    place(items, ITEM_REPLY_OFFSET, ITEM_REPLY_CAPACITY);
-    session->arriving = job;
-    return cargo_of_requests(&session->cargo, job, session->child->requests, error);
-}
-
-/* The job is in its mailbox before the child can answer it, and so is no longer ours to read. */
-static void start_job(struct session *session)
-{
-    struct letter *message = letter_repack(session->arriving);
-
-    cargo_fini(&session->cargo);
-    (void)mailbox_put(&session->job, session->arriving, false);
-    session->arriving = NULL;
-    session->busy_ns = clock_ns();
-    child_send_job(session->child, message);
-}
-
-/* Takes over the letter. */
-static opd_status take(struct session *session, struct letter *letter, opd_error *error)
-{
-    opd_status status = OPD_OK;
-
-    if (letter->kind == FRAME_CARGO) {
-        status = cargo_write(&session->cargo, letter, error);
-        letter_free(letter);
-    } else if (letter_is(letter, "job")) {
-        status = begin_job(session, letter, error);
-    } else if (letter->kind == FRAME_PARCEL || letter_is(letter, "offer") ||
-               letter_is(letter, "load")) {
-        if (!mailbox_put(&session->intake.letters, letter, false)) {
-            status = OPD_FAIL(error, OPD_INVALID_ARGUMENT, "more of a model came than was wanted");
+        session->offers = waiting->next;
+        if (!message_parse(&offer, waiting->bytes, waiting->size, &error) && session->pair &&
+            session->worker) {
+            take_offer(session, &offer);
         }
-    } else {
-        child_send(session->child, letter);
-    }
-    if (!status && session->arriving && session->cargo.left == 0) {
-        start_job(session);
-    }
-    return status;
-}
-
-static opd_status keep_house(struct session *session, bool leaving, opd_error *error)
-{
-    int64_t now_ns = clock_ns();
-
-    if (session->running) {
-        session->busy_ns = now_ns;
-    } else if (session->busy_ns && now_ns - session->busy_ns > TRIM_AFTER_NS) {
-        child_trim(session->child);
-        session->busy_ns = 0;
-    }
-    if (!leaving) {
-        return OPD_OK;
-    }
-    if (!session->deadline_ns) {
-        struct pack notice;
-
-        session->deadline_ns = now_ns + LEAVE_NS;
-        message_begin(&notice, "leaving");
-        pack_end(&notice);
-        trunk_post(session->trunk, letter_from_pack(&notice));
-    }
-    return now_ns < session->deadline_ns
-               ? OPD_OK
-               : OPD_FAIL(error, OPD_UNAVAILABLE, "the job in hand took too long to finish");
-}
-
-static void receive_all(struct session *session, const atomic_bool *leaving, opd_error *error)
-{
-    struct letter *letter;
-
-    while (!trunk_receive(session->trunk, &letter, error) &&
-           !(letter && take(session, letter, error)) && !keep_house(session, *leaving, error)) {
+        message_fini(&offer);
+        free(waiting);
     }
 }
 
-/* `error` tells why it ended. */
-static void converse(struct session *session, const atomic_bool *leaving, opd_error *error)
+static bool defer_offer(struct relay_session *session, const struct link_message *offer)
 {
-    const struct {
-        void *(*run)(void *);
-        void *argument;
-    } bodies[] = {
-        {pass_job_answers, session},
-        {pass_other_answers, session},
-        {intake_run, &session->intake},
-    };
-    pthread_t threads[COUNT_OF(bodies)];
+    struct waiting_offer **link = &session->offers;
     size_t count = 0;
 
-    mailbox_init(&session->job, 1);
-    mailbox_init(&session->intake.letters, INTAKE_LETTERS);
-    while (count < COUNT_OF(bodies) &&
-           pthread_create(&threads[count], NULL, bodies[count].run, bodies[count].argument) == 0) {
+    for (; *link; link = &(*link)->next) {
         count++;
     }
-    opd_error_set(error, OPD_UNAVAILABLE, "cannot start a thread");
-    if (count == COUNT_OF(bodies)) {
-        receive_all(session, leaving, error);
+    *link = count < MOST_WAITING_OFFERS ? malloc(sizeof **link + offer->size) : NULL;
+    if (*link) {
+        **link = (struct waiting_offer){.size = offer->size};
+        memcpy((*link)->bytes, offer->data, offer->size);
     }
-    trunk_close(session->trunk);
-    mailbox_close(&session->intake.letters);
-    child_release(session->child, session->running);
-    while (count > 0) {
-        (void)pthread_join(threads[--count], NULL);
-    }
-    mailbox_fini(&session->job);
-    mailbox_fini(&session->intake.letters);
-    letter_free(session->arriving);
-    cargo_fini(&session->cargo);
+    return *link != NULL;
 }
 
-/* Hanging up first would drop what has not been sent yet. */
-static void await_hang_up(struct trunk *trunk)
+static void on_downloaded(void *context, int64_t id, struct pack *load, const opd_error *error)
 {
-    int64_t deadline_ns = clock_ns() + HANG_UP_NS;
-    struct letter *letter;
+    struct relay_session *session = context;
+
+    session->download = NULL;
+    if (session->pair && error->status) {
+        refuse_load(session, id, error);
+    } else if (session->pair && session->worker) {
+        link_send(session->worker, load);
+    }
+    take_waiting_offers(session);
+    report_if_ended(session);
+}
+
+static void take_offer(struct relay_session *session, const struct link_message *offer)
+{
     opd_error error;
 
-    while (clock_ns() < deadline_ns && !trunk_receive(trunk, &letter, &error)) {
-        letter_free(letter);
+    if (session->download && defer_offer(session, offer)) {
+        return;
     }
+    if (session->download) {
+        opd_error_set(&error, OPD_OVERLOADED, "the remote worker is receiving another model");
+    } else {
+        session->download =
+            model_download_start(session->deadline.loop, session->store, session->pair, offer,
+                                 on_downloaded, session, &error);
+        if (session->download) {
+            return;
+        }
+    }
+    refuse_load(session, message_count(offer, "id"), &error);
 }
 
-static opd_status read_terms(struct trunk *trunk, const struct letter *greeting,
-                             struct child_terms *terms, opd_error *error)
+static opd_status on_message(void *context, const struct link_message *message, opd_error *error)
 {
-    int64_t timeout_ms = letter_count(greeting, "timeout_ms");
+    struct relay_session *session = context;
 
-    if (trunk_check_greeting(greeting, "opd", "this worker", error)) {
-        return error->status;
+    if (model_download_expects(session->download, message)) {
+        return model_download_take(session->download, message, error);
     }
-    *terms = (struct child_terms){.id = letter_count(greeting, "worker"),
-                                  .memory_bytes = letter_count(greeting, "memory_bytes"),
-                                  .max_request_bytes = letter_count(greeting, "max_request_bytes")};
-    if (terms->id < 0 || terms->max_request_bytes < 0 || terms->memory_bytes <= 0 ||
-        terms->memory_bytes > MOST_MEMORY_BYTES || timeout_ms <= 0 ||
-        timeout_ms > MOST_TIMEOUT_MS) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "opd's greeting is malformed");
+    /* It could name any file of this machine. */
+    if (message_is(message, "load")) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "it sent a load without offering the model");
     }
-    trunk->timeout_ms = timeout_ms;
+    if (session->worker && message_is(message, "offer")) {
+        take_offer(session, message);
+    } else if (session->worker) {
+        pair_send_bytes(session->worker->pair, message->data, message->size);
+    }
     return OPD_OK;
 }
 
-static opd_status welcome(struct session *session, opd_error *error)
+static void on_exit_overdue(uv_timer_t *deadline)
 {
-    struct trunk *trunk = session->trunk;
-    struct letter *greeting = NULL;
-    struct child_terms terms = {0};
-    struct pack pack;
+    struct relay_session *session = deadline->data;
 
-    while (!greeting) {
-        if (trunk_receive(trunk, &greeting, error)) {
-            return error->status;
-        }
+    if (session->worker) {
+        link_kill(session->worker);
     }
-    opd_status status = read_terms(trunk, greeting, &terms, error);
-    session->start_timeout_ms =
-        (int64_t)size_min((size_t)letter_count(greeting, "start_timeout_ms"), MOST_TIMEOUT_MS);
-    letter_free(greeting);
-    trunk_begin_greeting(&pack);
-    (void)trunk_send_pack(trunk, &pack);
-    status = status ? status : child_start(session->child, &terms, error);
-    if (status) {
-        message_begin(&pack, "ended");
-        message_put_failure(&pack, error);
-        (void)trunk_send_pack(trunk, &pack);
-        await_hang_up(trunk);
-    }
-    return status;
 }
 
-void session_run(nng_stream *stream, const char *peer, struct child *child,
-                 const struct depot *depot, const atomic_bool *leaving)
+static void on_lost(void *context, enum pair_stage stage, const opd_error *error)
 {
-    struct trunk trunk;
-    struct session session = {.trunk = &trunk,
-                              .child = child,
-                              .intake = {.trunk = &trunk, .child = child, .depot = depot}};
+    struct relay_session *session = context;
+
+    (void)stage;
+    log_info("parted from the opd at %s: %s", session->peer, error->message);
+    pair_close(session->pair);
+    session->pair = NULL;
+    if (session->download) {
+        model_download_cancel(session->download);
+    }
+    if (session->worker) {
+        link_stop(session->worker);
+    }
+    (void)uv_timer_start(&session->deadline, on_exit_overdue, EXIT_MS, 0);
+    report_if_ended(session);
+}
+
+static void on_leave_overdue(uv_timer_t *deadline)
+{
+    struct relay_session *session = deadline->data;
+
+    pair_fail(session->pair, OPD_UNAVAILABLE, "the job in hand took too long to finish");
+}
+
+void relay_session_leave(struct relay_session *session)
+{
+    struct pack pack;
+
+    if (session->pair && !uv_is_active((uv_handle_t *)&session->deadline)) {
+        message_begin(&pack, "leaving", 0);
+        pack_end(&pack);
+        pair_send(session->pair, &pack);
+        (void)uv_timer_start(&session->deadline, on_leave_overdue, LEAVE_MS, 0);
+    }
+}
+
+/* Of two equal flags the later counts, so the user's override opd's limit. */
+static opd_status start_worker(struct relay_session *session, unsigned id,
+                               int64_t max_request_bytes, opd_error *error)
+{
+    static const struct link_events events = {on_worker_message, on_worker_ended};
+    char limit[24];
+    const char *before[] = {session->words[0], "--max-request-bytes", limit};
+    const char *after[] = {"--state-dir", session->store->state_folder, NULL};
+    size_t count = 0;
+
+    while (session->words[1 + count]) {
+        count++;
+    }
+    const char **words = malloc(sizeof before + count * sizeof *words + sizeof after);
+    if (!words) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE, "out of memory");
+    }
+    (void)snprintf(limit, sizeof limit, "%" PRId64, max_request_bytes);
+    void *end = mempcpy(words, before, sizeof before);
+    end = mempcpy(end, session->words + 1, count * sizeof *words);
+    memcpy(end, after, sizeof after);
+
+    struct local_link_options options = {.program = session->program,
+                                         .words = words,
+                                         .id = id,
+                                         .retry = session->complaint.message[0] != '\0',
+                                         .quarantine = &session->quarantine,
+                                         .socket_folder = session->store->folder,
+                                         .socket_folder_descriptor = session->store->descriptor};
+    session->worker = local_link_start(session->deadline.loop, &options, &events, session, error);
+    free(words);
+    return session->worker ? OPD_OK : error->status;
+}
+
+static opd_status take_greeting(struct relay_session *session, const struct link_message *greeting,
+                                opd_error *error)
+{
+    int64_t id = message_count(greeting, "worker");
+    int64_t timeout_ms = message_count(greeting, "timeout_ms");
+    size_t start_timeout_ms = (size_t)message_count(greeting, "start_timeout_ms");
+    int64_t max_request_bytes = message_count(greeting, "max_request_bytes");
+
+    if (message_check_greeting(greeting, "opd", "this worker", error)) {
+        return error->status;
+    }
+    if (id < 0 || id > INT32_MAX || max_request_bytes < 0 || timeout_ms <= 0 ||
+        timeout_ms > MOST_TIMEOUT_MS) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "opd's greeting is malformed");
+    }
+    pair_set_timeout(session->pair, timeout_ms);
+    session->hung_ns =
+        clock_ns() + (int64_t)size_min(start_timeout_ms, MOST_TIMEOUT_MS) * NS_PER_MS / 2;
+    return start_worker(session, (unsigned)id, max_request_bytes, error);
+}
+
+void relay_session_start(struct relay_session *session, struct pair *pair, const char *peer,
+                         const struct link_message *greeting)
+{
+    static const struct pair_events events = {.message = on_message, .lost = on_lost};
+    struct pack pack;
     opd_error error;
 
-    if (trunk_init(&trunk, stream, GREETING_TIMEOUT_MS, false, &error)) {
-        log_error("%s", error.message);
-        return;
-    }
-    if (welcome(&session, &error)) {
+    session->pair = pair;
+    (void)snprintf(session->peer, sizeof session->peer, "%s", peer);
+    pair_set_events(pair, &events, session);
+    message_begin_greeting(&pack);
+    pack_end(&pack);
+    pair_send(pair, &pack);
+    if (take_greeting(session, greeting, &error)) {
+        /* opd hangs up. Doing so first could lose what has not been sent yet. */
         log_warning("cannot serve the opd at %s: %s", peer, error.message);
-        child_release(child, true);
+        send_failure(session, "ended", 0, &error);
     } else {
-        log_info("serving the opd at %s with process %d", peer, child->pid);
-        converse(&session, leaving, &error);
-        log_info("parted from the opd at %s: %s", peer, error.message);
+        log_info("serving the opd at %s with process %d", peer, session->worker->pid);
+        pair_couple(pair, session->worker->pair);
     }
-    trunk_fini(&trunk);
-    child_finish(child);
 }

@@ -1,4 +1,4 @@
-#include "daemon/server/check.h"
+#include "daemon/server/check_config.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -10,11 +10,11 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
-#include "daemon/server/clients/access.h"
-#include "daemon/server/clients/endpoint.h"
 #include "daemon/server/config/settings.h"
-#include "daemon/server/http/identity.h"
-#include "proto/text.h"
+#include "daemon/server/core/access.h"
+#include "daemon/server/frontend_list.h"
+#include "daemon/server/models/folder_listing.h"
+#include "proto/util/text.h"
 
 #define SUFFIX ".ini"
 
@@ -37,41 +37,7 @@ static bool is_well_formed(const char *url)
     const char *place = after(TCP, url);
     opd_error error;
 
-    return path ? endpoint_check_path(path, &error) == OPD_OK : place && has_port(place);
-}
-
-static size_t refuse_address(const struct config *config, const char *const *address,
-                             opd_error *error)
-{
-    (void)error_prefix(error, "cannot listen on %s: ", *address);
-    (void)config_blame(config, address, NULL, error);
-    log_error("%s", error->message);
-    return 1;
-}
-
-/* Checks either those that are well formed, which may take a look-up, or the others. */
-static size_t check_addresses(const struct config *config, bool well_formed)
-{
-    size_t faults = 0;
-    opd_error error;
-
-    for (size_t i = 0; i < config->listen.count; i++) {
-        const char *const *url = &config->listen.items[i];
-
-        if (is_well_formed(*url) == well_formed && endpoint_check_url(config, *url, &error)) {
-            faults += refuse_address(config, url, &error);
-        }
-    }
-    if (config->http && has_port(config->http) == well_formed &&
-        endpoint_check_place(config, config->http, &error)) {
-        faults += refuse_address(config, &config->http, &error);
-    }
-    return faults;
-}
-
-size_t check_forms(const struct config *config)
-{
-    return check_addresses(config, false);
+    return path ? listen_address_check_path(path, &error) == OPD_OK : place && has_port(place);
 }
 
 /* Why nothing can be created in a folder, as an errno, or 0. */
@@ -104,93 +70,130 @@ static void warn_if_unwritable(const struct config *config, const char *const *m
         opd_error_set(&error, OPD_UNAVAILABLE,
                       "cannot write in %s: %s; opd will not start while that is so", folder,
                       strerror(cause));
-        (void)config_blame(config, member, flag, &error);
+        (void)config_error_at(config, member, flag, &error);
         log_warning("%s", error.message);
     }
 }
 
-static void check_folders(const struct config *config)
+/* Another back end's model is no fault: it fails alone, and the daemon is ready without it. */
+static size_t check_model(const struct config *config, const struct listing *listing,
+                          const char *name)
 {
-    char path[PATH_MAX];
-
-    for (size_t i = 0; i < config->listen.count; i++) {
-        const char *const *url = &config->listen.items[i];
-
-        if (after(IPC, *url) && is_well_formed(*url)) {
-            (void)snprintf(path, sizeof path, "%s", *url + strlen(IPC));
-            warn_if_unwritable(config, url, "listen", dirname(path));
-        }
-    }
-    if (config->state_folder) {
-        char *folder = path;
-
-        /* opd makes what is missing of this one. */
-        (void)snprintf(path, sizeof path, "%s", config->state_folder);
-        while (why_unwritable(folder) == ENOENT && strcmp(folder, ".") != 0) {
-            folder = dirname(folder);
-        }
-        warn_if_unwritable(config, &config->state_folder, "state-dir", folder);
-    }
-}
-
-static size_t check_tokens(const struct config *config)
-{
-    struct access access = {0};
+    const struct listing_entry *entry = listing_find(listing, name).entries;
+    struct dependencies dependencies = {0};
+    struct settings_file place = {
+        .root = config->models, .model = entry ? entry->path : NULL, .dependencies = &dependencies};
+    bool is_foreign = entry && entry->is_foreign;
+    struct settings settings;
     opd_error error;
-    bool failed = access_load(&access, config, &error) != OPD_OK;
+    bool failed = settings_read(&settings, config, name, place, &error) != OPD_OK;
 
     if (failed) {
-        log_error("%s", error.message);
+        log_write(is_foreign ? OPD_LOG_WARNING : OPD_LOG_ERROR, "%s", error.message);
     }
-    access_fini(&access);
-    return failed;
-}
-
-static size_t check_certificate(const struct config *config)
-{
-    struct identity *identity = NULL;
-    opd_error error;
-    bool failed = identity_load(&identity, config, &error) != OPD_OK;
-
-    if (failed) {
-        log_error("%s", error.message);
-    }
-    identity_release(identity);
-    return failed;
+    settings_fini(&settings);
+    dependencies_fini(&dependencies);
+    return failed && !is_foreign;
 }
 
 /* Any name may have settings: NAME.ini gives one, and so does a folder. */
 static size_t check_settings(const struct config *config)
 {
     DIR *entries = config->models ? opendir(config->models) : NULL;
+    struct listing listing;
     size_t faults = 0;
 
     if (!entries) {
         return 0;
     }
+    listing_init(&listing, -1);
+    listing_read(&listing, config->models);
     for (struct dirent *entry = readdir(entries); entry; entry = readdir(entries)) {
         char name[sizeof entry->d_name];
-        struct settings settings;
-        opd_error error;
 
         (void)snprintf(name, sizeof name, "%s", entry->d_name);
         char *dot = strrchr(name, '.');
         if (dot && strcmp(dot, SUFFIX) == 0) {
             *dot = '\0';
         }
-        if (entry->d_name[0] != '.' &&
-            settings_read(&settings, config, config->models, name, &error)) {
-            log_error("%s", error.message);
-            faults++;
-        }
+        faults += entry->d_name[0] != '.' ? check_model(config, &listing, name) : 0;
     }
+    listing_fini(&listing, NULL);
     (void)closedir(entries);
     return faults;
 }
 
+static size_t count_fault(opd_status status, const opd_error *error)
+{
+    if (status != OPD_OK) {
+        log_error("%s", error->message);
+    }
+    return status != OPD_OK;
+}
+
+/* Checks either those that are well formed, which may take a look-up, or the others. */
+static size_t check_addresses(const struct config *config, struct frontend_addresses addresses,
+                              bool well_formed)
+{
+    size_t faults = 0;
+    char path[PATH_MAX];
+    opd_error error;
+
+    for (size_t i = 0; i < addresses.count; i++) {
+        const char *const *address = &addresses.items[i];
+
+        if ((addresses.are_urls ? is_well_formed : has_port)(*address) != well_formed) {
+            continue;
+        }
+        if ((addresses.are_urls ? listen_address_check_url
+                                : listen_address_check_place)(config, *address, &error)) {
+            (void)error_prefix(&error, "cannot listen on %s: ", *address);
+            faults += count_fault(config_error_at(config, address, NULL, &error), &error);
+        } else if (addresses.are_urls && after(IPC, *address)) {
+            (void)snprintf(path, sizeof path, "%s", after(IPC, *address));
+            warn_if_unwritable(config, address, addresses.flag, dirname(path));
+        }
+    }
+    return faults;
+}
+
+size_t check_forms(const struct config *config)
+{
+    size_t faults = 0;
+
+    for (const struct frontend_methods *const *methods = frontend_table; *methods; methods++) {
+        faults += check_addresses(config, (*methods)->addresses(config), false);
+    }
+    return faults;
+}
+
+/* opd makes what is missing of it. */
+static void check_state_folder(const struct config *config)
+{
+    char path[PATH_MAX];
+    char *folder = path;
+
+    (void)snprintf(path, sizeof path, "%s", config->state_folder);
+    while (why_unwritable(folder) == ENOENT && strcmp(folder, ".") != 0) {
+        folder = dirname(folder);
+    }
+    warn_if_unwritable(config, &config->state_folder, "state-dir", folder);
+}
+
 size_t check_config(const struct config *config)
 {
-    check_folders(config);
-    return check_addresses(config, true) + check_tokens(config) + check_certificate(config) +
-           check_settings(config);
+    struct access access = {0};
+    size_t faults = 0;
+    opd_error error;
+
+    for (const struct frontend_methods *const *methods = frontend_table; *methods; methods++) {
+        faults += check_addresses(config, (*methods)->addresses(config), true);
+        faults += (*methods)->check ? count_fault((*methods)->check(config, &error), &error) : 0;
+    }
+    if (config->state_folder) {
+        check_state_folder(config);
+    }
+    faults += count_fault(access_load(&access, config, &error), &error);
+    access_fini(&access);
+    return faults + check_settings(config);
 }

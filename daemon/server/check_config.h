@@ -1,6 +1,6 @@
 /* opd --check-config. It binds, writes and starts nothing, so a running daemon is not disturbed. */
-#ifndef SERVER_CHECK_H
-#define SERVER_CHECK_H
+#ifndef SERVER_CHECK_CONFIG_H
+#define SERVER_CHECK_CONFIG_H
 
 #include "daemon/server/config/config.h"
 

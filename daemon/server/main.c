@@ -1,10 +1,11 @@
+/* opd: reads the flags, and then checks the settings or serves. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/check.h"
+#include "daemon/server/check_config.h"
 #include "daemon/server/config/flags.h"
 #include "daemon/server/server.h"
 

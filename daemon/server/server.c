@@ -5,29 +5,43 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/calls/admission.h"
-#include "proto/channel.h"
-#include "proto/text.h"
+#include "daemon/server/api/methods.h"
+#include "daemon/server/core/alarm.h"
+#include "daemon/server/core/page_release.h"
+#include "daemon/server/secret_watch.h"
+#include "daemon/server/systemd.h"
+#include "daemon/server/workers/supervisor.h"
 
 enum {
     EXIT_GRACE_MS = 10000,       /* for an idle worker to exit by itself */
     DELIVERY_CHECK_NS = 5000000, /* of the last replies, which raises no event */
 };
 
-size_t server_memory_left(const struct server *server)
-{
-    size_t used = server->requests.used + server->replies.used;
+struct server {
+    const struct config *config;
+    uv_loop_t loop;
+    bool failed;
 
-    return size_max(server->config->max_memory_bytes, used) - used;
-}
+    struct access access;
+    struct state_folder state;
+    struct redaction redaction;
+    struct memory_budget memory;
+    struct page_release page_release;
+    struct scheduler scheduler;
+    struct models models;
+    struct supervisor supervisor;
+    struct api api;
+    struct connection_limit connection_limit;
+    struct listeners listeners;
+    struct frontend_list frontends;
+    struct secret_watch secrets;
+    struct systemd systemd;
 
-opd_status server_memory_refusal(const struct server *server, opd_error *error)
-{
-    return OPD_FAIL(error, OPD_OVERLOADED,
-                    "requests and replies fill the budget of %zu bytes (--max-memory-bytes); retry "
-                    "later",
-                    server->config->max_memory_bytes);
-}
+    uv_prepare_t before_sleep;
+    struct alarm alarm;
+    uv_timer_t stop;
+    uv_signal_t signals[3];
+};
 
 static void on_exit_grace(uv_timer_t *timer)
 {
@@ -39,29 +53,35 @@ static void close_all(struct server *server)
 {
     opd_error error;
 
-    if (server->phase == SERVER_CLOSING) {
+    if (server->scheduler.phase == PHASE_CLOSING) {
         return;
     }
-    server->phase = SERVER_CLOSING;
-    server->leaving = true;
+    server->scheduler.phase = PHASE_CLOSING;
     opd_error_set(&error, OPD_UNAVAILABLE, "the daemon is stopping");
     listeners_close(&server->listeners);
-    connections_close(&server->connections, &error);
-    http_close(&server->http, &error);
+    frontends_close(&server->frontends, &error);
     supervisor_stop(&server->supervisor);
     (void)uv_timer_start(&server->stop, on_exit_grace, EXIT_GRACE_MS, 0);
 }
 
-void server_abort(struct server *server)
+static void fail(struct server *server, const opd_error *error)
 {
+    if (error) {
+        log_error("%s", error->message);
+    }
     server->failed = true;
     close_all(server);
+}
+
+static size_t unfinished(const struct server *server)
+{
+    return server->scheduler.open_calls + frontends_unsent(&server->frontends);
 }
 
 static void on_stop_timeout(uv_timer_t *timer)
 {
     struct server *server = timer->data;
-    size_t left = server->open_calls + server->connections.unsent;
+    size_t left = unfinished(server);
 
     if (left > 0) {
         log_warning("%zu requests did not finish in time (--stop-timeout-ms)", left);
@@ -75,21 +95,10 @@ static void on_stop_delay(uv_timer_t *timer)
 {
     struct server *server = timer->data;
 
-    server->phase = SERVER_DRAINING;
+    server->scheduler.phase = PHASE_DRAINING;
+    server->scheduler.batcher.skips_delays = true;
     listeners_close(&server->listeners);
     (void)uv_timer_start(&server->stop, on_stop_timeout, server->config->stop_timeout_ms, 0);
-}
-
-static void reload(struct server *server)
-{
-    opd_error error;
-
-    service_reloading(&server->service);
-    if (access_load(&server->access, server->config, &error)) {
-        log_error("%s; the tokens stay as they were", error.message);
-    }
-    http_reload(server);
-    server_reload(server);
 }
 
 static void on_signal(uv_signal_t *signal, int number)
@@ -97,16 +106,18 @@ static void on_signal(uv_signal_t *signal, int number)
     struct server *server = signal->data;
 
     if (number == SIGHUP) {
-        reload(server);
+        systemd_reloading(&server->systemd);
+        secrets_reload(&server->secrets);
+        api_reload(&server->api);
         return;
     }
-    if (server->leaving) {
+    if (server->scheduler.phase > PHASE_SERVING) {
         close_all(server);
         supervisor_kill(&server->supervisor);
         return;
     }
     log_info("stopping");
-    server->leaving = true;
+    server->scheduler.phase = PHASE_LEAVING;
     (void)uv_timer_start(&server->stop, on_stop_delay, server->config->stop_delay_ms, 0);
 }
 
@@ -114,20 +125,26 @@ static void before_sleep(uv_prepare_t *prepare)
 {
     struct server *server = prepare->data;
     int64_t now_ns = clock_ns();
+    opd_error error;
 
-    server->batcher.hurries = server->phase != SERVER_SERVING;
-    supervisor_dispatch(&server->supervisor);
-    service_update(server);
-    alarm_set(&server->batch_delay, batcher_wake_ns(&server->batcher, now_ns));
-    sweeper_check(&server->sweeper);
-    if (server->phase != SERVER_DRAINING || server->open_calls + server->connections.unsent > 0 ||
-        !http_is_idle(&server->http)) {
+    if (server->scheduler.phase < PHASE_CLOSING &&
+        supervisor_dispatch(&server->supervisor, &error)) {
+        fail(server, &error);
+    }
+    systemd_update(&server->systemd);
+    if (server->listeners.failed) {
+        fail(server, NULL);
+    }
+    alarm_set(&server->alarm, batcher_wake_ns(&server->scheduler.batcher, now_ns));
+    page_release_check(&server->page_release);
+    if (server->scheduler.phase != PHASE_DRAINING || unfinished(server) > 0 ||
+        !frontends_are_idle(&server->frontends)) {
         return;
     }
-    if (connections_dismiss(&server->connections)) {
+    if (frontends_drain(&server->frontends)) {
         close_all(server);
     } else {
-        alarm_set(&server->batch_delay, now_ns + DELIVERY_CHECK_NS);
+        alarm_set(&server->alarm, now_ns + DELIVERY_CHECK_NS);
     }
 }
 
@@ -146,7 +163,6 @@ static opd_status start_handles(struct server *server, opd_error *error)
     adopt(server, &server->before_sleep);
     adopt(server, &server->stop);
     int result = uv_prepare_start(&server->before_sleep, before_sleep);
-    result = result ? result : alarm_init(&server->batch_delay, &server->loop);
     for (size_t i = 0; result == 0 && i < COUNT_OF(numbers); i++) {
         result = uv_signal_init(&server->loop, &server->signals[i]);
         if (result == 0) {
@@ -154,53 +170,61 @@ static opd_status start_handles(struct server *server, opd_error *error)
             result = uv_signal_start(&server->signals[i], on_signal, numbers[i]);
         }
     }
-    return result == 0 ? OPD_OK : OPD_FAIL(error, OPD_UNAVAILABLE, "%s", uv_strerror(result));
+    return result == 0 ? alarm_init(&server->alarm, &server->loop, error)
+                       : OPD_FAIL(error, OPD_UNAVAILABLE, "%s", uv_strerror(result));
 }
 
-static opd_status open_regions(struct server *server, opd_error *error)
+/* Gives each part what it needs of the others. None of it can fail. */
+static void connect_parts(struct server *server)
 {
     const struct config *config = server->config;
-    /* Address space beyond the budget allows for gaps, and for the replies that may overdraw it. */
-    size_t size = 2 * config->max_memory_bytes +
-                  config_worker_count(config) * CONFIG_MAX_BATCH * CHANNEL_MIN_REPLY_CAPACITY;
+    uv_loop_t *loop = &server->loop;
 
-    opd_status status = region_init(&server->requests, "opd-requests", size, false, error);
-    status = status ? status : region_init(&server->replies, "opd-replies", size, true, error);
-    if (status != OPD_OK) {
-        error_append(error, "; --max-memory-bytes sets how much is needed");
-        return status;
-    }
-    sweeper_init(&server->sweeper, server);
-    return OPD_OK;
+    server->scheduler = (struct scheduler){
+        .config = config, .loop = loop, .memory = &server->memory, .redaction = &server->redaction};
+    scheduler_init(&server->scheduler);
+    models_init(&server->models, &server->scheduler);
+    connection_limit_init(&server->connection_limit, config->max_connections);
+    server->api = (struct api){
+        .config = config,
+        .loop = loop,
+        .access = &server->access,
+        .memory = &server->memory,
+        .models = &server->models,
+        .scheduler = &server->scheduler,
+        .supervisor = &server->supervisor,
+        .connections = &server->connection_limit.taken,
+        .started_ns = clock_ns(),
+    };
+    server->listeners = (struct listeners){.config = config, .loop = loop};
+    server->secrets = (struct secret_watch){
+        .config = config, .access = &server->access, .frontends = &server->frontends};
+    server->systemd = (struct systemd){
+        .api = &server->api, .listeners = &server->listeners, .frontends = &server->frontends};
 }
 
 static opd_status start(struct server *server, opd_error *error)
 {
     const struct config *config = server->config;
-    opd_status status = start_handles(server, error);
+    struct frontend shared = {
+        .api = &server->api, .limit = &server->connection_limit, .listeners = &server->listeners};
 
-    status = status ? status : access_load(&server->access, config, error);
-    status = status ? status : service_start(server, error);
-    if (status == OPD_OK && config->listen.count == 0 && SLIST_EMPTY(&server->listeners)) {
-        status = listener_open(server, NULL, error);
+    if (start_handles(server, error) || secrets_watch(&server->secrets, &server->loop, error) ||
+        access_load(&server->access, config, error) || systemd_start(&server->systemd, error) ||
+        frontends_start(&server->frontends, &shared, error)) {
+        return error->status;
     }
-    for (size_t i = 0; status == OPD_OK && i < config->listen.count; i++) {
-        if (listener_open(server, config->listen.items[i], error)) {
-            return config_blame(config, &config->listen.items[i], NULL, error);
-        }
+    if (state_init(&server->state, config->state_folder, error)) {
+        return config_error_at(config, &config->state_folder, NULL, error);
     }
-    if (status == OPD_OK && config->http) {
-        status = http_start(server, error);
-        if (!status && listener_open_tcp(server, config->http, &server->http.front_end, error)) {
-            return config_blame(config, &config->http, NULL, error);
-        }
+    redaction_init(&server->redaction, config, &server->state);
+    if (budget_init(&server->memory, config, error) ||
+        api_start(&server->api, &server->state, error)) {
+        return error->status;
     }
-    if (status == OPD_OK && state_init(&server->state, config->state_folder, error)) {
-        return config_blame(config, &config->state_folder, NULL, error);
-    }
-    status = status ? status : open_regions(server, error);
-    status = status ? status : lifecycle_start(&server->lifecycle, server, error);
-    return status ? status : supervisor_start(&server->supervisor, server, error);
+    page_release_init(&server->page_release, &server->memory, &server->loop);
+    return supervisor_start(&server->supervisor, &server->models, &server->state,
+                            &api_supervisor_events, &server->api, error);
 }
 
 static void close_handle(uv_handle_t *handle, void *unused)
@@ -213,7 +237,7 @@ static void close_handle(uv_handle_t *handle, void *unused)
 
 bool server_run(const struct config *config)
 {
-    struct server server = {.config = config, .started_ns = clock_ns()};
+    struct server server = {.config = config};
     opd_error error;
 
     int result = uv_loop_init(&server.loop);
@@ -221,15 +245,9 @@ bool server_run(const struct config *config)
         log_error("cannot start the event loop: %s", uv_strerror(result));
         return false;
     }
-    seats_init(&server.seats, config->max_connections);
-    batcher_init(&server.batcher);
-    models_init(&server.models, config, &server.batcher);
-    queue_init(&server.operators.queue, &server.batcher);
-    lane_configure(&server.operators, config, NULL, false);
-    server.operators.counters = &server.models.ledger.run_op;
+    connect_parts(&server);
     if (start(&server, &error) != OPD_OK) {
-        log_error("%s", error.message);
-        server_abort(&server);
+        fail(&server, &error);
     }
     (void)uv_run(&server.loop, UV_RUN_DEFAULT);
 
@@ -238,13 +256,13 @@ bool server_run(const struct config *config)
     uv_walk(&server.loop, close_handle, NULL);
     (void)uv_run(&server.loop, UV_RUN_DEFAULT);
     (void)uv_loop_close(&server.loop);
-    alarm_fini(&server.batch_delay);
+    alarm_fini(&server.alarm);
+    frontends_free(&server.frontends);
+    api_fini(&server.api);
     supervisor_fini(&server.supervisor);
-    lifecycle_fini(&server.lifecycle);
     models_fini(&server.models);
-    region_fini(&server.requests);
-    region_fini(&server.replies);
+    scheduler_fini(&server.scheduler);
+    budget_fini(&server.memory);
     access_fini(&server.access);
-    service_fini(&server.service);
     return !server.failed;
 }

@@ -10,37 +10,42 @@
 #include "daemon/base/cpu_features.h"
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
+#include "daemon/link/parent_socket.h"
+#include "daemon/link/quarantine.h"
 #include "daemon/registry/host.h"
-#include "daemon/relay/relay.h"
-#include "daemon/worker/check_plugin.h"
-#include "daemon/worker/startup.h"
-#include "daemon/worker/worker.h"
+#include "daemon/worker/jobs/worker.h"
+#include "daemon/worker/serve.h"
+#include "proto/util/installed.h"
 
 enum {
     MOST_PLUGIN_FOLDERS = 128,
     MOST_THREADS = 4096
 };
 
+#define MOST_CACHED_WEIGHT_BYTES ((size_t)8 << 30)
+
 struct arguments {
-    const char *listen;
-    const char *check_model;
-    const char *check_plugin;
-    const char *cases;
+    struct serve_options serve;
     const char *state_folder;
     const char *device;
-    const char *precision;
     const char *plugins[MOST_PLUGIN_FOLDERS];
     size_t plugin_count;
-    struct startup startup;
+    const char *skips[QUARANTINE_MAX];
+    size_t skip_count;
+    bool retry; /* the start before this one failed */
     size_t id;
     size_t threads;
     size_t max_bytes;
     uint64_t cpu_mask;
     opd_log_level log_level;
     const char *print;
-    bool has_id; /* so opd or a relay started it */
-    struct relay_options relay;
-    struct onnx_source copy; /* of a model, which opd asks for on behalf of a remote worker */
+    bool has_id; /* so it is to serve, and not to become a relay */
+
+    /* For the relay. */
+    const char *certificate;
+    const char *key;
+    const char *authority;
+    size_t max_store_bytes;
 };
 
 static const char usage[] =
@@ -56,7 +61,6 @@ static const char usage[] =
     "  --max-store-bytes SIZE    the most that they may take (16G)\n"
     "  --plugins DIR             load these plugins after the installed ones; repeatable\n"
     "  --device NAME:N           compute on this device, such as cuda:0\n"
-    "  --precision DTYPE         for --check-model: float32, float16 or bfloat16\n"
     "  --threads N               compute threads (as affinity and cgroup quota allow)\n"
     "  --cpu-mask FEATURES       hide CPU features from kernels, such as avx512,avx2\n"
     "  --max-request-bytes SIZE  the most working memory of one run (as opd has it)\n"
@@ -86,28 +90,12 @@ static opd_status read_size(const char *flag, const char *text, size_t *size, op
 static opd_status read_flag(struct arguments *arguments, const struct option *flag,
                             const char *text, opd_error *error)
 {
+    const char **texts[] = {['l'] = &arguments->serve.url,    ['D'] = &arguments->device,
+                            ['s'] = &arguments->state_folder, ['C'] = &arguments->certificate,
+                            ['K'] = &arguments->key,          ['A'] = &arguments->authority};
+
     switch (flag->val) {
-    case 'l':
-        arguments->listen = text;
-        return OPD_OK;
-    case 'c':
-        arguments->check_model = text;
-        return OPD_OK;
-    case 'D':
-        arguments->device = text;
-        return OPD_OK;
-    case 'P':
-        arguments->precision = text;
-        return OPD_OK;
-    case 'X':
-        arguments->check_plugin = text;
-        arguments->threads = 1; /* it forks */
-        return OPD_OK;
-    case 'a':
-        arguments->cases = text;
-        return OPD_OK;
-    case 's':
-        arguments->state_folder = text;
+    case 'P': /* it is accepted, but a model's precision comes from opd */
         return OPD_OK;
     case 'p':
         if (arguments->plugin_count == MOST_PLUGIN_FOLDERS) {
@@ -116,9 +104,21 @@ static opd_status read_flag(struct arguments *arguments, const struct option *fl
         arguments->plugins[arguments->plugin_count++] = text;
         return OPD_OK;
     case 'k':
-        return startup_skip(&arguments->startup, text, error);
+        if (arguments->skip_count == QUARANTINE_MAX || !strchr(text, '=')) {
+            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                            "--skip-plugin: expected PATH=REASON, at most %d times",
+                            QUARANTINE_MAX);
+        }
+        arguments->skips[arguments->skip_count++] = text;
+        return OPD_OK;
     case 'r':
-        arguments->startup.retry = true;
+        arguments->retry = true;
+        return OPD_OK;
+    case 'L':
+        arguments->serve.parent_socket = true;
+        return OPD_OK;
+    case 'S':
+        arguments->serve.shared_memory = true;
         return OPD_OK;
     case 'i':
         arguments->has_id = true;
@@ -128,25 +128,7 @@ static opd_status read_flag(struct arguments *arguments, const struct option *fl
     case 'b':
         return read_size(flag->name, text, &arguments->max_bytes, error);
     case 'B':
-        return read_size(flag->name, text, &arguments->relay.max_store_bytes, error);
-    case 'C':
-        arguments->relay.credentials.certificate = text;
-        return OPD_OK;
-    case 'K':
-        arguments->relay.credentials.key = text;
-        return OPD_OK;
-    case 'A':
-        arguments->relay.credentials.authority = text;
-        return OPD_OK;
-    case 'M':
-        arguments->copy.path = text;
-        return OPD_OK;
-    case 'R':
-        arguments->copy.root = text;
-        return OPD_OK;
-    case 'N':
-        arguments->copy.snapshot = text;
-        return OPD_OK;
+        return read_size(flag->name, text, &arguments->max_store_bytes, error);
     case 'm':
         return cpu_mask_parse(text, &arguments->cpu_mask, error);
     case 'g':
@@ -154,8 +136,12 @@ static opd_status read_flag(struct arguments *arguments, const struct option *fl
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "--log-level: \"%s\" is no level", text);
         }
         return OPD_OK;
-    default:
+    case 'h':
+    case 'v':
         arguments->print = flag->val == 'h' ? usage : "opd-worker " PACKAGE_VERSION "\n";
+        return OPD_OK;
+    default:
+        *texts[flag->val] = text;
         return OPD_OK;
     }
 }
@@ -165,15 +151,14 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
 {
     static const struct option flags[] = {
         {"listen", required_argument, NULL, 'l'},
-        {"check-model", required_argument, NULL, 'c'},
-        {"check-plugin", required_argument, NULL, 'X'},
-        {"cases", required_argument, NULL, 'a'},
         {"state-dir", required_argument, NULL, 's'},
         {"device", required_argument, NULL, 'D'},
         {"precision", required_argument, NULL, 'P'},
         {"plugins", required_argument, NULL, 'p'},
         {"skip-plugin", required_argument, NULL, 'k'},
         {"retry", no_argument, NULL, 'r'},
+        {"parent-socket", no_argument, NULL, 'L'},
+        {"shared-memory", no_argument, NULL, 'S'},
         {"id", required_argument, NULL, 'i'},
         {"threads", required_argument, NULL, 't'},
         {"max-request-bytes", required_argument, NULL, 'b'},
@@ -183,9 +168,6 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
         {"key", required_argument, NULL, 'K'},
         {"ca", required_argument, NULL, 'A'},
         {"max-store-bytes", required_argument, NULL, 'B'},
-        {"copy-model", required_argument, NULL, 'M'},
-        {"root", required_argument, NULL, 'R'},
-        {"snapshot", required_argument, NULL, 'N'},
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},
         {0},
@@ -193,7 +175,7 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
     int index = 0;
 
     *arguments = (struct arguments){.max_bytes = (size_t)2047 << 20, .log_level = OPD_LOG_INFO};
-    arguments->relay.max_store_bytes = (size_t)16 << 30;
+    arguments->max_store_bytes = (size_t)16 << 30;
     for (int found; (found = getopt_long(count, words, "", flags, &index)) != -1;) {
         if (found == '?') {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "see opd-worker --help");
@@ -202,54 +184,109 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
             return error->status;
         }
     }
-    int tasks = !!arguments->listen + !!arguments->check_model + !!arguments->check_plugin +
-                !!arguments->copy.path;
-    if (!arguments->print && (optind < count || tasks != 1)) {
+    if (!arguments->print && (optind < count || !arguments->serve.url)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "expected --listen and options; see opd-worker --help");
     }
     return OPD_OK;
 }
 
-static opd_status work(struct worker *worker, struct arguments *arguments, opd_error *error)
+static void tell_parent(const struct arguments *arguments, enum start_mark mark, const char *text)
 {
-    if (arguments->check_plugin) {
-        struct plugin_check job = {arguments->check_plugin, arguments->cases, arguments->plugins,
-                                   arguments->plugin_count};
-
-        return worker_check_plugin(worker, &job)
-                   ? OPD_OK
-                   : OPD_FAIL(error, OPD_UNAVAILABLE, "cannot write the result");
+    if (arguments->serve.parent_socket && !parent_socket_tell(mark, text)) {
+        _exit(1);
     }
+}
+
+/* Names each plugin to the parent before any of its code runs. */
+static const char *reason_to_skip(const void *context, const char *path)
+{
+    const struct arguments *arguments = context;
+    const char *reason = quarantine_reason(arguments->skips, arguments->skip_count, path);
+
+    if (!reason) {
+        tell_parent(arguments, START_PLUGIN, path);
+    }
+    return reason;
+}
+
+/* The writer waits until this process is gone, so no run ever sees the change. */
+static void exit_before_weights_change(int signal)
+{
+    static const char line[] = "opd-worker: error: another program is about to write to a file of "
+                               "packed weights that is in use, so this worker ends\n";
+
+    (void)signal;
+    _exit(write(STDERR_FILENO, line, sizeof line - 1) < 0 ? 2 : 1);
+}
+
+static opd_status start(struct worker_process *worker, const struct arguments *arguments,
+                        opd_error *error)
+{
+    /* Nothing watches the parent socket yet, and a plugin or a device may hang. */
+    (void)prctl(PR_SET_PDEATHSIG, arguments->serve.parent_socket ? SIGKILL : 0);
+    if (worker->state_folder) {
+        (void)signal(SIGIO, exit_before_weights_change);
+        weight_cache_init(&worker->weight_cache, worker->state_folder, MOST_CACHED_WEIGHT_BYTES);
+        worker->engine.weight_cache = &worker->weight_cache;
+    }
+    worker->registry.quiet = arguments->retry;
+    worker->registry.reason_to_skip = reason_to_skip;
+    worker->registry.skip_context = arguments;
     for (size_t i = 0; i < arguments->plugin_count; i++) {
         if (registry_load_folder(&worker->registry, arguments->plugins[i], error)) {
             return error->status;
         }
     }
-    startup_past_plugins(&arguments->startup);
+    tell_parent(arguments, START_PAST_PLUGINS, "");
     if (arguments->device &&
         (registry_open_device(&worker->registry, &worker->host, arguments->device, error) ||
          engine_use_device(&worker->engine, error))) {
         return error->status;
     }
-    if (arguments->listen) {
-        startup_end(&arguments->startup);
-        return worker_serve(worker, arguments->listen, error);
-    }
-    if (!worker_check_model(worker, arguments->check_model, arguments->precision)) {
-        return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot write the result");
-    }
+    /* From here on, the parent socket alone ends a worker whose parent has died, so that it parts
+     * in good order. That death only wakes a worker that is stopped, which could not read it. */
+    (void)prctl(PR_SET_PDEATHSIG, arguments->serve.parent_socket ? SIGCONT : 0);
     return OPD_OK;
 }
 
-/* Returns the exit status. */
-static int be_relay(struct arguments *arguments, char **words)
+/* Executes opd-relay, whose main.c describes these words. Returns only after a failure. */
+static int execute_relay(const struct arguments *arguments, int count, char **words)
 {
-    struct relay_options *relay = &arguments->relay;
-    const struct credentials *credentials = &relay->credentials;
-    opd_error error;
+    char relay[PATH_MAX];
+    char worker[PATH_MAX] = "";
+    char plugins[PATH_MAX];
+    char max_store_bytes[24];
+    const char *first[] = {relay,
+                           arguments->serve.url,
+                           arguments->certificate,
+                           arguments->key,
+                           arguments->authority,
+                           arguments->state_folder ? arguments->state_folder : "",
+                           max_store_bytes,
+                           log_level_name(arguments->log_level),
+                           worker,
+                           "--plugins",
+                           plugins};
+    size_t rest = (size_t)count * sizeof *words; /* its own flags, and the NULL behind them */
+    const char **command = malloc(sizeof first + rest);
 
-    if (!credentials->certificate || !credentials->key || !credentials->authority) {
+    installed_path(INSTALLED_RELAY, relay, sizeof relay);
+    installed_path(INSTALLED_PLUGINS, plugins, sizeof plugins);
+    (void)snprintf(max_store_bytes, sizeof max_store_bytes, "%zu", arguments->max_store_bytes);
+    if (command && realpath("/proc/self/exe", worker)) {
+        memcpy(mempcpy(command, first, sizeof first), words + 1, rest);
+        (void)execv(relay, (char **)command);
+    }
+    log_error("cannot run %s: %s", relay, strerror(errno));
+    free(command);
+    return 1;
+}
+
+/* Returns the exit status. */
+static int become_relay(const struct arguments *arguments, int count, char **words)
+{
+    if (!arguments->certificate || !arguments->key || !arguments->authority) {
         log_error("--listen needs --cert, --key and --ca; a worker never serves without TLS");
         return 2;
     }
@@ -260,33 +297,15 @@ static int be_relay(struct arguments *arguments, char **words)
             return 2;
         }
     }
-    relay->url = arguments->listen;
-    relay->state_folder = arguments->state_folder;
-    relay->words = words;
-    opd_status status = relay_run(relay, &error);
-    if (status) {
-        log_error("%s", error.message);
-    }
-    return status == OPD_INVALID_ARGUMENT ? 2 : status != OPD_OK;
-}
-
-/* Likewise. opd reads why it failed. */
-static int copy_model(const struct onnx_source *source)
-{
-    opd_error error;
-
-    if (onnx_snapshot(source, &error)) {
-        (void)fputs(error.message, stdout);
-        return 1;
-    }
-    return 0;
+    return execute_relay(arguments, count, words);
 }
 
 int main(int count, char **words)
 {
     static char name[32] = "opd-worker";
     struct arguments arguments;
-    struct worker worker = {.models_lock = PTHREAD_MUTEX_INITIALIZER};
+    struct worker_process worker = {.models_lock = PTHREAD_MUTEX_INITIALIZER,
+                                    .op_cache.lock = PTHREAD_MUTEX_INITIALIZER};
     opd_error error;
 
     log_init(name, OPD_LOG_INFO);
@@ -298,38 +317,36 @@ int main(int count, char **words)
         return fputs(arguments.print, stdout) < 0;
     }
     (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
     log_init(name, arguments.log_level);
-    if (arguments.copy.path) {
-        return copy_model(&arguments.copy);
+    if (!arguments.has_id || strncmp(arguments.serve.url, "ipc://", 6) != 0) {
+        return become_relay(&arguments, count, words);
     }
-    if (arguments.listen && !(arguments.has_id && strncmp(arguments.listen, "ipc://", 6) == 0)) {
-        return be_relay(&arguments, words);
-    }
-    if (arguments.listen) {
-        /* A terminal's interrupt reaches the whole group, but opd decides when workers end. */
+    /* A terminal's interrupt reaches the whole group, but opd decides when workers end. */
+    if (arguments.serve.parent_socket) {
         (void)signal(SIGINT, SIG_IGN);
-        (void)prctl(PR_SET_NAME, name); /* a relay runs it as /proc/self/exe */
-        (void)snprintf(name, sizeof name, "opd-worker %zu", arguments.id);
     }
+    (void)prctl(PR_SET_NAME, name); /* a relay runs it by a descriptor */
+    (void)snprintf(name, sizeof name, "opd-worker %zu", arguments.id);
     worker.id = (int64_t)arguments.id;
     worker.state_folder = arguments.state_folder;
 
+    bool started = false;
     opd_status status = host_init(&worker.host, arguments.threads, arguments.cpu_mask, &error);
     if (!status) {
         registry_init(&worker.registry, &worker.host);
-        if (arguments.listen) {
-            startup_begin(&arguments.startup, &worker.registry);
-        }
         engine_init(&worker.engine, &worker.registry, arguments.max_bytes);
-        status = work(&worker, &arguments, &error);
-        operators_fini(&worker.operators);
+        status = start(&worker, &arguments, &error);
+        started = !status;
+        status = status ? status : worker_serve(&worker, &arguments.serve, &error);
+        op_cache_clear(&worker.op_cache);
         engine_fini(&worker.engine);
         registry_fini(&worker.registry);
         host_fini(&worker.host);
     }
-    if (status && arguments.listen) {
-        startup_complain(&arguments.startup, error.message);
-    } else if (status) {
+    /* The parent logs a failed start, once for all tries. */
+    if (status && (!arguments.serve.parent_socket ||
+                   !parent_socket_tell(START_COMPLAINT, error.message) || started)) {
         log_error("%s", error.message);
     }
     return status ? 1 : 0;

@@ -1,4 +1,4 @@
-# Needs the claim opd-models, which holds a models folder, and the secret opd-tokens.
+# Needs the claim opd-models, which holds a models folder, and the secrets opd-tokens and opd-tls.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -41,13 +41,14 @@ spec:
         - name: opd
           image: opd
           args:
-            - --listen=tcp://*:7400
+            # The native protocol is not encrypted, so it stays inside the pod.
             - --listen=ipc:///state/opd.sock
             - --http=*:8000
+            - --http-cert=/tls/tls.crt
+            - --http-key=/tls/tls.key
             - --token-file=/secrets/tokens
             - --models=/models
             - --state-dir=/state
-            - --max-memory-bytes=1G
             # Time for every proxy to learn that the pod is leaving.
             - --stop-delay-ms=10000
             - --stop-timeout-ms=30000
@@ -56,27 +57,28 @@ spec:
             - name: OPD_URL
               value: ipc:///state/opd.sock
           ports:
-            - name: native
-              containerPort: 7400
-            - name: http
+            - name: https
               containerPort: 8000
           startupProbe:
             httpGet:
               path: /v2/health/live
-              port: http
+              port: https
+              scheme: HTTPS
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
             httpGet:
               path: /v2/health/ready
-              port: http
+              port: https
+              scheme: HTTPS
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
           livenessProbe:
             httpGet:
               path: /v2/health/live
-              port: http
+              port: https
+              scheme: HTTPS
             periodSeconds: 10
             timeoutSeconds: 5
           # opd starts one compute thread for each CPU of the limit.
@@ -96,6 +98,10 @@ spec:
             - name: models
               mountPath: /models
               readOnly: true
+            # Secrets are mounted whole: a subPath would not follow a rotation.
+            - name: tls
+              mountPath: /tls
+              readOnly: true
             - name: tokens
               mountPath: /secrets
               readOnly: true
@@ -106,6 +112,10 @@ spec:
           persistentVolumeClaim:
             claimName: opd-models
             readOnly: true
+        - name: tls
+          secret:
+            secretName: opd-tls
+            defaultMode: 0440
         - name: tokens
           secret:
             secretName: opd-tokens

@@ -8,11 +8,7 @@ spec:
   selector:
     app.kubernetes.io/name: opd
   ports:
-    - name: native
-      port: 7400
-      targetPort: native
-      appProtocol: tcp
-    - name: http
+    - name: https
       port: 8000
-      targetPort: http
-      appProtocol: http
+      targetPort: https
+      appProtocol: https

@@ -20,7 +20,6 @@ spec:
         # Whoever reaches the pod may use its models. KServe checks nobody by default.
         - --allow-anonymous
         - --models=/mnt/models
-        - --max-memory-bytes=1G
         - --stop-delay-ms=10000
       readinessProbe:
         httpGet:

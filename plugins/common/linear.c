@@ -2,7 +2,7 @@
 
 #include "plugins/common/node.h"
 
-static bool is_product(const opd_node *node)
+static bool is_gemm(const opd_node *node)
 {
     return node_is(node, "Gemm") || node_is(node, "MatMul");
 }
@@ -22,18 +22,18 @@ static int64_t flattened_pixels(const opd_node *node)
 
 void linear_offer(opd_offer *offer, const opd_node *node, uint32_t takes)
 {
-    const opd_node *product = is_product(node) ? node : value_sole_consumer(node->outputs[0]);
+    const opd_node *gemm = is_gemm(node) ? node : value_sole_consumer(node->outputs[0]);
 
-    if (!is_product(product) || product->outputs[0]->rank == 0) {
+    if (!is_gemm(gemm) || gemm->outputs[0]->rank == 0) {
         return;
     }
-    bool flattens = product != node;
+    bool flattens = gemm != node;
 
-    if (flattens && (product->inputs[0] != node->outputs[0] || flattened_pixels(node) == 1)) {
+    if (flattens && (gemm->inputs[0] != node->outputs[0] || flattened_pixels(node) == 1)) {
         return;
     }
-    const opd_node *nodes[] = {node, product};
-    const opd_value *inputs[] = {node->inputs[0], product->inputs[1], node_input(product, 2)};
+    const opd_node *nodes[] = {node, gemm};
+    const opd_value *inputs[] = {node->inputs[0], gemm->inputs[1], node_input(gemm, 2)};
     opd_region head = {
         .size = sizeof head,
         .nodes = nodes,
@@ -43,7 +43,7 @@ void linear_offer(opd_offer *offer, const opd_node *node, uint32_t takes)
         .heaviest = flattens ? 1 : 0,
     };
 
-    tail_offer_region(offer, &head, product->outputs[0]->rank - 1, takes);
+    post_ops_offer_region(offer, &head, gemm->outputs[0]->rank - 1, takes);
 }
 
 opd_status linear_read(struct linear *linear, const opd_region *region, opd_error *error)
@@ -79,7 +79,7 @@ opd_status linear_read(struct linear *linear, const opd_region *region, opd_erro
 void linear_column(const struct linear *linear, const opd_call *call, int64_t column, float *to,
                    int64_t stride)
 {
-    const float *from = call->inputs[TAIL_INPUT_WEIGHTS]->data;
+    const float *from = call->inputs[FUSED_INPUT_WEIGHTS]->data;
     int64_t step = linear->transposed ? 1 : linear->columns;
     int64_t pixels = linear->pixels;
     int64_t channels = linear->depth / pixels;
@@ -96,11 +96,11 @@ void linear_column(const struct linear *linear, const opd_call *call, int64_t co
 
 void linear_bias(const struct linear *linear, const opd_call *call, float *to)
 {
-    const opd_tensor *bias = linear->beta != 0 ? call_input(call, TAIL_INPUT_HEAD_BIAS) : NULL;
+    const opd_tensor *bias = linear->beta != 0 ? call_input(call, FUSED_INPUT_HEAD_BIAS) : NULL;
     int64_t step = bias && tensor_count(bias) > 1 ? 1 : 0;
 
     for (int64_t column = 0; column < linear->columns; column++) {
         to[column] = bias ? linear->beta * ((const float *)bias->data)[column * step] : 0;
     }
-    tail_add_bias(call, linear->columns, to);
+    post_ops_add_bias(call, linear->columns, to);
 }

@@ -7,7 +7,7 @@
 #ifndef COMMON_LINEAR_H
 #define COMMON_LINEAR_H
 
-#include "plugins/common/tail.h"
+#include "plugins/common/post_ops.h"
 
 struct linear {
     int64_t rows; /* all of the input's axes but the last */
@@ -19,9 +19,9 @@ struct linear {
     float beta;
 };
 
-/* For claim, at a Gemm, MatMul, Flatten or Reshape: offers the layer with its tails. The inputs are
- * tail.h's; those from the weights to the tail's bias are to be packed. A Flatten or Reshape is
- * claimed only where its input is not already in the order of the rows. */
+/* For claim, at a Gemm, MatMul, Flatten or Reshape: offers the layer with its post-ops. The inputs
+ * are post_ops.h's; those from the weights to the fused bias are to be packed. A Flatten or Reshape
+ * is claimed only where its input is not already in the order of the rows. */
 void linear_offer(opd_offer *offer, const opd_node *node, uint32_t takes);
 
 /* For a region from linear_offer(). Refuses transA, a bias that differs between rows, and weights
@@ -33,7 +33,7 @@ opd_status linear_read(struct linear *linear, const opd_region *region, opd_erro
 void linear_column(const struct linear *linear, const opd_call *call, int64_t column, float *to,
                    int64_t stride);
 
-/* For prepare. Writes `columns` floats: beta times Gemm's C, plus the tail's bias. */
+/* For prepare. Writes `columns` floats: beta times Gemm's C, plus the fused bias. */
 void linear_bias(const struct linear *linear, const opd_call *call, float *to);
 
 /* The distance between the rows of a contiguous, perhaps pitched, tensor. */

@@ -15,7 +15,7 @@ static double round_like_scale(double value)
     return fabs(value) < 0x1p22 ? (float)value : value;
 }
 
-static opd_status read_modes(struct resize *resize, const opd_node *node, opd_error *error)
+static opd_status read_modes(struct resize_geometry *resize, const opd_node *node, opd_error *error)
 {
     static const char *const modes[] = {"nearest", "linear", "cubic", NULL};
     static const char *const early_modes[] = {"nearest", "linear", "bilinear", NULL};
@@ -44,7 +44,7 @@ static opd_status read_modes(struct resize *resize, const opd_node *node, opd_er
     return status;
 }
 
-static opd_status read_axes(struct resize *resize, const opd_node *node, opd_error *error)
+static opd_status read_axes(struct resize_geometry *resize, const opd_node *node, opd_error *error)
 {
     struct int_list axes = {0};
     opd_status status = node_int_list(node, "axes", NO_INPUT, &axes, error);
@@ -67,7 +67,7 @@ static opd_status read_axes(struct resize *resize, const opd_node *node, opd_err
     return OPD_OK;
 }
 
-static opd_status apply_scales(struct resize *resize, const float *scales, int64_t count,
+static opd_status apply_scales(struct resize_geometry *resize, const float *scales, int64_t count,
                                opd_error *error)
 {
     if (count != resize->listed_count) {
@@ -90,7 +90,7 @@ static opd_status apply_scales(struct resize *resize, const float *scales, int64
     return OPD_OK;
 }
 
-static opd_status keep_aspect(struct resize *resize, bool larger, opd_error *error)
+static opd_status keep_aspect(struct resize_geometry *resize, bool larger, opd_error *error)
 {
     struct resize_axis best = resize->axes[resize->listed[0]];
 
@@ -116,7 +116,8 @@ static opd_status keep_aspect(struct resize *resize, bool larger, opd_error *err
     return OPD_OK;
 }
 
-static opd_status apply_sizes(struct resize *resize, const opd_node *node, opd_error *error)
+static opd_status apply_sizes(struct resize_geometry *resize, const opd_node *node,
+                              opd_error *error)
 {
     static const char *const policies[] = {"stretch", "not_larger", "not_smaller", NULL};
     struct int_list sizes = {0};
@@ -159,7 +160,8 @@ static const opd_value *given(const opd_node *node, size_t index)
     return value && value_count(value) > 0 ? value : NULL;
 }
 
-static opd_status read_extent(struct resize *resize, const opd_node *node, opd_error *error)
+static opd_status read_extent(struct resize_geometry *resize, const opd_node *node,
+                              opd_error *error)
 {
     const opd_attribute *list = node_attribute(node, "scales");
     const opd_value *scales = given(node, resize->rounding == RESIZE_BY_DIRECTION ? 1 : 2);
@@ -190,7 +192,7 @@ static opd_status read_extent(struct resize *resize, const opd_node *node, opd_e
 /* Where a scale gives a fractional length, align_corners divides by the whole length in the
  * specification, as in PyTorch, but by the fractional one in ONNX's own test data. A model may mean
  * either, and the results are far apart. */
-static opd_status check_corners(const struct resize *resize, opd_error *error)
+static opd_status check_corners(const struct resize_geometry *resize, opd_error *error)
 {
     for (int i = 0; i < resize->rank; i++) {
         const struct resize_axis *axis = &resize->axes[i];
@@ -206,11 +208,11 @@ static opd_status check_corners(const struct resize *resize, opd_error *error)
     return OPD_OK;
 }
 
-opd_status resize_read(struct resize *resize, const opd_node *node, opd_error *error)
+opd_status resize_read(struct resize_geometry *resize, const opd_node *node, opd_error *error)
 {
     const opd_value *roi = given(node, 1);
 
-    *resize = (struct resize){.rank = node->inputs[0]->rank};
+    *resize = (struct resize_geometry){.rank = node->inputs[0]->rank};
 
     opd_status status = read_modes(resize, node, error);
 
@@ -232,7 +234,7 @@ opd_status resize_read(struct resize *resize, const opd_node *node, opd_error *e
     return OPD_OK;
 }
 
-bool resize_keeps(const struct resize *resize, int axis)
+bool resize_keeps(const struct resize_geometry *resize, int axis)
 {
     const struct resize_axis *line = &resize->axes[axis];
 
@@ -243,14 +245,16 @@ bool resize_keeps(const struct resize *resize, int axis)
 }
 
 /* Output position to input position, as if both counted from the same corner. */
-static double unscale(const struct resize *resize, const struct resize_axis *axis, double position)
+static double unscale(const struct resize_geometry *resize, const struct resize_axis *axis,
+                      double position)
 {
     double result = position * axis->denominator / axis->numerator;
 
     return resize->mode == RESIZE_NEAREST && !resize->by_sizes ? round_like_scale(result) : result;
 }
 
-static double coordinate(const struct resize *resize, const struct resize_axis *axis, double x)
+static double coordinate(const struct resize_geometry *resize, const struct resize_axis *axis,
+                         double x)
 {
     double last = (double)(axis->input - 1);
     double steps = (double)(axis->output - 1);
@@ -275,7 +279,8 @@ static double coordinate(const struct resize *resize, const struct resize_axis *
     }
 }
 
-static double nearest(const struct resize *resize, const struct resize_axis *axis, double x)
+static double nearest(const struct resize_geometry *resize, const struct resize_axis *axis,
+                      double x)
 {
     switch (resize->rounding) {
     case RESIZE_ROUND_PREFER_FLOOR:
@@ -292,12 +297,12 @@ static double nearest(const struct resize *resize, const struct resize_axis *axi
 }
 
 /* Antialiasing widens the filter by the factor that the axis shrinks by. */
-static double stretch(const struct resize *resize, const struct resize_axis *axis)
+static double stretch(const struct resize_geometry *resize, const struct resize_axis *axis)
 {
     return resize->antialias ? fmax(1, axis->denominator / axis->numerator) : 1;
 }
 
-static double radius(const struct resize *resize, const struct resize_axis *axis)
+static double radius(const struct resize_geometry *resize, const struct resize_axis *axis)
 {
     return (resize->mode == RESIZE_CUBIC ? 2 : 1) * stretch(resize, axis);
 }
@@ -320,7 +325,7 @@ double cubic_weight(double distance, double coefficient)
     return x < 2 ? (((x - 5) * x + 8) * x - 4) * coefficient : 0;
 }
 
-int64_t resize_taps(const struct resize *resize, int axis)
+int64_t resize_taps(const struct resize_geometry *resize, int axis)
 {
     const struct resize_axis *line = &resize->axes[axis];
 
@@ -330,8 +335,8 @@ int64_t resize_taps(const struct resize *resize, int axis)
     return (int64_t)fmin((double)line->input, ceil(2 * radius(resize, line)));
 }
 
-int64_t resize_sample(const struct resize *resize, int axis, int64_t position, int64_t *first,
-                      double *weights)
+int64_t resize_sample(const struct resize_geometry *resize, int axis, int64_t position,
+                      int64_t *first, double *weights)
 {
     const struct resize_axis *line = &resize->axes[axis];
     double x = coordinate(resize, line, (double)position);

@@ -39,7 +39,7 @@ struct resize_axis {
     double end;
 };
 
-struct resize {
+struct resize_geometry {
     enum resize_mode mode;
     enum resize_transform transform;
     enum resize_rounding rounding;
@@ -55,18 +55,18 @@ struct resize {
 };
 
 /* Checks the node and reads no output, so it serves infer; after that it cannot fail. */
-opd_status resize_read(struct resize *resize, const opd_node *node, opd_error *error);
+opd_status resize_read(struct resize_geometry *resize, const opd_node *node, opd_error *error);
 
 /* Whether each output position on this axis is just the same input position. */
-bool resize_keeps(const struct resize *resize, int axis);
+bool resize_keeps(const struct resize_geometry *resize, int axis);
 
 /* The most weights that resize_sample() gives on this axis; 1 for RESIZE_NEAREST. */
-int64_t resize_taps(const struct resize *resize, int axis);
+int64_t resize_taps(const struct resize_geometry *resize, int axis);
 
 /* The weights of the input positions from *first on, all in range, for one output position.
  * Returns their number, or 0 where the output takes extrapolation_value. */
-int64_t resize_sample(const struct resize *resize, int axis, int64_t position, int64_t *first,
-                      double *weights);
+int64_t resize_sample(const struct resize_geometry *resize, int axis, int64_t position,
+                      int64_t *first, double *weights);
 
 /* Keys' cubic convolution filter. */
 double cubic_weight(double distance, double coefficient);

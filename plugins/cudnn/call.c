@@ -52,7 +52,7 @@ opd_status estimate_traffic(const opd_call *call, double passes, opd_estimate *e
     return add_traffic(call, last->outputs[0], passes, estimate, error);
 }
 
-void estimate_products(const opd_call *call, double flops, opd_estimate *estimate)
+void estimate_flops(const opd_call *call, double flops, opd_estimate *estimate)
 {
     double rate = library_dtype(call) != OPD_FLOAT32 ? HALF_FLOPS_PER_NS
                   : uses_tf32(call)                  ? TF32_FLOPS_PER_NS

@@ -1,16 +1,17 @@
-/* Conv in one to three dimensions, with its tail.
+/* Conv in one to three dimensions, with its post-ops.
  *
  * cuDNN is given only dense, aligned tensors whose channels suit the Tensor Cores. An input that is
  * not so is first copied to the workspace. An output that is not so is computed there, and the pass
- * that copies it out also does the tail. Otherwise cuDNN does the tail, if that is faster. */
+ * that copies it out also does the post-ops. Otherwise cuDNN does the post-ops, if that is faster.
+ */
 #include <stdlib.h>
 
 #include "plugins/common/element.h"
 #include "plugins/common/window.h"
 #include "plugins/cudnn/gpu.h"
+#include "plugins/cudnn/loop_nest.h"
 #include "plugins/cudnn/map.h"
 #include "plugins/cudnn/search.h"
-#include "plugins/cudnn/walk.h"
 
 #define STEM_CHANNELS 4 /* cuDNN has engines for first layers, which take 4 channels and not 8 */
 
@@ -22,15 +23,15 @@ struct offsets {
 };
 
 struct binding {
-    const struct plan *plan;
+    const struct conv_plan *plan;
     struct offsets packing;
     bool stages_x;
     bool stages_y;
-    bool finishes;
+    bool has_epilogue;
     size_t y_offset; /* in the workspace, which starts with the staged x */
     size_t engine_offset;
-    struct map stage;
-    struct map finish;
+    struct map_args stage;
+    struct map_args epilogue;
 };
 
 static int64_t round_up(int64_t value, int64_t multiple)
@@ -38,13 +39,13 @@ static int64_t round_up(int64_t value, int64_t multiple)
     return (value + multiple - 1) / multiple * multiple;
 }
 
-static bool wants_tensor_cores(const struct problem *problem)
+static bool wants_tensor_cores(const struct conv_problem *problem)
 {
     return problem->dtype != OPD_FLOAT32 || problem->tf32;
 }
 
 /* The added channels are zeros. Those of other groupings would have to go between the groups. */
-static void pad_channels(struct problem *problem, int64_t groups)
+static void pad_channels(struct conv_problem *problem, int64_t groups)
 {
     int64_t multiple = CUDNN_ALIGNMENT / (problem->dtype == OPD_FLOAT32 ? 4 : 2);
     bool depthwise = groups > 1 && problem->x[1] == groups && problem->y[1] == groups;
@@ -59,8 +60,8 @@ static void pad_channels(struct problem *problem, int64_t groups)
     problem->w[1] = depthwise ? 1 : problem->x[1];
 }
 
-/* Without the tail. */
-static opd_status read_problem(struct problem *problem, const opd_call *call, opd_error *error)
+/* Without the post-ops. */
+static opd_status read_problem(struct conv_problem *problem, const opd_call *call, opd_error *error)
 {
     struct window window;
 
@@ -94,13 +95,13 @@ static opd_status read_problem(struct problem *problem, const opd_call *call, op
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    tail_offer(offer, node, 1, TAIL_ALL);
+    post_ops_offer(offer, node, 1, POST_OPS_ALL);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
     const opd_value *filters = call->node->inputs[1];
-    struct problem problem;
+    struct conv_problem problem;
 
     TRY(check_library_signature(call, error));
     TRY(estimate_traffic(call, 1, estimate, error));
@@ -114,7 +115,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     if (!problem.channels_last && wants_tensor_cores(&problem)) {
         estimate->cost = 3 * (estimate->cost + LAUNCH_NS);
     }
-    estimate_products(
+    estimate_flops(
         call, 2 * estimate->flops * (double)opd_shape_count(filters->rank - 1, filters->shape + 1),
         estimate);
     estimate->variant = (uint64_t)problem.dtype << 2 | problem.tf32 << 1 | problem.channels_last;
@@ -123,14 +124,14 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 
 /* ---- Weights ---- */
 
-static struct offsets packing_offsets(const struct problem *problem)
+static struct offsets packing_offsets(const struct conv_problem *problem)
 {
     size_t bias = align_device((size_t)problem->w[0] * sizeof(float));
 
     return (struct offsets){bias, 2 * bias, 2 * bias + bytes_of(problem, problem->w)};
 }
 
-static void pack_filters(const struct problem *problem, const opd_tensor *from, void *to)
+static void pack_filters(const struct conv_problem *problem, const opd_tensor *from, void *to)
 {
     opd_tensor packed = problem_tensor(problem, problem->w);
     int64_t taps = opd_shape_count(problem->axes, problem->w + 2);
@@ -150,10 +151,10 @@ static void pack_filters(const struct problem *problem, const opd_tensor *from, 
 
 static opd_status prepare(opd_call *call, opd_error *error)
 {
-    const opd_tensor *filters = call->inputs[TAIL_INPUT_WEIGHTS];
-    const opd_tensor *own = call_input(call, TAIL_INPUT_HEAD_BIAS);
-    const opd_tensor *added = call_input(call, TAIL_INPUT_BIAS);
-    struct problem problem;
+    const opd_tensor *filters = call->inputs[FUSED_INPUT_WEIGHTS];
+    const opd_tensor *own = call_input(call, FUSED_INPUT_HEAD_BIAS);
+    const opd_tensor *added = call_input(call, FUSED_INPUT_BIAS);
+    struct conv_problem problem;
 
     TRY(read_problem(&problem, call, error));
 
@@ -180,8 +181,8 @@ static opd_status prepare(opd_call *call, opd_error *error)
 /* ---- Shapes ---- */
 
 /* Whether cuDNN can use the tensor where it lies, as one with this many channels. */
-static bool is_ready(const struct problem *problem, const opd_tensor *tensor, uint32_t alignment,
-                     int64_t channels)
+static bool is_ready(const struct conv_problem *problem, const opd_tensor *tensor,
+                     uint32_t alignment, int64_t channels)
 {
     bool dense = !problem->channels_last || tensor->strides[tensor->rank - 1] == channels;
 
@@ -189,9 +190,10 @@ static bool is_ready(const struct problem *problem, const opd_tensor *tensor, ui
 }
 
 /* What `tensor` looks like once it lies in the workspace with this many channels. */
-static opd_tensor staged(const struct problem *problem, const opd_tensor *tensor, int64_t channels)
+static opd_tensor staged(const struct conv_problem *problem, const opd_tensor *tensor,
+                         int64_t channels)
 {
-    struct problem same = {
+    struct conv_problem same = {
         .dtype = problem->dtype, .channels_last = problem->channels_last, .axes = tensor->rank - 2};
     int64_t shape[OPD_MAX_RANK];
 
@@ -200,12 +202,13 @@ static opd_tensor staged(const struct problem *problem, const opd_tensor *tensor
     return problem_tensor(&same, shape);
 }
 
-static void bind_input(struct binding *binding, const struct problem *problem, const opd_call *call)
+static void bind_input(struct binding *binding, const struct conv_problem *problem,
+                       const opd_call *call)
 {
-    const opd_tensor *x = call->inputs[TAIL_INPUT_X];
+    const opd_tensor *x = call->inputs[FUSED_INPUT_X];
     opd_tensor copy = staged(problem, x, problem->x[1]);
 
-    binding->stages_x = !is_ready(problem, x, call->input_alignments[TAIL_INPUT_X], problem->x[1]);
+    binding->stages_x = !is_ready(problem, x, call->input_alignments[FUSED_INPUT_X], problem->x[1]);
     if (copy.shape[1] > x->shape[1]) {
         map_init_padding(&binding->stage, &copy, x);
     } else {
@@ -214,36 +217,37 @@ static void bind_input(struct binding *binding, const struct problem *problem, c
     binding->y_offset = binding->stages_x ? align_device(bytes_of(problem, problem->x)) : 0;
 }
 
-/* Adds the tail to the problem, if cuDNN could do it. */
-static void bind_output(struct binding *binding, struct problem *problem, const opd_call *call)
+/* Adds the post-ops to the problem, if cuDNN could do them. */
+static void bind_output(struct binding *binding, struct conv_problem *problem, const opd_call *call)
 {
     const opd_tensor *y = call->outputs[0];
-    const opd_tensor *z = call_input(call, TAIL_INPUT_RESIDUAL);
+    const opd_tensor *z = call_input(call, FUSED_INPUT_RESIDUAL);
     opd_tensor sums = staged(problem, y, problem->y[1]);
     opd_tensor bias = tensor_along(NULL, y->shape[1], 1, y->rank);
-    struct tail tail;
+    struct post_ops post_ops;
 
-    tail_read(&tail, call->region);
+    post_ops_read(&post_ops, call->region);
 
-    bool has_tail = call->input_count > TAIL_INPUT_HEAD_BIAS || tail.activation.kind;
+    bool has_post_ops = call->input_count > FUSED_INPUT_HEAD_BIAS || post_ops.activation.kind;
 
     binding->stages_y = !is_ready(problem, y, call->output_alignments[0], problem->y[1]);
-    binding->finishes = has_tail || binding->stages_y;
+    binding->has_epilogue = has_post_ops || binding->stages_y;
     binding->engine_offset =
         binding->y_offset + (binding->stages_y ? align_device(bytes_of(problem, problem->y)) : 0);
     sums.shape[1] = y->shape[1];
-    map_init_tail(&binding->finish, y, &sums, &bias, z, &tail);
-    if (has_tail && !binding->stages_y && !tail.residual_last && graph_can_fuse(&tail.activation) &&
-        (!z || is_ready(problem, z, call->input_alignments[TAIL_INPUT_RESIDUAL], problem->y[1]))) {
-        problem->has_tail = true;
+    map_init_post_ops(&binding->epilogue, y, &sums, &bias, z, &post_ops);
+    if (has_post_ops && !binding->stages_y && !post_ops.residual_last &&
+        graph_can_fuse(&post_ops.activation) &&
+        (!z || is_ready(problem, z, call->input_alignments[FUSED_INPUT_RESIDUAL], problem->y[1]))) {
+        problem->has_post_ops = true;
         problem->has_residual = z != NULL;
-        problem->activation = tail.activation;
+        problem->activation = post_ops.activation;
     }
 }
 
 static opd_status bind(opd_call *call, opd_error *error)
 {
-    struct problem problem;
+    struct conv_problem problem;
     struct binding binding = {0};
 
     TRY(read_problem(&problem, call, error));
@@ -251,7 +255,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     bind_input(&binding, &problem, call);
     bind_output(&binding, &problem, call);
     TRY(plan_acquire(call->host, &problem, &binding.plan, error));
-    binding.finishes &= !binding.plan->graph.fused;
+    binding.has_epilogue &= !binding.plan->graph.fused;
     call->workspace_bytes = binding.engine_offset + binding.plan->workspace_bytes;
 
     opd_status status = binding_keep(call, &binding, sizeof binding, error);
@@ -271,17 +275,17 @@ static void unbind(const opd_host *host, void *binding)
 static opd_status run(const opd_call *call, opd_error *error)
 {
     const struct binding *binding = call->binding;
-    const struct plan *plan = binding->plan;
+    const struct conv_plan *plan = binding->plan;
     char *workspace = call->workspace;
     char *packing = call->packing;
-    void *x = call->inputs[TAIL_INPUT_X]->data;
+    void *x = call->inputs[FUSED_INPUT_X]->data;
     void *y = call->outputs[0]->data;
     struct addresses at = {
         .x = binding->stages_x ? workspace : x,
         .w = packing + binding->packing.filters,
         .y = binding->stages_y ? workspace + binding->y_offset : y,
         .bias = packing + binding->packing.bias,
-        .z = data_of(call_input(call, TAIL_INPUT_RESIDUAL)),
+        .z = data_of(call_input(call, FUSED_INPUT_RESIDUAL)),
         .workspace = plan->workspace_bytes ? workspace + binding->engine_offset : NULL,
     };
 
@@ -289,8 +293,8 @@ static opd_status run(const opd_call *call, opd_error *error)
         TRY(map_queue(&binding->stage, call->stream, at.x, x, NULL, NULL, error));
     }
     TRY(execution_queue(plan->execution, &plan->graph, gpu.cudnn, call->stream, &at, error));
-    return binding->finishes
-               ? map_queue(&binding->finish, call->stream, y, at.y, packing, at.z, error)
+    return binding->has_epilogue
+               ? map_queue(&binding->epilogue, call->stream, y, at.y, packing, at.z, error)
                : OPD_OK;
 }
 

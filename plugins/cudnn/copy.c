@@ -1,65 +1,65 @@
-#include "plugins/cudnn/move.h"
+#include "plugins/cudnn/copy.h"
 
 #include <stdlib.h>
 
 #include "plugins/common/shuffle.h"
 #include "plugins/cudnn/gpu.h"
+#include "plugins/cudnn/loop_nest.h"
 #include "plugins/cudnn/map.h"
-#include "plugins/cudnn/walk.h"
 
 #define WIDEST_ELEMENT 16
 #define LEAST_TILE_SIDE 8
 #define MOST_ELEMENTS (UINT32_MAX / 4) /* of one launch, whose tiles can hold four times that */
 
-static bool has_runs(const struct walk *walk)
+static bool has_runs(const struct loop_nest *nest)
 {
-    return walk->strides[0][OPERAND_Y] == 1 && walk->strides[0][OPERAND_X] == 1;
+    return nest->strides[0][OPERAND_Y] == 1 && nest->strides[0][OPERAND_X] == 1;
 }
 
 /* Makes each pair of neighbours one element, if every pair is whole and aligned. */
-static bool join_pairs(struct copy *copy)
+static bool join_pairs(struct copy_args *copy)
 {
-    struct walk *walk = &copy->walk;
+    struct loop_nest *nest = &copy->nest;
     uint32_t size = 2 * copy->operands[OPERAND_Y].size;
-    bool joins = size <= WIDEST_ELEMENT && has_runs(walk) && walk->sizes[0] % 2 == 0;
+    bool joins = size <= WIDEST_ELEMENT && has_runs(nest) && nest->sizes[0] % 2 == 0;
 
     for (int i = OPERAND_Y; i <= OPERAND_X; i++) {
         joins &= (uintptr_t)copy->operands[i].data % size == 0;
-        for (int axis = 1; axis < walk->rank; axis++) {
-            joins &= walk->strides[axis][i] % 2 == 0;
+        for (int axis = 1; axis < nest->rank; axis++) {
+            joins &= nest->strides[axis][i] % 2 == 0;
         }
     }
     if (!joins) {
         return false;
     }
-    walk->sizes[0] /= 2;
+    nest->sizes[0] /= 2;
     for (int i = OPERAND_Y; i <= OPERAND_X; i++) {
         copy->operands[i].size = size;
-        for (int axis = 1; axis < walk->rank; axis++) {
-            walk->strides[axis][i] /= 2;
+        for (int axis = 1; axis < nest->rank; axis++) {
+            nest->strides[axis][i] /= 2;
         }
     }
     return true;
 }
 
 /* If the source is fastest along another axis than the target, makes that axis the second. */
-static bool turn_to_tiles(struct walk *walk)
+static bool order_for_tiles(struct loop_nest *nest)
 {
-    struct walk old = *walk;
+    struct loop_nest old = *nest;
     int other = 0;
 
-    for (int axis = 1; axis < walk->rank; axis++) {
-        if (llabs(walk->strides[axis][OPERAND_X]) < llabs(walk->strides[other][OPERAND_X])) {
+    for (int axis = 1; axis < nest->rank; axis++) {
+        if (llabs(nest->strides[axis][OPERAND_X]) < llabs(nest->strides[other][OPERAND_X])) {
             other = axis;
         }
     }
-    if (other == 0 || walk->sizes[0] < LEAST_TILE_SIDE || walk->sizes[other] < LEAST_TILE_SIDE) {
+    if (other == 0 || nest->sizes[0] < LEAST_TILE_SIDE || nest->sizes[other] < LEAST_TILE_SIDE) {
         return false;
     }
-    walk->sizes[1] = old.sizes[other];
-    walk->sizes[other] = old.sizes[1];
-    memcpy(walk->strides[1], old.strides[other], sizeof old.strides[0]);
-    memcpy(walk->strides[other], old.strides[1], sizeof old.strides[0]);
+    nest->sizes[1] = old.sizes[other];
+    nest->sizes[other] = old.sizes[1];
+    memcpy(nest->strides[1], old.strides[other], sizeof old.strides[0]);
+    memcpy(nest->strides[other], old.strides[1], sizeof old.strides[0]);
     return true;
 }
 
@@ -67,24 +67,24 @@ static opd_status move_part(void *stream, const opd_tensor *to, const opd_tensor
                             opd_error *error)
 {
     const opd_tensor *tensors[OPERAND_COUNT] = {to, from};
-    struct copy copy = {.operands = {operand_of(to), operand_of(from)}};
+    struct copy_args copy = {.operands = {operand_of(to), operand_of(from)}};
 
-    (void)walk_init(&copy.walk, tensors, OPERAND_Y, ALL_AXES);
-    if (to->dtype != from->dtype && has_runs(&copy.walk)) {
-        struct map cast;
+    (void)loop_nest_init(&copy.nest, tensors, OPERAND_Y, ALL_AXES);
+    if (to->dtype != from->dtype && has_runs(&copy.nest)) {
+        struct map_args cast;
 
         map_init(&cast, to, from, NULL, NULL);
         return map_queue(&cast, stream, to->data, from->data, NULL, NULL, error);
     }
     while (join_pairs(&copy)) {
     }
-    copy.tile_bits = turn_to_tiles(&copy.walk) ? TILE_BITS : 0;
+    copy.tile_bits = order_for_tiles(&copy.nest) ? TILE_BITS : 0;
     for (int axis = 0; axis < 2; axis++) {
-        copy.lengths[axis] = copy.walk.sizes[axis];
-        memcpy(copy.steps[axis], copy.walk.strides[axis], sizeof copy.steps[axis]);
-        walk_group(&copy.walk, axis, 1U << copy.tile_bits);
+        copy.lengths[axis] = copy.nest.sizes[axis];
+        memcpy(copy.steps[axis], copy.nest.strides[axis], sizeof copy.steps[axis]);
+        loop_nest_group(&copy.nest, axis, 1U << copy.tile_bits);
     }
-    copy.threads = (uint32_t)(walk_count(&copy.walk) << 2 * copy.tile_bits);
+    copy.threads = (uint32_t)(loop_nest_count(&copy.nest) << 2 * copy.tile_bits);
     return gpu_launch(gpu.kernels.copy, &copy, copy.threads, stream, error);
 }
 
@@ -98,7 +98,7 @@ static opd_tensor slice(const opd_tensor *tensor, int axis, int64_t begin, int64
     return part;
 }
 
-opd_status move_queue(void *stream, const opd_tensor *to, const opd_tensor *from, opd_error *error)
+opd_status copy_queue(void *stream, const opd_tensor *to, const opd_tensor *from, opd_error *error)
 {
     int axis = 0;
 
@@ -114,7 +114,7 @@ opd_status move_queue(void *stream, const opd_tensor *to, const opd_tensor *from
         opd_tensor target = slice(to, axis, cuts[half], cuts[half + 1]);
         opd_tensor source = slice(from, axis, cuts[half], cuts[half + 1]);
 
-        TRY(move_queue(stream, &target, &source, error));
+        TRY(copy_queue(stream, &target, &source, error));
     }
     return OPD_OK;
 }
@@ -136,7 +136,7 @@ static opd_status run_shuffle(const opd_call *call, opd_error *error)
 
     to.strides[1] = call->outputs[0]->strides[1];
     to.strides[2] = groups * to.strides[1];
-    return move_queue(call->stream, &to, &from, error);
+    return copy_queue(call->stream, &to, &from, error);
 }
 
 static const opd_signature signatures[] = {{INPUTS(ANY_VIEW(0)), OUTPUTS(ANY_VIEW(0))}};
@@ -152,4 +152,4 @@ static const opd_kernel kernels[] = {{
     .run = run_shuffle,
 }};
 
-const opd_table move_table = {.size = sizeof(opd_table), KERNELS(kernels)};
+const opd_table copy_table = {.size = sizeof(opd_table), KERNELS(kernels)};

@@ -1,8 +1,9 @@
 /* Memory, streams, events and CUDA graphs, as the host asks for them. */
 #include <math.h>
 
+#include "plugins/cudnn/copy.h"
 #include "plugins/cudnn/gpu.h"
-#include "plugins/cudnn/move.h"
+#include "plugins/cudnn/search.h"
 
 /* Most functions are one call on the open GPU. */
 #define CALL(host, error, ...)                                                                     \
@@ -12,6 +13,15 @@ static opd_status probe(const opd_host *host, opd_error *error)
 {
     (void)host;
     return library_probe(error);
+}
+
+static void close_device(const opd_host *host)
+{
+    if (gpu.context) {
+        (void)gpu_enter(NULL);
+        plans_forget();
+    }
+    gpu_close(host);
 }
 
 /* A sticky error comes back from every call, even one that has nothing to wait for. */
@@ -132,7 +142,7 @@ static opd_status move(const opd_host *host, void *stream, const opd_tensor *to,
                        const opd_tensor *from, opd_error *error)
 {
     (void)host;
-    return move_queue(stream, to, from, error);
+    return copy_queue(stream, to, from, error);
 }
 
 /* In the default mode, a thread that loads a model meanwhile could not allocate. */
@@ -169,7 +179,7 @@ const opd_driver driver = {
     .size = sizeof driver,
     .probe = probe,
     .open = gpu_open,
-    .close = gpu_close,
+    .close = close_device,
     .is_lost = is_lost,
     .allocate = allocate,
     .free = release,

@@ -1,6 +1,6 @@
-/* Matrix products on cuBLAS, told in row-major terms. Sums are float32. */
-#ifndef CUDNN_PRODUCT_H
-#define CUDNN_PRODUCT_H
+/* GEMM on cuBLAS, described in row-major terms. Sums are float32. */
+#ifndef CUDNN_GEMM_H
+#define CUDNN_GEMM_H
 
 #include <opd/plugin.h>
 
@@ -11,7 +11,7 @@ struct matrix {
 };
 
 /* y[rows][columns] = alpha * a[rows][depth] * b[depth][columns]. Sizes and pitches fit an int. */
-struct product {
+struct cublas_gemm {
     opd_dtype dtype;
     bool tf32;
     float alpha;
@@ -24,7 +24,7 @@ struct product {
     struct matrix y; /* never transposed */
 };
 
-opd_status product_queue(const struct product *product, void *stream, void *y, const void *a,
-                         const void *b, opd_error *error);
+opd_status gemm_queue(const struct cublas_gemm *gemm, void *stream, void *y, const void *a,
+                      const void *b, opd_error *error);
 
 #endif

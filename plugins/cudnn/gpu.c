@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "plugins/cudnn/search.h"
-
 #define LEAST_CAPABILITY 75 /* that of the PTX */
 #define DEFAULT_TRIALS 4
 #define MOST_TRIALS 64
@@ -116,7 +114,6 @@ void gpu_close(const opd_host *host)
         return;
     }
     (void)gpu_enter(NULL);
-    plans_forget();
     if (gpu.cublas) {
         (void)library.cublasDestroy(gpu.cublas);
     }

@@ -18,8 +18,8 @@ enum id {
 
 /* The operations so far, each of which feeds the next. */
 struct chain {
-    struct graph *graph;
-    const struct problem *problem;
+    struct conv_graph *graph;
+    const struct conv_problem *problem;
     descriptor operations[4];
     int64_t count;
     int64_t total;
@@ -36,7 +36,7 @@ void descriptor_free(descriptor owned)
 }
 
 /* Starts a descriptor, which set() and end() then work on. */
-static void begin(struct graph *graph, cudnnBackendDescriptorType_t type)
+static void begin(struct conv_graph *graph, cudnnBackendDescriptorType_t type)
 {
     if (!graph->status) {
         graph->status =
@@ -45,7 +45,7 @@ static void begin(struct graph *graph, cudnnBackendDescriptorType_t type)
     }
 }
 
-static void set(struct graph *graph, cudnnBackendAttributeName_t name,
+static void set(struct conv_graph *graph, cudnnBackendAttributeName_t name,
                 cudnnBackendAttributeType_t type, int64_t count, const void *values)
 {
     if (!graph->status) {
@@ -54,18 +54,18 @@ static void set(struct graph *graph, cudnnBackendAttributeName_t name,
     }
 }
 
-static void set_part(struct graph *graph, cudnnBackendAttributeName_t name, descriptor part)
+static void set_part(struct conv_graph *graph, cudnnBackendAttributeName_t name, descriptor part)
 {
     set(graph, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &part);
 }
 
-static void set_ints(struct graph *graph, cudnnBackendAttributeName_t name, int count,
+static void set_ints(struct conv_graph *graph, cudnnBackendAttributeName_t name, int count,
                      const int64_t *values)
 {
     set(graph, name, CUDNN_TYPE_INT64, count, values);
 }
 
-static void set_dtype(struct graph *graph, cudnnBackendAttributeName_t name, opd_dtype dtype)
+static void set_dtype(struct conv_graph *graph, cudnnBackendAttributeName_t name, opd_dtype dtype)
 {
     cudnnDataType_t type = dtype == OPD_FLOAT16    ? CUDNN_DATA_HALF
                            : dtype == OPD_BFLOAT16 ? CUDNN_DATA_BFLOAT16
@@ -74,7 +74,7 @@ static void set_dtype(struct graph *graph, cudnnBackendAttributeName_t name, opd
     set(graph, name, CUDNN_TYPE_DATA_TYPE, 1, &type);
 }
 
-static descriptor end(struct graph *graph)
+static descriptor end(struct conv_graph *graph)
 {
     if (!graph->status) {
         graph->status = CUDNN(graph->error, cudnnBackendFinalize, graph->owned[graph->count - 1]);
@@ -82,7 +82,7 @@ static descriptor end(struct graph *graph)
     return graph->status ? NULL : graph->owned[graph->count - 1];
 }
 
-void graph_fini(struct graph *graph)
+void graph_fini(struct conv_graph *graph)
 {
     while (graph->count > 0) {
         descriptor_free(graph->owned[--graph->count]);
@@ -91,7 +91,7 @@ void graph_fini(struct graph *graph)
 
 /* ---- The operation graph ---- */
 
-opd_tensor problem_tensor(const struct problem *problem, const int64_t *shape)
+opd_tensor problem_tensor(const struct conv_problem *problem, const int64_t *shape)
 {
     opd_tensor tensor = {.dtype = problem->dtype, .rank = 2 + problem->axes};
     int64_t stride = problem->channels_last ? shape[1] : 1;
@@ -108,7 +108,7 @@ opd_tensor problem_tensor(const struct problem *problem, const int64_t *shape)
 
 static descriptor add_tensor(const struct chain *chain, int64_t id, const int64_t *shape)
 {
-    struct graph *graph = chain->graph;
+    struct conv_graph *graph = chain->graph;
     opd_tensor tensor = problem_tensor(chain->problem, shape);
     bool is_virtual = id >= ID_VIRTUAL;
 
@@ -133,8 +133,8 @@ static descriptor add_result(struct chain *chain)
 
 static void add_convolution(struct chain *chain)
 {
-    struct graph *graph = chain->graph;
-    const struct problem *problem = chain->problem;
+    struct conv_graph *graph = chain->graph;
+    const struct conv_problem *problem = chain->problem;
     descriptor x = add_tensor(chain, ID_X, problem->x);
     descriptor w = add_tensor(chain, ID_W, problem->w);
     descriptor y = add_result(chain);
@@ -161,10 +161,20 @@ static void add_convolution(struct chain *chain)
     chain->operations[chain->count++] = end(graph);
 }
 
+/* The attribute is deprecated, but without it a ReLU is free to turn NaN into 0. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+static void keep_nan(struct conv_graph *graph)
+{
+    set(graph, CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_TYPE_NAN_PROPOGATION, 1,
+        &(cudnnNanPropagation_t){CUDNN_PROPAGATE_NAN});
+}
+#pragma GCC diagnostic pop
+
 /* `b` is NULL for an activation. */
 static void add_pointwise(struct chain *chain, cudnnPointwiseMode_t mode, descriptor b)
 {
-    struct graph *graph = chain->graph;
+    struct conv_graph *graph = chain->graph;
     double high = chain->problem->activation.high;
     descriptor x = chain->result;
     descriptor y = add_result(chain);
@@ -172,6 +182,9 @@ static void add_pointwise(struct chain *chain, cudnnPointwiseMode_t mode, descri
     begin(graph, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
     set(graph, CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, 1, &mode);
     set_dtype(graph, CUDNN_ATTR_POINTWISE_MATH_PREC, OPD_FLOAT32);
+    if (mode == CUDNN_POINTWISE_RELU_FWD) {
+        keep_nan(graph);
+    }
     if (mode == CUDNN_POINTWISE_RELU_FWD && isfinite(high)) {
         set(graph, CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, CUDNN_TYPE_DOUBLE, 1, &high);
     }
@@ -208,14 +221,14 @@ bool graph_can_fuse(const struct activation *activation)
 }
 
 /* cuDNN's compiled engines take this order alone, and a bias of the dtype of x. */
-opd_status graph_init(struct graph *graph, const struct problem *problem, bool fused,
+opd_status graph_init(struct conv_graph *graph, const struct conv_problem *problem, bool fused,
                       opd_error *error)
 {
     enum activation_kind activation = fused ? problem->activation.kind : ACTIVATION_NONE;
     const int64_t channels[2 + MOST_AXES] = {1, problem->y[1], 1, 1, 1};
     struct chain chain = {.graph = graph, .problem = problem};
 
-    *graph = (struct graph){
+    *graph = (struct conv_graph){
         .fused = fused, .has_residual = fused && problem->has_residual, .error = error};
     chain.total = 1 + graph->has_residual + fused + (activation != ACTIVATION_NONE);
     add_convolution(&chain);
@@ -240,10 +253,10 @@ opd_status graph_init(struct graph *graph, const struct problem *problem, bool f
 /* ---- Engines ---- */
 
 /* cuDNN fills descriptors that its caller has made. */
-opd_status suggestions_init(struct suggestions *suggestions, const struct graph *graph,
+opd_status suggestions_init(struct suggestions *suggestions, const struct conv_graph *graph,
                             cudnnBackendHeurMode_t mode, opd_error *error)
 {
-    struct graph query = {.error = error};
+    struct conv_graph query = {.error = error};
     int64_t count = 0;
 
     begin(&query, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
@@ -329,7 +342,7 @@ opd_status engine_read(struct engine_facts *facts, descriptor configuration, opd
 opd_status execution_new(descriptor *execution, size_t *workspace_bytes, descriptor configuration,
                          opd_error *error)
 {
-    struct graph plan = {.error = error};
+    struct conv_graph plan = {.error = error};
     int64_t count = 0;
     int64_t bytes = 0;
 
@@ -350,13 +363,14 @@ opd_status execution_new(descriptor *execution, size_t *workspace_bytes, descrip
     return plan.status;
 }
 
-opd_status execution_queue(descriptor execution, const struct graph *graph, cudnnHandle_t handle,
-                           void *stream, const struct addresses *addresses, opd_error *error)
+opd_status execution_queue(descriptor execution, const struct conv_graph *graph,
+                           cudnnHandle_t handle, void *stream, const struct addresses *addresses,
+                           opd_error *error)
 {
     static const int64_t ids[] = {ID_X, ID_W, ID_Y, ID_BIAS, ID_Z};
     void *pointers[] = {addresses->x, addresses->w, addresses->y, addresses->bias, addresses->z};
     int count = 3 + graph->fused + graph->has_residual;
-    struct graph pack = {.error = error};
+    struct conv_graph pack = {.error = error};
 
     TRY(gpu_enter(error));
     TRY(CUDNN(error, cudnnSetStream, handle, stream));

@@ -12,11 +12,11 @@ typedef cudnnBackendDescriptor_t descriptor;
 
 /* All that a plan depends on. Compared by its bytes, so it starts zeroed. Tensors are dense, and
  * their shapes are in the logical order whatever the layout. cuDNN finds the groups from them. */
-struct problem {
+struct conv_problem {
     opd_dtype dtype;
     bool channels_last;
     bool tf32;
-    bool has_tail;     /* y = activation(convolution + z + bias) */
+    bool has_post_ops; /* y = activation(convolution + z + bias) */
     bool has_residual; /* z, of the shape of y */
     struct activation activation;
     int axes; /* 2 or 3 */
@@ -41,7 +41,7 @@ struct addresses {
 
 /* Owns descriptors, which must outlive those made from them. After a failure nothing more is done,
  * so a builder checks `status` once, at its end. */
-struct graph {
+struct conv_graph {
     descriptor owned[20];
     size_t count;
     descriptor operations;
@@ -51,25 +51,25 @@ struct graph {
     opd_error *error;
 };
 
-static inline int64_t count_of(const struct problem *problem, const int64_t *shape)
+static inline int64_t count_of(const struct conv_problem *problem, const int64_t *shape)
 {
     return opd_shape_count(2 + problem->axes, shape);
 }
 
-static inline size_t bytes_of(const struct problem *problem, const int64_t *shape)
+static inline size_t bytes_of(const struct conv_problem *problem, const int64_t *shape)
 {
     return (size_t)count_of(problem, shape) * opd_dtype_size(problem->dtype);
 }
 
 /* A dense tensor in the problem's dtype and layout, without data. */
-opd_tensor problem_tensor(const struct problem *problem, const int64_t *shape);
+opd_tensor problem_tensor(const struct conv_problem *problem, const int64_t *shape);
 
 bool graph_can_fuse(const struct activation *activation);
 
 /* Without `fused`, the convolution alone. After a failure too, call graph_fini(). */
-opd_status graph_init(struct graph *graph, const struct problem *problem, bool fused,
+opd_status graph_init(struct conv_graph *graph, const struct conv_problem *problem, bool fused,
                       opd_error *error);
-void graph_fini(struct graph *graph);
+void graph_fini(struct conv_graph *graph);
 
 /* Engine configurations, the most promising first. An entry may be taken by setting it to NULL. */
 struct suggestions {
@@ -80,7 +80,7 @@ struct suggestions {
 };
 
 /* After a failure too, call suggestions_fini(). */
-opd_status suggestions_init(struct suggestions *suggestions, const struct graph *graph,
+opd_status suggestions_init(struct suggestions *suggestions, const struct conv_graph *graph,
                             cudnnBackendHeurMode_t mode, opd_error *error);
 void suggestions_fini(struct suggestions *suggestions);
 
@@ -92,11 +92,22 @@ struct engine_facts {
 
 opd_status engine_read(struct engine_facts *facts, descriptor configuration, opd_error *error);
 
+/* One engine, ready to run. Unless graph.fused, the problem's post-ops are left to the caller. */
+struct conv_plan {
+    struct conv_graph graph;
+    descriptor configuration;
+    descriptor execution;
+    size_t workspace_bytes;
+    int64_t engine;
+    bool is_fallback;
+};
+
 opd_status execution_new(descriptor *execution, size_t *workspace_bytes, descriptor configuration,
                          opd_error *error);
 
-opd_status execution_queue(descriptor execution, const struct graph *graph, cudnnHandle_t handle,
-                           void *stream, const struct addresses *addresses, opd_error *error);
+opd_status execution_queue(descriptor execution, const struct conv_graph *graph,
+                           cudnnHandle_t handle, void *stream, const struct addresses *addresses,
+                           opd_error *error);
 
 /* Takes NULL. */
 void descriptor_free(descriptor owned);

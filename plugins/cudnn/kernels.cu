@@ -11,7 +11,7 @@
 
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) kernel_##name
 #define INLINE static __device__ __forceinline__
-#define OUTLINE static __device__ __noinline__
+#define NOINLINE static __device__ __noinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define AT(type, address) (*(type *)(address))
@@ -19,7 +19,7 @@
 #define as_float __uint_as_float
 #define as_bits __float_as_uint
 
-/* How many lanes of a team this thread stands for, from its own on. */
+/* How many lanes of a group this thread stands for, from its own on. */
 #define LANES_HELD(lanes) 1
 
 INLINE float widen_float16(uint16_t bits)
@@ -38,10 +38,10 @@ INLINE uint16_t narrow_float16(float value)
     return bits;
 }
 
-INLINE float combine(enum summary how, float a, float b);
+INLINE float combine(enum gpu_reduction how, float a, float b);
 
-/* Gives every lane the same result. All lanes of the team must call it. */
-INLINE float combine_lanes(enum summary how, float value, uint32_t lanes)
+/* Gives every lane the same result. All lanes of the group must call it. */
+INLINE float combine_lanes(enum gpu_reduction how, float value, uint32_t lanes)
 {
     __shared__ float warps[BLOCK_THREADS / WARP_THREADS];
 
@@ -72,4 +72,4 @@ INLINE float combine_lanes(enum summary how, float value, uint32_t lanes)
 #include "plugins/cudnn/kernels/copy.cu"
 #include "plugins/cudnn/kernels/map.cu"
 #include "plugins/cudnn/kernels/pool.cu"
-#include "plugins/cudnn/kernels/rows.cu"
+#include "plugins/cudnn/kernels/reduce.cu"

@@ -1,6 +1,7 @@
 #include "plugins/cudnn/library.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <glob.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -51,18 +52,29 @@ static bool next_listed(const char **list, const char *file, char path[PATH_MAX]
     return false;
 }
 
+/* Tells a file that is not there from one that lacks a dependency, which dlopen() also fails with
+ * ENOENT. RTLD_NOLOAD finds and checks the file alone, and glibc's dlerror() sets errno. */
+static bool is_absent(const char *path)
+{
+    if (dlopen(path, RTLD_LAZY | RTLD_NOLOAD)) {
+        return false;
+    }
+    errno = 0;
+    return dlerror() && errno == ENOENT;
+}
+
 static void try_path(struct search *search, const char *path)
 {
+    if (is_absent(path)) {
+        return;
+    }
     search->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (search->handle) {
         note(search->host, OPD_LOG_DEBUG, "loaded %s", path);
         return;
     }
-    const char *reason = dlerror();
-    bool absent = strncmp(reason, path, strlen(path)) == 0 && strstr(reason, "No such file");
-
-    if (!absent && !search->failure[0]) {
-        (void)snprintf(search->failure, sizeof search->failure, "%s", reason);
+    if (!search->failure[0]) {
+        (void)snprintf(search->failure, sizeof search->failure, "%s", dlerror());
     }
 }
 

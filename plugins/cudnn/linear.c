@@ -1,19 +1,19 @@
-/* Fully connected layers: one product with packed weights, and one pass for the tail. */
+/* Fully connected layers: one GEMM with packed weights, and one pass for the post-ops. */
 #include "plugins/common/linear.h"
 
 #include <stdlib.h>
 
 #include "plugins/common/element.h"
+#include "plugins/cudnn/gemm.h"
 #include "plugins/cudnn/gpu.h"
+#include "plugins/cudnn/loop_nest.h"
 #include "plugins/cudnn/map.h"
-#include "plugins/cudnn/product.h"
-#include "plugins/cudnn/walk.h"
 
 /* The packing is float32 biases, and then weights[columns][depth]. */
 struct binding {
-    struct product product;
-    struct map tail;
-    bool has_tail;
+    struct cublas_gemm gemm;
+    struct map_args post_ops;
+    bool has_post_ops;
 };
 
 static size_t weights_offset(int64_t columns)
@@ -24,7 +24,7 @@ static size_t weights_offset(int64_t columns)
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    linear_offer(offer, node, TAIL_ALL);
+    linear_offer(offer, node, POST_OPS_ALL);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
@@ -34,7 +34,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 
     TRY(check_library_signature(call, error));
     TRY(linear_read(&linear, region, error));
-    for (size_t i = TAIL_INPUT_WEIGHTS; i <= TAIL_INPUT_BIAS && i < region->input_count; i++) {
+    for (size_t i = FUSED_INPUT_WEIGHTS; i <= FUSED_INPUT_BIAS && i < region->input_count; i++) {
         const opd_value *input = region->inputs[i];
 
         if (input && (input->dtype != OPD_FLOAT32 || !(input->flags & OPD_VALUE_CONSTANT))) {
@@ -43,8 +43,8 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
         }
     }
     TRY(estimate_traffic(call, 1, estimate, error));
-    estimate_products(call, 2 * (double)linear.rows * (double)(linear.depth * linear.columns),
-                      estimate);
+    estimate_flops(call, 2 * (double)linear.rows * (double)(linear.depth * linear.columns),
+                   estimate);
     estimate->variant = (uint64_t)linear.pixels << 8 | library_dtype(call);
     return OPD_OK;
 }
@@ -81,30 +81,31 @@ static opd_status bind(opd_call *call, opd_error *error)
 {
     const opd_tensor *y = call->outputs[0];
     struct linear linear;
-    struct tail tail;
+    struct post_ops post_ops;
 
     TRY(linear_read(&linear, call->region, error));
-    tail_read(&tail, call->region);
+    post_ops_read(&post_ops, call->region);
 
     opd_tensor bias = tensor_along(NULL, linear.columns, 0, 1);
     struct binding binding = {
-        .product = {.dtype = y->dtype,
-                    .tf32 = uses_tf32(call),
-                    .alpha = 1,
-                    .batch = 1,
-                    .rows = linear.rows,
-                    .depth = linear.depth,
-                    .columns = linear.columns,
-                    .a = {.pitch = linear_input_pitch(&linear, call->inputs[TAIL_INPUT_X])},
-                    .b = {.transposed = true, .pitch = linear.depth},
-                    .y = {.pitch = linear_pitch(y)}},
-        .has_tail = call->input_count > TAIL_INPUT_HEAD_BIAS || tail.activation.kind,
+        .gemm = {.dtype = y->dtype,
+                 .tf32 = uses_tf32(call),
+                 .alpha = 1,
+                 .batch = 1,
+                 .rows = linear.rows,
+                 .depth = linear.depth,
+                 .columns = linear.columns,
+                 .a = {.pitch = linear_input_pitch(&linear, call->inputs[FUSED_INPUT_X])},
+                 .b = {.transposed = true, .pitch = linear.depth},
+                 .y = {.pitch = linear_pitch(y)}},
+        .has_post_ops = call->input_count > FUSED_INPUT_HEAD_BIAS || post_ops.activation.kind,
     };
 
-    if (binding.product.a.pitch > INT32_MAX || binding.product.y.pitch > INT32_MAX) {
+    if (binding.gemm.a.pitch > INT32_MAX || binding.gemm.y.pitch > INT32_MAX) {
         return OPD_FAIL(error, OPD_TOO_LARGE, "the rows lie 2^31 or more elements apart");
     }
-    map_init_tail(&binding.tail, y, y, &bias, call_input(call, TAIL_INPUT_RESIDUAL), &tail);
+    map_init_post_ops(&binding.post_ops, y, y, &bias, call_input(call, FUSED_INPUT_RESIDUAL),
+                      &post_ops);
     return binding_keep(call, &binding, sizeof binding, error);
 }
 
@@ -113,11 +114,11 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct binding *binding = call->binding;
     void *y = call->outputs[0]->data;
 
-    TRY(product_queue(&binding->product, call->stream, y, call->inputs[TAIL_INPUT_X]->data,
-                      (char *)call->packing + weights_offset(binding->product.columns), error));
-    return binding->has_tail ? map_queue(&binding->tail, call->stream, y, y, call->packing,
-                                         data_of(call_input(call, TAIL_INPUT_RESIDUAL)), error)
-                             : OPD_OK;
+    TRY(gemm_queue(&binding->gemm, call->stream, y, call->inputs[FUSED_INPUT_X]->data,
+                   (char *)call->packing + weights_offset(binding->gemm.columns), error));
+    return binding->has_post_ops ? map_queue(&binding->post_ops, call->stream, y, y, call->packing,
+                                             data_of(call_input(call, FUSED_INPUT_RESIDUAL)), error)
+                                 : OPD_OK;
 }
 
 #define SIGNATURE(dtype, layout, density)                                                          \

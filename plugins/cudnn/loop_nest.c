@@ -1,14 +1,15 @@
-#include "plugins/cudnn/walk.h"
+#include "plugins/cudnn/loop_nest.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-struct operand operand_of(const opd_tensor *tensor)
+struct gpu_operand operand_of(const opd_tensor *tensor)
 {
     if (!tensor) {
-        return (struct operand){0};
+        return (struct gpu_operand){0};
     }
-    return (struct operand){tensor->data, tensor->dtype, (uint32_t)opd_dtype_size(tensor->dtype)};
+    return (struct gpu_operand){tensor->data, tensor->dtype,
+                                (uint32_t)opd_dtype_size(tensor->dtype)};
 }
 
 static int64_t broadcast_stride(const opd_tensor *tensor, int axis, int rank)
@@ -18,13 +19,13 @@ static int64_t broadcast_stride(const opd_tensor *tensor, int axis, int rank)
     return own >= 0 && tensor->shape[own] > 1 ? tensor->strides[own] : 0;
 }
 
-static bool continues(const struct walk *walk, const int64_t *strides, int64_t size)
+static bool continues(const struct loop_nest *nest, const int64_t *strides, int64_t size)
 {
-    int last = walk->rank - 1;
-    bool same = last >= 0 && size * walk->sizes[last] <= INT32_MAX;
+    int last = nest->rank - 1;
+    bool same = last >= 0 && size * nest->sizes[last] <= INT32_MAX;
 
     for (int i = 0; same && i < OPERAND_COUNT; i++) {
-        same = strides[i] == walk->strides[last][i] * walk->sizes[last];
+        same = strides[i] == nest->strides[last][i] * nest->sizes[last];
     }
     return same;
 }
@@ -42,42 +43,42 @@ static int fastest_axis(const opd_tensor *tensor, uint32_t axes)
     return fastest;
 }
 
-uint64_t walk_init(struct walk *walk, const opd_tensor *const tensors[OPERAND_COUNT], int lead,
-                   uint32_t axes)
+uint64_t loop_nest_init(struct loop_nest *nest, const opd_tensor *const tensors[OPERAND_COUNT],
+                        int lead, uint32_t axes)
 {
     const opd_tensor *leader = tensors[lead];
 
-    *walk = (struct walk){.sizes = {1, 1}};
+    *nest = (struct loop_nest){.sizes = {1, 1}};
     for (int axis; (axis = fastest_axis(leader, axes)) >= 0; axes &= ~OPD_BIT(axis)) {
         int64_t strides[OPERAND_COUNT];
 
         for (int i = 0; i < OPERAND_COUNT; i++) {
             strides[i] = broadcast_stride(tensors[i], axis, leader->rank);
         }
-        if (continues(walk, strides, leader->shape[axis])) {
-            walk->sizes[walk->rank - 1] *= (uint32_t)leader->shape[axis];
+        if (continues(nest, strides, leader->shape[axis])) {
+            nest->sizes[nest->rank - 1] *= (uint32_t)leader->shape[axis];
         } else {
-            memcpy(walk->strides[walk->rank], strides, sizeof strides);
-            walk->sizes[walk->rank++] = (uint32_t)leader->shape[axis];
+            memcpy(nest->strides[nest->rank], strides, sizeof strides);
+            nest->sizes[nest->rank++] = (uint32_t)leader->shape[axis];
         }
     }
-    return walk_count(walk);
+    return loop_nest_count(nest);
 }
 
-void walk_group(struct walk *walk, int axis, uint32_t group)
+void loop_nest_group(struct loop_nest *nest, int axis, uint32_t group)
 {
-    walk->sizes[axis] = (walk->sizes[axis] + group - 1) / group;
+    nest->sizes[axis] = (nest->sizes[axis] + group - 1) / group;
     for (int i = 0; i < OPERAND_COUNT; i++) {
-        walk->strides[axis][i] *= group;
+        nest->strides[axis][i] *= group;
     }
 }
 
-uint64_t walk_count(const struct walk *walk)
+uint64_t loop_nest_count(const struct loop_nest *nest)
 {
     uint64_t count = 1;
 
-    for (int axis = 0; axis < walk->rank; axis++) {
-        count *= walk->sizes[axis];
+    for (int axis = 0; axis < nest->rank; axis++) {
+        count *= nest->sizes[axis];
     }
     return count;
 }

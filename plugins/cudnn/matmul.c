@@ -1,11 +1,11 @@
 /* Gemm and MatMul of two tensors that are both on the GPU, as in attention. */
+#include "plugins/cudnn/gemm.h"
 #include "plugins/cudnn/gpu.h"
 #include "plugins/cudnn/map.h"
-#include "plugins/cudnn/product.h"
 
 struct binding {
-    struct product product;
-    struct map add; /* Gemm's C */
+    struct cublas_gemm gemm;
+    struct map_args add; /* Gemm's C */
     bool adds;
 };
 
@@ -15,7 +15,7 @@ static int64_t batch_of(const opd_value *value)
 }
 
 /* A vector is one row on the left, and one column on the right. */
-static opd_status read_product(struct product *product, const opd_call *call, opd_error *error)
+static opd_status read_product(struct cublas_gemm *gemm, const opd_call *call, opd_error *error)
 {
     const opd_node *node = call->node;
     const opd_value *a = node->inputs[0];
@@ -37,7 +37,7 @@ static opd_status read_product(struct product *product, const opd_call *call, op
         rows *= batch;
         batch = 1;
     }
-    *product = (struct product){
+    *gemm = (struct cublas_gemm){
         .dtype = library_dtype(call),
         .tf32 = uses_tf32(call),
         .alpha = node_float(node, "alpha", 1),
@@ -54,13 +54,13 @@ static opd_status read_product(struct product *product, const opd_call *call, op
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
-    struct product product;
+    struct cublas_gemm gemm;
 
     TRY(check_library_signature(call, error));
     /* The second pass stands for the weights' layout, so that `linear` wins where it applies. */
     TRY(estimate_traffic(call, 2, estimate, error));
-    TRY(read_product(&product, call, error));
-    estimate_products(call, 2 * estimate->flops * (double)product.depth, estimate);
+    TRY(read_product(&gemm, call, error));
+    estimate_flops(call, 2 * estimate->flops * (double)gemm.depth, estimate);
     return OPD_OK;
 }
 
@@ -70,7 +70,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     float beta = node_float(call->node, "beta", 1);
     struct binding binding = {.adds = call_input(call, 2) && beta != 0};
 
-    TRY(read_product(&binding.product, call, error));
+    TRY(read_product(&binding.gemm, call, error));
     map_init(&binding.add, y, y, NULL, call_input(call, 2));
     binding.add.weight = beta;
     return binding_keep(call, &binding, sizeof binding, error);
@@ -81,8 +81,8 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct binding *binding = call->binding;
     void *y = call->outputs[0]->data;
 
-    TRY(product_queue(&binding->product, call->stream, y, call->inputs[0]->data,
-                      call->inputs[1]->data, error));
+    TRY(gemm_queue(&binding->gemm, call->stream, y, call->inputs[0]->data, call->inputs[1]->data,
+                   error));
     return binding->adds
                ? map_queue(&binding->add, call->stream, y, y, NULL, call->inputs[2]->data, error)
                : OPD_OK;

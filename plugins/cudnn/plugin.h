@@ -39,10 +39,10 @@ extern const opd_driver driver;
 extern const opd_table convolution_table;
 extern const opd_table linear_table;
 extern const opd_table matmul_table;
-extern const opd_table move_table;
+extern const opd_table copy_table;
 extern const opd_table pointwise_table;
 extern const opd_table pool_table;
-extern const opd_table rows_table;
+extern const opd_table reduce_table;
 
 __attribute__((format(printf, 3, 4))) void note(const opd_host *host, opd_log_level level,
                                                 const char *format, ...);
@@ -57,8 +57,8 @@ static inline size_t align_device(size_t bytes)
 opd_status estimate_traffic(const opd_call *call, double passes, opd_estimate *estimate,
                             opd_error *error);
 
-/* Adds the cost of a library's products. */
-void estimate_products(const opd_call *call, double flops, opd_estimate *estimate);
+/* Adds the cost of a library's arithmetic. */
+void estimate_flops(const opd_call *call, double flops, opd_estimate *estimate);
 
 /* The dtype in which cuDNN or cuBLAS computes this call: the model's precision. */
 opd_dtype library_dtype(const opd_call *call);

@@ -3,8 +3,8 @@
 
 #include "plugins/common/arguments.h"
 #include "plugins/cudnn/gpu.h"
+#include "plugins/cudnn/loop_nest.h"
 #include "plugins/cudnn/map.h"
-#include "plugins/cudnn/walk.h"
 
 #define DEFAULT_EPSILON 1e-5F
 
@@ -16,7 +16,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 static opd_status run(const opd_call *call, opd_error *error)
 {
     return map_queue(call->binding, call->stream, call->outputs[0]->data, call->inputs[0]->data,
-                     data_of(call_input(call, 1)), data_of(call_input(call, TAIL_INPUT_RESIDUAL)),
+                     data_of(call_input(call, 1)), data_of(call_input(call, FUSED_INPUT_RESIDUAL)),
                      error);
 }
 
@@ -35,31 +35,31 @@ static opd_status supports_activation(const opd_call *call, opd_estimate *estima
 
 static opd_status bind_activation(opd_call *call, opd_error *error)
 {
-    struct map map;
+    struct map_args map;
 
     map_init(&map, call->outputs[0], call->inputs[0], NULL, NULL);
     (void)activation_read(&map.activation, call->node);
     return binding_keep(call, &map, sizeof map, error);
 }
 
-/* ---- Operations of one or two operands, with a tail ---- */
+/* ---- Operations of one or two operands, with post-ops ---- */
 
 static void claim_operation(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     if (node->input_count == 2 && !legacy_broadcast_shift(node)) {
-        tail_offer(offer, node, 0, TAIL_ALL & ~TAIL_BIAS);
+        post_ops_offer(offer, node, 0, POST_OPS_ALL & ~POST_OPS_BIAS);
     }
     (void)kernel;
 }
 
 static opd_status bind_operation(opd_call *call, opd_error *error)
 {
-    struct tail tail;
-    struct map map;
+    struct post_ops post_ops;
+    struct map_args map;
 
-    tail_read(&tail, call->region);
-    map_init_tail(&map, call->outputs[0], call->inputs[0], call_input(call, 1),
-                  call_input(call, TAIL_INPUT_RESIDUAL), &tail);
+    post_ops_read(&post_ops, call->region);
+    map_init_post_ops(&map, call->outputs[0], call->inputs[0], call_input(call, 1),
+                      call_input(call, FUSED_INPUT_RESIDUAL), &post_ops);
     map.operation = *(const enum operation *)call->kernel->data;
     return binding_keep(call, &map, sizeof map, error);
 }
@@ -122,7 +122,7 @@ static opd_status bind_norm(opd_call *call, opd_error *error)
 {
     const opd_tensor *x = call->inputs[0];
     opd_tensor factor = tensor_along(NULL, x->shape[1], 1, x->rank);
-    struct map map;
+    struct map_args map;
 
     map_init(&map, call->outputs[0], x, &factor, &factor);
     map.operation = OPERATION_MUL;

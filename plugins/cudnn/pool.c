@@ -4,7 +4,7 @@
 
 #include "plugins/common/window.h"
 #include "plugins/cudnn/gpu.h"
-#include "plugins/cudnn/walk.h"
+#include "plugins/cudnn/loop_nest.h"
 
 #define AXES 3
 #define MOST_REACH (INT32_MAX / 4)
@@ -43,7 +43,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     const opd_tensor *x = call->inputs[0];
     const opd_tensor *y = call->outputs[0];
     struct window window;
-    struct pool pool = {
+    struct pool_args pool = {
         .channels = (uint32_t)y->shape[1],
         .channels_last = llabs(y->strides[1]) == 1,
         .average = node_is(call->node, "AveragePool"),
@@ -73,7 +73,7 @@ static opd_status bind(opd_call *call, opd_error *error)
 
 static opd_status run(const opd_call *call, opd_error *error)
 {
-    struct pool pool = *(const struct pool *)call->binding;
+    struct pool_args pool = *(const struct pool_args *)call->binding;
 
     pool.operands[OPERAND_Y].data = call->outputs[0]->data;
     pool.operands[OPERAND_X].data = call->inputs[0]->data;

@@ -1,16 +1,16 @@
-/* Operators that sum up some axes of their input: reductions, global pools, Softmax, and the
+/* Operators that reduce some axes of their input: reductions, global pools, Softmax, and the
  * normalisations that take their statistics from the input. */
 #include <stdlib.h>
 
 #include "plugins/common/arguments.h"
 #include "plugins/cudnn/gpu.h"
+#include "plugins/cudnn/loop_nest.h"
 #include "plugins/cudnn/map.h"
-#include "plugins/cudnn/walk.h"
 
 #define DEFAULT_EPSILON 1e-5F
 #define ENOUGH_THREADS 32768 /* to keep a GPU busy */
-#define LEAST_SHARE 2        /* elements for each lane of a team */
-#define MOST_SHARE 1024      /* and what one lane adds up without losing digits */
+#define LEAST_PER_LANE 2     /* elements for each lane of a group */
+#define MOST_PER_LANE 1024   /* and what one lane adds up without losing digits */
 
 /* The operands as views that broadcast to x, and the axes of x that make up a row. */
 struct views {
@@ -19,7 +19,7 @@ struct views {
 };
 
 struct kind {
-    enum summary summary;
+    enum gpu_reduction reduction;
     void (*arrange)(struct views *views, const opd_node *node);
 };
 
@@ -91,23 +91,23 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 {
     const struct kind *kind = call->kernel->data;
 
-    TRY(estimate_traffic(call, kind->summary <= SUMMARY_MIN ? 1 : 2, estimate, error));
+    TRY(estimate_traffic(call, kind->reduction <= REDUCTION_MIN ? 1 : 2, estimate, error));
     estimate->flops = (double)value_count(call->node->inputs[0]);
     return OPD_OK;
 }
 
 /* Neighbouring threads should read neighbouring elements, unless that leaves too few threads. */
-static uint32_t choose_lanes(const struct rows *rows, uint64_t count)
+static uint32_t choose_lanes(const struct reduce_args *args, uint64_t count)
 {
-    bool along = llabs(rows->inner.strides[0][OPERAND_X]) == 1;
+    bool along = llabs(args->inner.strides[0][OPERAND_X]) == 1;
     bool few = count < ENOUGH_THREADS;
 
-    if (rows->length > WARP_THREADS * MOST_SHARE ||
-        (count * WARP_THREADS < ENOUGH_THREADS && rows->length >= BLOCK_THREADS * LEAST_SHARE)) {
+    if (args->length > WARP_THREADS * MOST_PER_LANE ||
+        (count * WARP_THREADS < ENOUGH_THREADS && args->length >= BLOCK_THREADS * LEAST_PER_LANE)) {
         return BLOCK_THREADS;
     }
-    if (rows->length > MOST_SHARE || (along && rows->length >= WARP_THREADS) ||
-        (few && rows->length >= WARP_THREADS * LEAST_SHARE)) {
+    if (args->length > MOST_PER_LANE || (along && args->length >= WARP_THREADS) ||
+        (few && args->length >= WARP_THREADS * LEAST_PER_LANE)) {
         return WARP_THREADS;
     }
     return 1;
@@ -119,13 +119,13 @@ static opd_status bind(opd_call *call, opd_error *error)
     const opd_tensor *tensors[OPERAND_COUNT] = {call->outputs[0], call->inputs[0],
                                                 call_input(call, 1), call_input(call, 2)};
     struct views views = {0};
-    struct rows rows = {
-        .summary = kind->summary,
+    struct reduce_args args = {
+        .reduction = kind->reduction,
         .epsilon = node_float(call->node, "epsilon", DEFAULT_EPSILON),
     };
 
     for (int i = 0; i < OPERAND_COUNT; i++) {
-        rows.operands[i] = operand_of(tensors[i]);
+        args.operands[i] = operand_of(tensors[i]);
         if (tensors[i]) {
             views.tensors[i] = *tensors[i];
             tensors[i] = &views.tensors[i];
@@ -133,47 +133,47 @@ static opd_status bind(opd_call *call, opd_error *error)
     }
     kind->arrange(&views, call->node);
 
-    uint64_t count = walk_init(&rows.outer, tensors, OPERAND_X, ~views.axes);
+    uint64_t count = loop_nest_init(&args.outer, tensors, OPERAND_X, ~views.axes);
 
-    rows.length = (uint32_t)walk_init(&rows.inner, tensors, OPERAND_X, views.axes);
-    rows.lanes = choose_lanes(&rows, count);
-    rows.threads = (uint32_t)(count * rows.lanes);
-    return binding_keep(call, &rows, sizeof rows, error);
+    args.length = (uint32_t)loop_nest_init(&args.inner, tensors, OPERAND_X, views.axes);
+    args.lanes = choose_lanes(&args, count);
+    args.threads = (uint32_t)(count * args.lanes);
+    return binding_keep(call, &args, sizeof args, error);
 }
 
 static opd_status run(const opd_call *call, opd_error *error)
 {
-    struct rows rows = *(const struct rows *)call->binding;
+    struct reduce_args args = *(const struct reduce_args *)call->binding;
 
-    rows.operands[OPERAND_Y].data = call->outputs[0]->data;
+    args.operands[OPERAND_Y].data = call->outputs[0]->data;
     for (int i = OPERAND_X; i < OPERAND_COUNT; i++) {
-        rows.operands[i].data = data_of(call_input(call, (size_t)(i - OPERAND_X)));
+        args.operands[i].data = data_of(call_input(call, (size_t)(i - OPERAND_X)));
     }
-    return gpu_launch(gpu.kernels.rows, &rows, rows.threads, call->stream, error);
+    return gpu_launch(gpu.kernels.reduce, &args, args.threads, call->stream, error);
 }
 
 static const opd_signature signatures[] = {{INPUTS(ANY_VIEW(0)), OUTPUTS(ANY_VIEW(0))}};
 
-#define ROWS(operator_name, summary, arrange, claimer)                                             \
+#define REDUCE(operator_name, reduction, arrange, claimer)                                         \
     {                                                                                              \
         .size = sizeof(opd_kernel), .name = "rows", .op = #operator_name, SIGNATURES(signatures),  \
-        .data = &(const struct kind){summary, arrange}, .claim = (claimer), .supports = supports,  \
-        .bind = bind, .unbind = binding_free, .run = run                                           \
+        .data = &(const struct kind){reduction, arrange}, .claim = (claimer),                      \
+        .supports = supports, .bind = bind, .unbind = binding_free, .run = run                     \
     }
 
 static const opd_kernel kernels[] = {
-    ROWS(GlobalAveragePool, SUMMARY_MEAN, arrange_global, NULL),
-    ROWS(GlobalMaxPool, SUMMARY_MAX, arrange_global, NULL),
-    ROWS(ReduceMax, SUMMARY_MAX, arrange_reduction, claim_first_input),
-    ROWS(ReduceMean, SUMMARY_MEAN, arrange_reduction, claim_first_input),
-    ROWS(ReduceMin, SUMMARY_MIN, arrange_reduction, claim_first_input),
-    ROWS(ReduceSum, SUMMARY_SUM, arrange_reduction, claim_first_input),
-    ROWS(Softmax, SUMMARY_SOFTMAX, arrange_softmax, NULL),
-    ROWS(LogSoftmax, SUMMARY_LOG_SOFTMAX, arrange_softmax, NULL),
-    ROWS(GroupNormalization, SUMMARY_DEVIATION, arrange_group, NULL),
-    ROWS(InstanceNormalization, SUMMARY_DEVIATION, arrange_instance, NULL),
-    ROWS(LayerNormalization, SUMMARY_DEVIATION, arrange_layer, NULL),
-    ROWS(RMSNormalization, SUMMARY_ROOT_MEAN_SQUARE, arrange_layer, NULL),
+    REDUCE(GlobalAveragePool, REDUCTION_MEAN, arrange_global, NULL),
+    REDUCE(GlobalMaxPool, REDUCTION_MAX, arrange_global, NULL),
+    REDUCE(ReduceMax, REDUCTION_MAX, arrange_reduction, claim_first_input),
+    REDUCE(ReduceMean, REDUCTION_MEAN, arrange_reduction, claim_first_input),
+    REDUCE(ReduceMin, REDUCTION_MIN, arrange_reduction, claim_first_input),
+    REDUCE(ReduceSum, REDUCTION_SUM, arrange_reduction, claim_first_input),
+    REDUCE(Softmax, REDUCTION_SOFTMAX, arrange_softmax, NULL),
+    REDUCE(LogSoftmax, REDUCTION_LOG_SOFTMAX, arrange_softmax, NULL),
+    REDUCE(GroupNormalization, REDUCTION_DEVIATION, arrange_group, NULL),
+    REDUCE(InstanceNormalization, REDUCTION_DEVIATION, arrange_instance, NULL),
+    REDUCE(LayerNormalization, REDUCTION_DEVIATION, arrange_layer, NULL),
+    REDUCE(RMSNormalization, REDUCTION_ROOT_MEAN_SQUARE, arrange_layer, NULL),
 };
 
-const opd_table rows_table = {.size = sizeof(opd_table), KERNELS(kernels)};
+const opd_table reduce_table = {.size = sizeof(opd_table), KERNELS(kernels)};

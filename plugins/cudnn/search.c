@@ -7,14 +7,16 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "plugins/cudnn/benchmark.h"
 #include "plugins/cudnn/gpu.h"
-#include "plugins/cudnn/trial.h"
 
 #define MOST_IDLE_PLANS 256
-#define CLEAR_WIN 0.95 /* of the best time so far; noise should not overrule the heuristics */
+
+/* Of the best time so far, which an engine must beat; noise should not overrule the heuristics. */
+#define MOST_TIME_RATIO 0.95
 
 /* The fallback engines are plain loops, which beat a second pass only in a tiny layer. */
-#define MOST_FUSED_FALLBACK_PRODUCTS 1e7
+#define MOST_FUSED_FALLBACK_MACS 1e7
 
 /* Compiling an engine takes a second or so, which only a pass over this many elements repays. */
 #define LEAST_COMPILED_ELEMENTS (1 << 22)
@@ -23,18 +25,18 @@
 #define SPARE_WORKSPACE_BYTES ((size_t)256 << 20)
 
 struct entry {
-    struct plan plan; /* first, so that a plan leads to its entry */
-    struct problem problem;
+    struct conv_plan plan; /* first, so that a plan leads to its entry */
+    struct conv_problem problem;
     struct entry *next;
     size_t users;
 };
 
 struct search {
     const opd_host *host;
-    const struct problem *problem;
-    struct trial trial;
+    const struct conv_problem *problem;
+    struct conv_benchmark benchmark;
     bool timed;
-    struct plan best;
+    struct conv_plan best;
     int64_t best_ns;
     opd_error refusal; /* the last */
 };
@@ -46,20 +48,24 @@ static struct entry *entries; /* the last used first */
 
 /* ---- The search ---- */
 
-static bool is_exact_enough(const struct problem *problem, const struct engine_facts *engine)
+static bool is_exact_enough(const struct conv_problem *problem, bool fused,
+                            const struct engine_facts *engine)
 {
-    uint32_t barred = OPD_BIT(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) |
-                      OPD_BIT(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) |
-                      OPD_BIT(CUDNN_NUMERICAL_NOTE_FFT) | OPD_BIT(CUDNN_NUMERICAL_NOTE_WINOGRAD);
+    uint32_t forbidden = OPD_BIT(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) |
+                         OPD_BIT(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) |
+                         OPD_BIT(CUDNN_NUMERICAL_NOTE_FFT) | OPD_BIT(CUDNN_NUMERICAL_NOTE_WINOGRAD);
 
     if (problem->dtype == OPD_FLOAT32 && !problem->tf32) {
-        barred |= OPD_BIT(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) |
-                  OPD_BIT(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
+        forbidden |= OPD_BIT(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) |
+                     OPD_BIT(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
     }
-    return !(engine->numerical & barred);
+    /* An engine's activation may lose NaN, unless it promises otherwise. */
+    uint32_t needed = fused ? OPD_BIT(CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP) : 0;
+
+    return (engine->numerical & (forbidden | needed)) == needed;
 }
 
-static void drop_engine(struct plan *plan)
+static void drop_engine(struct conv_plan *plan)
 {
     descriptor_free(plan->execution);
     descriptor_free(plan->configuration);
@@ -67,9 +73,10 @@ static void drop_engine(struct plan *plan)
 }
 
 /* Builds the plan and times it. It owns *configuration from then on, if it is the best so far. */
-static opd_status weigh(struct search *search, struct plan plan, descriptor *configuration)
+static opd_status try_engine(struct search *search, struct conv_plan plan,
+                             descriptor *configuration)
 {
-    const struct problem *problem = search->problem;
+    const struct conv_problem *problem = search->problem;
     size_t elements = (size_t)(count_of(problem, problem->x) + count_of(problem, problem->w) +
                                count_of(problem, problem->y));
     opd_error *error = &search->refusal;
@@ -81,9 +88,10 @@ static opd_status weigh(struct search *search, struct plan plan, descriptor *con
         status = OPD_FAIL(error, OPD_UNSUPPORTED, "an engine wants a workspace of %zu bytes",
                           plan.workspace_bytes);
     } else if (search->timed) {
-        status = trial_time(&search->trial, &plan, &ns, error);
+        status = benchmark_time(&search->benchmark, &plan, &ns, error);
     }
-    if (status || (search->best.execution && (double)ns >= CLEAR_WIN * (double)search->best_ns)) {
+    if (status ||
+        (search->best.execution && (double)ns >= MOST_TIME_RATIO * (double)search->best_ns)) {
         drop_engine(&plan);
         return status;
     }
@@ -96,9 +104,10 @@ static opd_status weigh(struct search *search, struct plan plan, descriptor *con
 }
 
 /* Returns whether any engine of the list works. */
-static bool try_list(struct search *search, const struct graph *graph, cudnnBackendHeurMode_t mode)
+static bool try_list(struct search *search, const struct conv_graph *graph,
+                     cudnnBackendHeurMode_t mode)
 {
-    const struct problem *problem = search->problem;
+    const struct conv_problem *problem = search->problem;
     bool may_compile = count_of(problem, problem->y) >= LEAST_COMPILED_ELEMENTS;
     bool is_fallback = mode == CUDNN_HEUR_MODE_FALLBACK;
     int wanted = search->timed && !is_fallback ? gpu.trials : 1;
@@ -110,7 +119,7 @@ static bool try_list(struct search *search, const struct graph *graph, cudnnBack
         struct engine_facts engine;
 
         if (engine_read(&engine, list.configurations[i], &search->refusal) ||
-            !is_exact_enough(problem, &engine)) {
+            !is_exact_enough(problem, graph->fused, &engine)) {
             continue;
         }
         if (engine.behavior & OPD_BIT(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION)) {
@@ -119,35 +128,42 @@ static bool try_list(struct search *search, const struct graph *graph, cudnnBack
             }
             may_compile = false;
         }
-        struct plan plan = {.graph = *graph, .engine = engine.index, .is_fallback = is_fallback};
+        struct conv_plan plan = {
+            .graph = *graph, .engine = engine.index, .is_fallback = is_fallback};
 
-        found += weigh(search, plan, &list.configurations[i]) == OPD_OK;
+        found += try_engine(search, plan, &list.configurations[i]) == OPD_OK;
     }
     suggestions_fini(&list);
     return found > 0;
 }
 
+static bool is_tiny(const struct conv_problem *problem)
+{
+    double macs = (double)count_of(problem, problem->y) *
+                  (double)opd_shape_count(1 + problem->axes, problem->w + 1);
+
+    return macs <= MOST_FUSED_FALLBACK_MACS;
+}
+
 static void try_graph(struct search *search, bool fused)
 {
-    const struct problem *problem = search->problem;
-    double products = (double)count_of(problem, problem->y) *
-                      (double)opd_shape_count(1 + problem->axes, problem->w + 1);
-    struct graph beaten = search->best.graph;
-    struct graph graph;
+    const struct conv_problem *problem = search->problem;
+    struct conv_graph previous = search->best.graph;
+    struct conv_graph graph;
 
     if (!graph_init(&graph, problem, fused, &search->refusal) &&
-        !try_list(search, &graph, CUDNN_HEUR_MODE_A) &&
-        (!fused || products <= MOST_FUSED_FALLBACK_PRODUCTS)) {
+        !try_list(search, &graph, CUDNN_HEUR_MODE_A) && (!fused || is_tiny(problem))) {
         (void)try_list(search, &graph, CUDNN_HEUR_MODE_FALLBACK);
     }
-    bool won = search->best.execution && search->best.graph.fused == fused;
+    bool is_best = search->best.execution && search->best.graph.fused == fused;
 
-    graph_fini(won ? &beaten : &graph);
+    graph_fini(is_best ? &previous : &graph);
 }
 
 static void try_graphs(struct search *search)
 {
-    if (search->problem->has_tail) {
+    /* Often only the plain engine both fuses and keeps NaN, so it is not taken on trust. */
+    if (search->problem->has_post_ops && (search->timed || is_tiny(search->problem))) {
         try_graph(search, true);
     }
     if (search->timed || !search->best.execution) {
@@ -157,8 +173,8 @@ static void try_graphs(struct search *search)
 
 static void note_choice(const struct search *search)
 {
-    const struct problem *problem = search->problem;
-    const struct plan *plan = &search->best;
+    const struct conv_problem *problem = search->problem;
+    const struct conv_plan *plan = &search->best;
     const int64_t *shapes[] = {problem->x, problem->w};
     char text[2][128] = {""};
     char time[32] = "not timed";
@@ -175,25 +191,25 @@ static void note_choice(const struct search *search)
     note(search->host, OPD_LOG_DEBUG, "%s * %s, %s, %s: %s, %s engine %" PRId64 ", %s", text[0],
          text[1], problem->tf32 ? "tf32" : opd_dtype_name(problem->dtype),
          problem->channels_last ? "channels-last" : "contiguous",
-         plan->graph.fused   ? "fused"
-         : problem->has_tail ? "unfused"
-                             : "alone",
+         plan->graph.fused       ? "fused"
+         : problem->has_post_ops ? "unfused"
+                                 : "alone",
          plan->is_fallback ? "fallback" : "heuristic", plan->engine, time);
 }
 
-static opd_status find_plan(const opd_host *host, const struct problem *problem, struct plan *plan,
-                            opd_error *error)
+static opd_status find_plan(const opd_host *host, const struct conv_problem *problem,
+                            struct conv_plan *plan, opd_error *error)
 {
     struct search search = {.host = host, .problem = problem};
 
     TRY(gpu_enter(error));
     opd_error_set(&search.refusal, OPD_UNSUPPORTED, "it suggests none that is exact enough");
     if (gpu.trials > 0) {
-        search.timed = trial_init(&search.trial, host, problem, &search.refusal) == OPD_OK;
+        search.timed = benchmark_init(&search.benchmark, host, problem, &search.refusal) == OPD_OK;
         if (search.timed) {
             try_graphs(&search);
         }
-        trial_fini(&search.trial);
+        benchmark_fini(&search.benchmark);
     }
     if (driver.is_lost(host)) {
         drop_engine(&search.best);
@@ -217,7 +233,7 @@ static opd_status find_plan(const opd_host *host, const struct problem *problem,
 
 /* ---- The plans that have been found ---- */
 
-static struct entry *use_entry(const struct problem *problem)
+static struct entry *use_entry(const struct conv_problem *problem)
 {
     struct entry **link = &entries;
 
@@ -238,7 +254,7 @@ static struct entry *use_entry(const struct problem *problem)
     return entry;
 }
 
-static opd_status add_entry(const opd_host *host, const struct problem *problem,
+static opd_status add_entry(const opd_host *host, const struct conv_problem *problem,
                             struct entry **added, opd_error *error)
 {
     struct entry *entry = calloc(1, sizeof *entry);
@@ -257,8 +273,8 @@ static opd_status add_entry(const opd_host *host, const struct problem *problem,
     return OPD_OK;
 }
 
-opd_status plan_acquire(const opd_host *host, const struct problem *problem,
-                        const struct plan **plan, opd_error *error)
+opd_status plan_acquire(const opd_host *host, const struct conv_problem *problem,
+                        const struct conv_plan **plan, opd_error *error)
 {
     struct entry *entry = use_entry(problem);
     opd_status status = OPD_OK;
@@ -292,7 +308,7 @@ static void keep_idle(size_t most)
     }
 }
 
-void plan_release(const struct plan *plan)
+void plan_release(const struct conv_plan *plan)
 {
     (void)gpu_enter(NULL);
     pthread_mutex_lock(&listing);

@@ -6,21 +6,21 @@
 extern const opd_table activation_table;
 extern const opd_table arithmetic_table;
 extern const opd_table attention_table;
-extern const opd_table blocks_table;
+extern const opd_table depth_to_space_table;
 extern const opd_table cast_table;
 extern const opd_table convolution_table;
 extern const opd_table cumulative_table;
 extern const opd_table einsum_table;
 extern const opd_table gather_table;
 extern const opd_table generate_table;
-extern const opd_table grid_table;
+extern const opd_table grid_sample_table;
 extern const opd_table logic_table;
 extern const opd_table mask_table;
-extern const opd_table matrix_table;
+extern const opd_table gemm_table;
 extern const opd_table normalization_table;
 extern const opd_table pad_table;
 extern const opd_table pool_table;
-extern const opd_table rank_table;
+extern const opd_table top_k_table;
 extern const opd_table reduce_table;
 extern const opd_table repeat_table;
 extern const opd_table reshape_table;
@@ -30,7 +30,7 @@ extern const opd_table scatter_table;
 extern const opd_table shuffle_table;
 extern const opd_table slice_table;
 extern const opd_table softmax_table;
-extern const opd_table suppress_table;
+extern const opd_table nms_table;
 extern const opd_table unary_table;
 
 /* clang-format off */
@@ -38,21 +38,21 @@ static const opd_table *const tables[] = {
     &activation_table,
     &arithmetic_table,
     &attention_table,
-    &blocks_table,
+    &depth_to_space_table,
     &cast_table,
     &convolution_table,
     &cumulative_table,
     &einsum_table,
     &gather_table,
     &generate_table,
-    &grid_table,
+    &grid_sample_table,
     &logic_table,
     &mask_table,
-    &matrix_table,
+    &gemm_table,
     &normalization_table,
     &pad_table,
     &pool_table,
-    &rank_table,
+    &top_k_table,
     &reduce_table,
     &repeat_table,
     &reshape_table,
@@ -62,7 +62,7 @@ static const opd_table *const tables[] = {
     &shuffle_table,
     &slice_table,
     &softmax_table,
-    &suppress_table,
+    &nms_table,
     &unary_table,
     NULL,
 };
@@ -74,6 +74,7 @@ static const opd_plugin plugin = {
     .name = "reference",
     .version = PACKAGE_VERSION,
     .tables = tables,
+    .kernel_flags = OPD_KERNEL_REENTRANT,
 };
 
 const opd_plugin *opd_plugin_entry(const opd_host *host)

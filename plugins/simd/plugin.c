@@ -8,6 +8,7 @@
         .abi_version = OPD_ABI_VERSION,                                                            \
         .name = "simd",                                                                            \
         .version = PACKAGE_VERSION,                                                                \
+        .kernel_flags = OPD_KERNEL_REENTRANT | OPD_KERNEL_FLAT,                                    \
         .tables = simd_tables_##level,                                                             \
     }
 

@@ -1,18 +1,58 @@
-#include "plugins/simd/tables.h"
+/* Lists the kernel tables of one level. */
+#include "plugins/simd/core/kernel.h"
+
+/* clang-format off */
+#define FLOAT32_TABLES(X) \
+    X(cast) \
+    X(group_norm) \
+    X(layer_norm) \
+    X(lrn) \
+    X(pad) \
+    X(resize) \
+    X(softmax) \
+    /* end */
+
+/* A bfloat16 level adds its own version of each of these kernels. */
+#define PER_DTYPE_TABLES(X) \
+    X(separable_block) \
+    X(depthwise) \
+    X(direct) \
+    X(grouped) \
+    X(linear) \
+    X(matmul) \
+    X(pool) \
+    X(reduce) \
+    X(shuffle) \
+    X(stem) \
+    X(transposed) \
+    X(winograd) \
+    /* end */
+
+/* It replaces these with kernels that take either dtype. */
+#define EITHER_TABLES(X) \
+    X(binary) \
+    X(unary) \
+    /* end */
+/* clang-format on */
+
+#define DECLARE_OWN(name) extern const opd_table LEVEL(name##_table);
+FLOAT32_TABLES(DECLARE_OWN)
+PER_DTYPE_TABLES(DECLARE_OWN)
+EITHER_TABLES(DECLARE_OWN)
 
 #define OWN(name) &LEVEL(name##_table),
 
 #ifdef SIMD_BFLOAT16
 #define DECLARE_BORROWED(name) extern const opd_table BASE(name##_table);
 #define BORROWED(name) &BASE(name##_table),
-#define FLOAT32_KERNELS FLOAT32_TABLES(BORROWED) TWIN_TABLES(BORROWED)
+#define FLOAT32_KERNELS FLOAT32_TABLES(BORROWED) PER_DTYPE_TABLES(BORROWED)
 
 FLOAT32_TABLES(DECLARE_BORROWED)
-TWIN_TABLES(DECLARE_BORROWED)
+PER_DTYPE_TABLES(DECLARE_BORROWED)
 #else
 #define FLOAT32_KERNELS FLOAT32_TABLES(OWN)
 #endif
 
 const opd_table *const LEVEL(simd_tables)[] = {
-    EITHER_TABLES(OWN) FLOAT32_KERNELS TWIN_TABLES(OWN) NULL,
+    EITHER_TABLES(OWN) FLOAT32_KERNELS PER_DTYPE_TABLES(OWN) NULL,
 };

@@ -12,7 +12,7 @@ struct source {
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    tail_offer(offer, node, 1, LAYER_TAIL);
+    post_ops_offer(offer, node, 1, LAYER_POST_OPS);
 }
 
 static opd_status read_layer(struct layer *layer, const opd_call *call, opd_error *error)
@@ -27,7 +27,7 @@ static opd_status read_layer(struct layer *layer, const opd_call *call, opd_erro
     layer->batch = call->node->inputs[0]->shape[0];
     layer->input_pitch = layer->window.input_channels;
     layer->output_pitch = layer->window.output_channels;
-    return layer_read_tail(layer, call, error);
+    return layer_read_post_ops(layer, call, error);
 }
 
 static opd_status check_axis(const struct layer *layer, int axis, opd_error *error)
@@ -50,7 +50,7 @@ static opd_status check_axis(const struct layer *layer, int axis, opd_error *err
 }
 
 /* The multiply-adds that one tap of one pixel is worth, idle lanes and overhead included. */
-static double products_per_tap(const struct layer *layer, const opd_host *host)
+static double macs_per_tap(const struct layer *layer, const opd_host *host)
 {
     const struct window *window = &layer->window;
     int64_t depth = window->input_channels / window->groups;
@@ -84,7 +84,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     for (int axis = 0; axis < 2; axis++) {
         pads = (pads << PAD_BITS | window->pad_begin[axis]) << PAD_BITS | window->pad_end[axis];
     }
-    layer_estimate(call, pixels * taps * products_per_tap(&layer, call->host), pads, estimate);
+    layer_estimate(call, pixels * taps * macs_per_tap(&layer, call->host), pads, estimate);
     estimate->flops = 2 * pixels * (double)value_count(call->node->inputs[1]);
     return OPD_OK;
 }
@@ -93,7 +93,7 @@ static void arrange_filter(const void *context, int64_t channel, float *to)
 {
     const struct source *source = context;
     const struct window *window = source->window;
-    const float *from = source->call->inputs[TAIL_INPUT_WEIGHTS]->data;
+    const float *from = source->call->inputs[FUSED_INPUT_WEIGHTS]->data;
     int64_t taps = window->kernel[0] * window->kernel[1];
     int64_t depth = window->input_channels / window->groups;
     int64_t columns = window->output_channels / window->groups;
@@ -115,13 +115,13 @@ static void arrange_filter(const void *context, int64_t channel, float *to)
 static void write_bias(const void *context, float *to)
 {
     const struct source *source = context;
-    const opd_tensor *bias = call_input(source->call, TAIL_INPUT_HEAD_BIAS);
+    const opd_tensor *bias = call_input(source->call, FUSED_INPUT_HEAD_BIAS);
     int64_t channels = source->window->output_channels;
 
     for (int64_t channel = 0; channel < channels; channel++) {
         to[channel] = bias ? ((const float *)bias->data)[channel] : 0;
     }
-    tail_add_bias(source->call, channels, to);
+    post_ops_add_bias(source->call, channels, to);
 }
 
 static opd_status prepare(opd_call *call, opd_error *error)
@@ -145,7 +145,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     struct layer layer;
     opd_status status = read_layer(&layer, call, error);
 
-    layer.input_pitch = pixel_pitch(call->inputs[TAIL_INPUT_X]);
+    layer.input_pitch = pixel_pitch(call->inputs[FUSED_INPUT_X]);
     layer.output_pitch = pixel_pitch(call->outputs[0]);
     return status ? status : layer_bind(call, &layer, error);
 }

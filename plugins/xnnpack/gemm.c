@@ -3,7 +3,7 @@
 #include "plugins/xnnpack/layer.h"
 #include "plugins/xnnpack/plugin.h"
 
-struct product {
+struct gemm {
     const opd_call *call;
     struct linear linear;
     struct layer layer;
@@ -12,19 +12,19 @@ struct product {
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    linear_offer(offer, node, LAYER_TAIL);
+    linear_offer(offer, node, LAYER_POST_OPS);
 }
 
-static opd_status read_product(struct product *product, const opd_call *call, opd_error *error)
+static opd_status read_gemm(struct gemm *gemm, const opd_call *call, opd_error *error)
 {
-    const struct linear *linear = &product->linear;
-    opd_status status = linear_read(&product->linear, call->region, error);
+    const struct linear *linear = &gemm->linear;
+    opd_status status = linear_read(&gemm->linear, call->region, error);
 
     if (status) {
         return status;
     }
-    product->call = call;
-    product->layer = (struct layer){
+    gemm->call = call;
+    gemm->layer = (struct layer){
         .kind = LAYER_CONNECTED,
         .window = {.groups = 1,
                    .input_channels = linear->depth,
@@ -33,18 +33,18 @@ static opd_status read_product(struct product *product, const opd_call *call, op
         .input_pitch = linear->depth,
         .output_pitch = linear->columns,
     };
-    return layer_read_tail(&product->layer, call, error);
+    return layer_read_post_ops(&gemm->layer, call, error);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
-    struct product product;
-    opd_status status = read_product(&product, call, error);
+    struct gemm gemm;
+    opd_status status = read_gemm(&gemm, call, error);
 
     if (status) {
         return status;
     }
-    const struct linear *linear = &product.linear;
+    const struct linear *linear = &gemm.linear;
     int64_t columns = layer_whole_tiles(call->host, linear->columns);
     double inputs = (double)linear->rows * (double)linear->depth;
 
@@ -55,44 +55,44 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 
 static void arrange_column(const void *context, int64_t column, float *to)
 {
-    const struct product *product = context;
+    const struct gemm *gemm = context;
 
-    linear_column(&product->linear, product->call, column, to, 1);
+    linear_column(&gemm->linear, gemm->call, column, to, 1);
 }
 
 static void write_bias(const void *context, float *to)
 {
-    const struct product *product = context;
+    const struct gemm *gemm = context;
 
-    linear_bias(&product->linear, product->call, to);
+    linear_bias(&gemm->linear, gemm->call, to);
 }
 
 static opd_status prepare(opd_call *call, opd_error *error)
 {
-    struct product product;
-    opd_status status = read_product(&product, call, error);
+    struct gemm gemm;
+    opd_status status = read_gemm(&gemm, call, error);
 
     if (status) {
         return status;
     }
-    const struct linear *linear = &product.linear;
+    const struct linear *linear = &gemm.linear;
     bool arranged = linear->transposed && linear->pixels == 1 && linear->alpha == 1;
-    struct layer_source source = {arranged ? NULL : arrange_column, write_bias, &product};
+    struct layer_source source = {arranged ? NULL : arrange_column, write_bias, &gemm};
 
-    return layer_prepare(call, &product.layer, &source, error);
+    return layer_prepare(call, &gemm.layer, &source, error);
 }
 
 static opd_status bind(opd_call *call, opd_error *error)
 {
-    struct product product;
-    opd_status status = read_product(&product, call, error);
+    struct gemm gemm;
+    opd_status status = read_gemm(&gemm, call, error);
 
     if (status) {
         return status;
     }
-    product.layer.input_pitch = linear_input_pitch(&product.linear, call->inputs[TAIL_INPUT_X]);
-    product.layer.output_pitch = linear_pitch(call->outputs[0]);
-    return layer_bind(call, &product.layer, error);
+    gemm.layer.input_pitch = linear_input_pitch(&gemm.linear, call->inputs[FUSED_INPUT_X]);
+    gemm.layer.output_pitch = linear_pitch(call->outputs[0]);
+    return layer_bind(call, &gemm.layer, error);
 }
 
 #define ROWS(how)                                                                                  \
@@ -114,10 +114,10 @@ static const opd_signature flattening[] = {
     {INPUTS(IMAGE, LAYER_PACKED), OUTPUTS(ROWS(OPD_PITCHED))},
 };
 
-#define KERNEL(operator_name, product, its_signatures)                                             \
+#define KERNEL(operator_name, gemm, its_signatures)                                                \
     {                                                                                              \
         .size = sizeof(opd_kernel), .name = "fully_connected", .op = #operator_name,               \
-        .fuses = #operator_name product " [Add] [Relu|Clip]",                                      \
+        .fuses = #operator_name gemm " [Add] [Relu|Clip]",                                         \
         .flags = OPD_KERNEL_THREADED | OPD_KERNEL_PTHREADPOOL, SIGNATURES(its_signatures),         \
         .claim = claim, .supports = supports, .prepare = prepare, .release = layer_release,        \
         .bind = bind, .unbind = layer_unbind, .run = layer_run,                                    \

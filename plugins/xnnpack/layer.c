@@ -3,12 +3,13 @@
  * weights, and makes an operator for each pair of pitches that is in use. */
 #include "plugins/xnnpack/layer.h"
 
+#include "plugins/xnnpack/epilogue.h"
 #include "plugins/xnnpack/plugin.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#define SHARE_OF_PEAK 0.75
+#define FRACTION_OF_PEAK 0.75
 
 /* XNNPACK's job ends only when every thread has checked in, which on a busy machine can take a time
  * slice. So a layer that is bound by memory, where all kernels tie, goes to another if it can. */
@@ -39,17 +40,14 @@ static bool is_pitched(const opd_signature *signature)
     return signature->outputs[0].density == OPD_PITCHED;
 }
 
-opd_status layer_read_tail(struct layer *layer, const opd_call *call, opd_error *error)
+opd_status layer_read_post_ops(struct layer *layer, const opd_call *call, opd_error *error)
 {
-    struct tail tail;
+    struct post_ops post_ops;
 
-    tail_read(&tail, call->region);
-    layer->low = tail.activation.low;
-    layer->high = tail.activation.high;
-    if (layer->low >= layer->high) {
-        return OPD_FAIL(error, OPD_UNSUPPORTED, "the clamp leaves only one value");
-    }
-    if (value_count(call->region->inputs[TAIL_INPUT_X]) == 0) {
+    post_ops_read(&post_ops, call->region);
+    layer->low = post_ops.activation.low;
+    layer->high = post_ops.activation.high;
+    if (value_count(call->region->inputs[FUSED_INPUT_X]) == 0) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the input is empty");
     }
     return OPD_OK;
@@ -62,20 +60,21 @@ int64_t layer_whole_tiles(const opd_host *host, int64_t channels)
     return (channels + width - 1) / width * width;
 }
 
-void layer_estimate(const opd_call *call, double products, uint64_t variant, opd_estimate *estimate)
+void layer_estimate(const opd_call *call, double macs, uint64_t variant, opd_estimate *estimate)
 {
     uint64_t features = call->host->cpu_features;
     double lanes = features & OPD_CPU_AVX512 ? 16 : features & OPD_CPU_AVX2 ? 8 : 4;
-    double elements = (double)value_count(call->region->inputs[TAIL_INPUT_X]) +
-                      (double)value_count(call->region->inputs[TAIL_INPUT_WEIGHTS]) +
-                      (double)value_count(call->node->outputs[0]);
-    double arithmetic = products / (3 * 2 * lanes * SHARE_OF_PEAK);
+    double outputs = (double)value_count(call->node->outputs[0]);
+    double elements = (double)value_count(call->region->inputs[FUSED_INPUT_X]) +
+                      (double)value_count(call->region->inputs[FUSED_INPUT_WEIGHTS]) + outputs;
+    double arithmetic = macs / (3 * 2 * lanes * FRACTION_OF_PEAK);
     double traffic = elements * sizeof(float) / BYTES_PER_NS;
     bool pitched = is_pitched(call->signature);
 
     /* The shorter of the two mostly hides behind the longer. */
     estimate->cost =
         CALL_NS + (fmax(arithmetic, traffic) + fmin(arithmetic, traffic) / 4) * PRICE_OF_WAITING;
+    estimate->cost += outputs * sizeof(float) / BYTES_PER_NS; /* the bias and the clamp */
     /* Pitches are as fast, but take twice the memory, so a tie must go to the dense signature. */
     estimate->cost *= pitched ? 1.01 : 1;
     estimate->variant = variant << 1 | pitched;
@@ -94,7 +93,7 @@ static opd_status add_instance(struct packing *packing, const struct layer *laye
     if (!instance) {
         return no_memory(error);
     }
-    opd_status status = library_create(&instance->op, layer, weights, packing->bias, error);
+    opd_status status = library_create(&instance->op, layer, weights, error);
 
     if (status) {
         free(instance);
@@ -138,13 +137,13 @@ static opd_status fill_packing(struct packing *packing, const opd_call *call,
                                opd_error *error)
 {
     const opd_host *host = call->host;
-    const opd_tensor *model = call->inputs[TAIL_INPUT_WEIGHTS];
+    const opd_tensor *model = call->inputs[FUSED_INPUT_WEIGHTS];
     int64_t channels = layer->window.output_channels;
     size_t bytes = tensor_count(model) * sizeof(float);
     bool pitched = is_pitched(call->signature);
     bool copies = pitched || source->filter;
 
-    packing->bias = host->allocate(host, channels * sizeof(float));
+    packing->bias = calloc(channels + 3, sizeof(float)); /* whole vectors are read */
     packing->weights = copies ? host->allocate(host, bytes) : NULL;
     if (!packing->bias || (copies && !packing->weights)) {
         return no_memory(error);
@@ -194,7 +193,7 @@ void layer_release(const opd_host *host, void *packing)
         drop_instance(self, self->instances);
     }
     host->free(host, self->weights);
-    host->free(host, self->bias);
+    free(self->bias);
     free(self);
 }
 
@@ -234,6 +233,7 @@ opd_status layer_bind(opd_call *call, const struct layer *layer, opd_error *erro
         layer_unbind(call->host, binding);
         return status;
     }
+    call->workspace_bytes += epilogue_workspace_bytes(layer);
     call->binding = binding;
     return OPD_OK;
 }
@@ -258,7 +258,5 @@ opd_status layer_run(const opd_call *call, opd_error *error)
     /* Another binding may have used the operator since. */
     opd_status status = library_reshape(op, &binding->layer, call->host, &workspace_bytes, error);
 
-    return status ? status
-                  : library_run(op, &binding->layer, call->host, call->inputs[TAIL_INPUT_X]->data,
-                                call->outputs[0]->data, call->workspace, error);
+    return status ? status : epilogue_run(op, &binding->layer, binding->packing->bias, call, error);
 }

@@ -2,25 +2,24 @@
 #ifndef XNNPACK_LAYER_H
 #define XNNPACK_LAYER_H
 
-#include "plugins/common/tail.h"
+#include "plugins/common/post_ops.h"
 #include "plugins/xnnpack/library.h"
 
-#define LAYER_TAIL (TAIL_BIAS | OPD_BIT(ACTIVATION_CLAMP))
+#define LAYER_POST_OPS (POST_OPS_BIAS | OPD_BIT(ACTIVATION_CLAMP))
 #define LAYER_PACKED                                                                               \
     {                                                                                              \
         .dtypes = OPD_BIT(OPD_FLOAT32), .flags = OPD_OPERAND_PACKED                                \
     }
 
-/* Sets the clamp from the region's tail. Refuses one that XNNPACK cannot do, and an empty input. */
-opd_status layer_read_tail(struct layer *layer, const opd_call *call, opd_error *error);
+/* Sets the clamp from the region's post-ops. Refuses an empty input. */
+opd_status layer_read_post_ops(struct layer *layer, const opd_call *call, opd_error *error);
 
 /* Rounds output channels up to whole tiles of XNNPACK's. */
 int64_t layer_whole_tiles(const opd_host *host, int64_t channels);
 
-/* For a layer that takes the time of `products` multiply-adds in XNNPACK's matrix kernel. `variant`
+/* For a layer that takes the time of `macs` multiply-adds in XNNPACK's matrix kernel. `variant`
  * has 63 bits for what else its packing depends on. */
-void layer_estimate(const opd_call *call, double products, uint64_t variant,
-                    opd_estimate *estimate);
+void layer_estimate(const opd_call *call, double macs, uint64_t variant, opd_estimate *estimate);
 
 /* Where a packing's numbers come from. */
 struct layer_source {

@@ -1,6 +1,8 @@
 /* The only file that sees XNNPACK. m4/xnnpack.m4 tells which version it has. */
 #include "plugins/xnnpack/library.h"
 
+#include <math.h>
+#include <string.h>
 #include <xnnpack.h>
 
 #if XNNPACK_CACHES == 0
@@ -26,13 +28,68 @@ static opd_status check(enum xnn_status status, const char *action, opd_error *e
     }
 }
 
-opd_status library_init(opd_error *error)
+static const opd_host *memory_host;
+
+/* XNNPACK's tables of pointers can be far larger than a layer's tensors, and only the host knows
+ * whether they fit. Each block starts with its size, which reallocate() needs. */
+static void *allocate(void *context, size_t size)
 {
-    return check(xnn_initialize(NULL), "start", error);
+    char *block =
+        size < PTRDIFF_MAX ? memory_host->allocate(memory_host, OPD_ALIGNMENT + size) : NULL;
+
+    (void)context;
+    if (!block) {
+        return NULL;
+    }
+    memcpy(block, &size, sizeof size);
+    return block + OPD_ALIGNMENT;
+}
+
+static void *allocate_aligned(void *context, size_t alignment, size_t size)
+{
+    return alignment <= OPD_ALIGNMENT ? allocate(context, size) : NULL;
+}
+
+static void deallocate(void *context, void *memory)
+{
+    (void)context;
+    memory_host->free(memory_host, memory ? (char *)memory - OPD_ALIGNMENT : NULL);
+}
+
+static void *reallocate(void *context, void *memory, size_t size)
+{
+    size_t old_size = 0;
+
+    if (memory) {
+        memcpy(&old_size, (char *)memory - OPD_ALIGNMENT, sizeof old_size);
+    }
+    if (memory && size <= old_size && size >= old_size / 2) {
+        return memory;
+    }
+    void *moved = allocate(context, size);
+    if (moved && memory) {
+        memcpy(moved, memory, size < old_size ? size : old_size);
+        deallocate(context, memory);
+    }
+    return moved;
+}
+
+opd_status library_init(const opd_host *host, opd_error *error)
+{
+    static const struct xnn_allocator allocator = {
+        .allocate = allocate,
+        .reallocate = reallocate,
+        .deallocate = deallocate,
+        .aligned_allocate = allocate_aligned,
+        .aligned_deallocate = deallocate,
+    };
+
+    memory_host = host;
+    return check(xnn_initialize(&allocator), "start", error);
 }
 
 opd_status library_create(struct xnn_operator **op, const struct layer *layer, const float *weights,
-                          const float *bias, opd_error *error)
+                          opd_error *error)
 {
     const struct window *w = &layer->window;
     enum xnn_status status;
@@ -40,14 +97,14 @@ opd_status library_create(struct xnn_operator **op, const struct layer *layer, c
     if (layer->kind == LAYER_CONNECTED) {
         status = xnn_create_fully_connected_nc_f32(w->input_channels, w->output_channels,
                                                    layer->input_pitch, layer->output_pitch, weights,
-                                                   bias, layer->low, layer->high, 0, NO_CACHES op);
+                                                   NULL, -INFINITY, INFINITY, 0, NO_CACHES op);
     } else {
         status = (layer->kind == LAYER_CONVOLUTION ? xnn_create_convolution2d_nhwc_f32
                                                    : xnn_create_deconvolution2d_nhwc_f32)(
             w->pad_begin[0], w->pad_end[1], w->pad_end[0], w->pad_begin[1], w->kernel[0],
             w->kernel[1], w->stride[0], w->stride[1], w->dilation[0], w->dilation[1], w->groups,
             w->input_channels / w->groups, w->output_channels / w->groups, layer->input_pitch,
-            layer->output_pitch, weights, bias, layer->low, layer->high, 0, NO_CACHES op);
+            layer->output_pitch, weights, NULL, -INFINITY, INFINITY, 0, NO_CACHES op);
     }
     return check(status, "pack the weights", error);
 }

@@ -1,4 +1,4 @@
-/* One face for the versions of XNNPACK in Debian 12, Ubuntu 24.04 and Debian 13. */
+/* One interface to the versions of XNNPACK in Debian 12, Ubuntu 24.04 and Debian 13. */
 #ifndef XNNPACK_LIBRARY_H
 #define XNNPACK_LIBRARY_H
 
@@ -19,7 +19,7 @@ struct layer {
     int64_t batch;
     int64_t input_pitch;
     int64_t output_pitch;
-    float low; /* low < high */
+    float low; /* of the clamp, which is not the operator's */
     float high;
 };
 
@@ -32,12 +32,12 @@ static inline int64_t layer_adjustment(const struct window *window, int axis)
     return window->output[axis] - (full - window->pad_begin[axis] - window->pad_end[axis]);
 }
 
-opd_status library_init(opd_error *error);
+opd_status library_init(const opd_host *host, opd_error *error);
 
-/* Copies weights[output channel][kernel row][kernel column][input channel of the group], and a
- * bias for each output channel. */
+/* Copies weights[output channel][kernel row][kernel column][input channel of the group]. The
+ * operator has no bias and no bounds. */
 opd_status library_create(struct xnn_operator **op, const struct layer *layer, const float *weights,
-                          const float *bias, opd_error *error);
+                          opd_error *error);
 void library_delete(struct xnn_operator *op);
 
 /* Sets the sizes that library_run() works on. When the image size has changed, one of the two

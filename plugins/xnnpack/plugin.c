@@ -11,8 +11,7 @@ static const opd_table *const tables[] = {
 
 static opd_status init(const opd_host *host, opd_error *error)
 {
-    (void)host;
-    return library_init(error);
+    return library_init(host, error);
 }
 
 static const opd_plugin plugin = {

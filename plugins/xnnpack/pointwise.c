@@ -1,7 +1,7 @@
 /* Relu, Clip, and the Add of a residual connection. */
-#include "plugins/common/tail.h"
+#include "plugins/common/post_ops.h"
 #include "plugins/xnnpack/plugin.h"
-#include "plugins/xnnpack/quad.h"
+#include "plugins/xnnpack/vec4.h"
 
 #include <stdlib.h>
 
@@ -17,7 +17,7 @@ struct rows {
 static void claim_add(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    tail_offer(offer, node, 1, OPD_BIT(ACTIVATION_CLAMP));
+    post_ops_offer(offer, node, 1, OPD_BIT(ACTIVATION_CLAMP));
 }
 
 /* Clip's bounds are read from the node, and so are no inputs. */
@@ -72,7 +72,7 @@ static opd_status bind(opd_call *call, opd_error *error)
         }
     }
     rows->count = tensor_count(output) / rows->length;
-    rows->tasks = quad_tasks(call->host, (double)tensor_count(output));
+    rows->tasks = vec4_tasks(call->host, (double)tensor_count(output));
     call->binding = rows;
     return OPD_OK;
 }
@@ -86,17 +86,17 @@ static void unbind(const opd_host *host, void *binding)
 static void compute_run(float *to, const float *a, const float *b, int64_t length,
                         const struct activation *clamp)
 {
-    quad low = quad_splat(clamp->low);
-    quad high = quad_splat(clamp->high);
+    vec4 low = vec4_splat(clamp->low);
+    vec4 high = vec4_splat(clamp->high);
 
     for (int64_t i = 0; i < length; i += 4) {
-        quad x = b ? quad_load(a + i) + quad_load(b + i) : quad_load(a + i);
+        vec4 x = b ? vec4_load(a + i) + vec4_load(b + i) : vec4_load(a + i);
 
-        quad_store(to + i, quad_clamp(x, low, high), length - i);
+        vec4_store(to + i, vec4_clamp(x, low, high), length - i);
     }
 }
 
-static void compute_share(void *context, size_t task)
+static void compute_task(void *context, size_t task)
 {
     const opd_call *call = context;
     const struct rows *rows = call->binding;
@@ -122,7 +122,7 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct rows *rows = call->binding;
 
     (void)error;
-    call->host->parallel(call->host, rows->tasks, compute_share, (void *)call);
+    call->host->parallel(call->host, rows->tasks, compute_task, (void *)call);
     return OPD_OK;
 }
 

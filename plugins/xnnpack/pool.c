@@ -3,14 +3,14 @@
 #include "plugins/common/arguments.h"
 #include "plugins/common/window.h"
 #include "plugins/xnnpack/plugin.h"
-#include "plugins/xnnpack/quad.h"
+#include "plugins/xnnpack/vec4.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#define QUADS 4
-#define BLOCK (4 * QUADS) /* channels at a time; the last block reads into the padding */
-#define PARTIAL_SUM 64    /* pixels; one long sum would lose the small terms of a large image */
+#define VECTORS 4
+#define BLOCK (4 * VECTORS) /* channels at a time; the last block reads into the padding */
+#define PARTIAL_SUM 64      /* pixels; one long sum would lose the small terms of a large image */
 
 struct pool {
     struct window window; /* of rank 3 */
@@ -104,7 +104,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     }
     pool->input_pitch = pixel_pitch(call->inputs[0]);
     pool->output_pitch = output->rank > 2 ? pixel_pitch(output) : output->strides[0];
-    pool->tasks = quad_tasks(call->host, taps_in_all(pool));
+    pool->tasks = vec4_tasks(call->host, taps_in_all(pool));
     call->binding = pool;
     return OPD_OK;
 }
@@ -154,31 +154,31 @@ static void find_taps(struct taps *taps, const struct pool *pool, int64_t pixel)
     taps->first += pixel * stride;
 }
 
-static inline void add_row(quad *sums, const float *from, int64_t count, int64_t step)
+static inline void add_row(vec4 *sums, const float *from, int64_t count, int64_t step)
 {
     for (int64_t x = 0; x < count;) {
         int64_t end = count - x < PARTIAL_SUM ? count : x + PARTIAL_SUM;
-        quad partial[QUADS] = {0};
+        vec4 partial[VECTORS] = {0};
 
         for (; x < end; x++) {
 #pragma GCC unroll 4
-            for (int q = 0; q < QUADS; q++) {
-                partial[q] += quad_load(from + x * step + 4 * q);
+            for (int v = 0; v < VECTORS; v++) {
+                partial[v] += vec4_load(from + x * step + 4 * v);
             }
         }
 #pragma GCC unroll 4
-        for (int q = 0; q < QUADS; q++) {
-            sums[q] += partial[q];
+        for (int v = 0; v < VECTORS; v++) {
+            sums[v] += partial[v];
         }
     }
 }
 
-static inline void max_row(quad *maxima, const float *from, int64_t count, int64_t step)
+static inline void max_row(vec4 *maxima, const float *from, int64_t count, int64_t step)
 {
     for (int64_t x = 0; x < count; x++) {
 #pragma GCC unroll 4
-        for (int q = 0; q < QUADS; q++) {
-            maxima[q] = quad_max(maxima[q], quad_load(from + x * step + 4 * q));
+        for (int v = 0; v < VECTORS; v++) {
+            maxima[v] = vec4_max(maxima[v], vec4_load(from + x * step + 4 * v));
         }
     }
 }
@@ -186,8 +186,8 @@ static inline void max_row(quad *maxima, const float *from, int64_t count, int64
 static void pool_block(float *to, const float *from, int64_t channels, const struct taps *taps,
                        bool maximum)
 {
-    quad start = quad_splat(maximum ? -INFINITY : 0);
-    quad results[QUADS] = {start, start, start, start};
+    vec4 start = vec4_splat(maximum ? -INFINITY : 0);
+    vec4 results[VECTORS] = {start, start, start, start};
 
     for (int64_t z = 0; z < taps->counts[0]; z++) {
         for (int64_t y = 0; y < taps->counts[1]; y++) {
@@ -201,12 +201,12 @@ static void pool_block(float *to, const float *from, int64_t channels, const str
         }
     }
 #pragma GCC unroll 4
-    for (int q = 0; q < QUADS; q++) {
-        quad_store(to + 4 * q, maximum ? results[q] : results[q] / taps->divisor, channels - 4 * q);
+    for (int v = 0; v < VECTORS; v++) {
+        vec4_store(to + 4 * v, maximum ? results[v] : results[v] / taps->divisor, channels - 4 * v);
     }
 }
 
-static void pool_share(void *context, size_t task)
+static void pool_task(void *context, size_t task)
 {
     const opd_call *call = context;
     const struct pool *pool = call->binding;
@@ -233,7 +233,7 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct pool *pool = call->binding;
 
     (void)error;
-    call->host->parallel(call->host, pool->tasks, pool_share, (void *)call);
+    call->host->parallel(call->host, pool->tasks, pool_task, (void *)call);
     return OPD_OK;
 }
 

@@ -1,31 +1,40 @@
 /* Four floats, which every CPU with vectors has, for the kernels that are bound by memory. */
-#ifndef XNNPACK_QUAD_H
-#define XNNPACK_QUAD_H
+#ifndef XNNPACK_VEC4_H
+#define XNNPACK_VEC4_H
 
 #include <opd/plugin.h>
 #include <string.h>
 
-typedef float quad __attribute__((vector_size(16)));
-typedef int32_t quad_mask __attribute__((vector_size(16)));
+typedef float vec4 __attribute__((vector_size(16)));
+typedef int32_t vec4_mask __attribute__((vector_size(16)));
 
 /* Fewer elements are not worth a second thread. */
 #define QUAD_GRAIN 8192
 
-static inline quad quad_splat(float x)
+static inline vec4 vec4_splat(float x)
 {
-    return (quad){x, x, x, x};
+    return (vec4){x, x, x, x};
 }
 
-static inline quad quad_load(const float *from)
+static inline vec4 vec4_load(const float *from)
 {
-    quad value;
+    vec4 value;
 
     memcpy(&value, from, sizeof value);
     return value;
 }
 
+/* The first `count` lanes and zeros, or all four. */
+static inline vec4 vec4_load_up_to(const float *from, int64_t count)
+{
+    if (count >= 4) {
+        return vec4_load(from);
+    }
+    return (vec4){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
+
 /* Stores the first `count` lanes, or all four. */
-static inline void quad_store(float *to, quad value, int64_t count)
+static inline void vec4_store(float *to, vec4 value, int64_t count)
 {
     if (count >= 4) {
         memcpy(to, &value, sizeof value);
@@ -36,28 +45,28 @@ static inline void quad_store(float *to, quad value, int64_t count)
     }
 }
 
-static inline quad quad_select(quad_mask mask, quad yes, quad no)
+static inline vec4 vec4_select(vec4_mask mask, vec4 yes, vec4 no)
 {
-    return (quad)((mask & (quad_mask)yes) | (~mask & (quad_mask)no));
+    return (vec4)((mask & (vec4_mask)yes) | (~mask & (vec4_mask)no));
 }
 
 /* NaN stays NaN. */
-static inline quad quad_clamp(quad x, quad low, quad high)
+static inline vec4 vec4_clamp(vec4 x, vec4 low, vec4 high)
 {
-    x = quad_select(x < low, low, x);
-    return quad_select(x > high, high, x);
+    x = vec4_select(x < low, low, x);
+    return vec4_select(x > high, high, x);
 }
 
 /* NaN if either is: a mask of all ones is one. */
-static inline quad quad_max(quad a, quad b)
+static inline vec4 vec4_max(vec4 a, vec4 b)
 {
-    quad_mask b_is_nan = ~(b <= quad_splat(__builtin_inff()));
+    vec4_mask b_is_nan = ~(b <= vec4_splat(__builtin_inff()));
 
-    return (quad)((quad_mask)quad_select(b > a, b, a) | b_is_nan);
+    return (vec4)((vec4_mask)vec4_select(b > a, b, a) | b_is_nan);
 }
 
 /* How many tasks share work on this many elements. */
-static inline size_t quad_tasks(const opd_host *host, double elements)
+static inline size_t vec4_tasks(const opd_host *host, double elements)
 {
     return elements < 2 * QUAD_GRAIN ? 1 : host->threads;
 }

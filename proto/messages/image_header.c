@@ -1,6 +1,9 @@
-#include "proto/image_header.h"
+#include "proto/messages/image_header.h"
 
-#include <string.h>
+#include "proto/messages/orientation.h"
+
+#define JPEG_SIGNATURE "\xff\xd8"
+#define PNG_SIGNATURE "\x89PNG"
 
 enum {
     MOST_STEPS = 1 << 16, /* segments, chunks or stray bytes before the pixels */
@@ -12,71 +15,17 @@ enum {
     MARKER_SOS = 0xda,
     MARKER_APP1 = 0xe1,
 
-    TAG_ORIENTATION = 0x112,
-    TIFF_LONG = 4,
-    TIFF_ENTRY_BYTES = 12,
+    PNG_CHUNK_FRAME = 12, /* length, type and checksum */
+    PNG_DECODER_BYTES = 4,
 };
 
-struct bytes {
-    const uint8_t *data;
-    size_t size;
-};
-
-/* What follows `offset`, which may lie past the end, up to `size` bytes of it. */
-static struct bytes part(struct bytes whole, size_t offset, size_t size)
-{
-    offset = offset < whole.size ? offset : whole.size;
-    return (struct bytes){whole.data + offset,
-                          size < whole.size - offset ? size : whole.size - offset};
-}
-
-static bool has_at(struct bytes bytes, size_t offset, const char *text)
-{
-    size_t size = strlen(text);
-
-    return part(bytes, offset, size).size == size && memcmp(bytes.data + offset, text, size) == 0;
-}
-
-/* 0 past the end. */
-static uint32_t number_at(struct bytes bytes, size_t offset, size_t width, bool big_endian)
-{
-    struct bytes digits = part(bytes, offset, width);
-    uint32_t value = 0;
-
-    for (size_t i = 0; digits.size == width && i < width; i++) {
-        value = value << 8 | digits.data[big_endian ? i : width - 1 - i];
-    }
-    return value;
-}
-
-/* Viewers show a file with broken EXIF data as it is stored. */
-static int read_orientation(struct bytes exif)
-{
-    struct bytes tiff = part(exif, has_at(exif, 0, "Exif") ? 6 : 0, SIZE_MAX);
-    bool big = has_at(tiff, 0, "MM");
-    struct bytes directory = part(tiff, number_at(tiff, 4, 4, big), SIZE_MAX);
-    size_t count = big || has_at(tiff, 0, "II") ? number_at(directory, 0, 2, big) : 0;
-
-    for (size_t i = 0; i < count; i++) {
-        struct bytes entry = part(directory, 2 + i * TIFF_ENTRY_BYTES, TIFF_ENTRY_BYTES);
-
-        if (number_at(entry, 0, 2, big) == TAG_ORIENTATION) {
-            size_t width = number_at(entry, 2, 2, big) == TIFF_LONG ? 4 : 2;
-            uint32_t value = number_at(entry, 8, width, big);
-
-            return value >= 1 && value <= 8 ? (int)value : 1;
-        }
-    }
-    return 1;
-}
-
-static opd_status finish(struct image_header *header, const char *format, opd_error *error)
+static opd_status check_size(const struct image_header *header, const char *format,
+                             opd_error *error)
 {
     if (header->width == 0 || header->height == 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "the %s file is corrupt: it gives no size",
                         format);
     }
-    header->orientation = header->orientation ? header->orientation : 1;
     return OPD_OK;
 }
 
@@ -97,8 +46,40 @@ static bool starts_frame(uint32_t marker)
            marker != MARKER_DAC;
 }
 
-static opd_status read_jpeg(struct image_header *header, struct bytes file, opd_error *error)
+/* A file of several scans has all its coefficients held beside its pixels, at two bytes each. */
+static int jpeg_decoder_bytes(struct bytes frame, bool progressive, uint32_t components_in_scan)
 {
+    uint32_t components = bytes_number(frame, 5, 1, true);
+    uint32_t blocks = 0;
+    uint32_t most = 1;
+
+    for (size_t i = 0; i < components; i++) {
+        uint32_t sampling = bytes_number(frame, 7 + 3 * i, 1, true);
+        uint32_t own = (sampling >> 4) * (sampling & 0xf);
+
+        blocks += own;
+        most = own > most ? own : most;
+    }
+    bool held = progressive || components_in_scan < components;
+    return (int)(components + (held ? (2 * blocks + most - 1) / most : 0));
+}
+
+static void note_app1(struct orientation_sources *sources, struct bytes segment)
+{
+    if (bytes_named(segment, "http://ns.adobe.com/xap/1.0/")) {
+        sources->xmp.bytes = bytes_after(segment, '\0');
+    } else if (bytes_named(segment, "Exif") && !sources->exif.bytes.data) {
+        sources->exif.bytes = segment;
+    } else if (bytes_named(segment, "Exif") && sources->more_count < ORIENTATION_MAX_SEGMENTS) {
+        sources->more_exif[sources->more_count++] = bytes_from(segment, 6);
+    }
+}
+
+static opd_status read_jpeg(struct image_header *header, struct orientation_sources *sources,
+                            struct bytes file, opd_error *error)
+{
+    struct bytes frame = bytes_part(file, 0, 0);
+    bool progressive = false;
     size_t steps = 0;
 
     for (size_t at = 2; at + 4 <= file.size && steps < MOST_STEPS; steps++) {
@@ -110,43 +91,77 @@ static opd_status read_jpeg(struct image_header *header, struct bytes file, opd_
             at++;
             continue;
         }
-        if (marker == MARKER_SOS) {
-            return finish(header, "JPEG", error);
-        }
-        size_t length = number_at(file, at + 2, 2, true);
-        struct bytes segment = part(part(file, at + 2, length), 2, SIZE_MAX);
+        size_t length = bytes_number(file, at + 2, 2, true);
+        struct bytes segment = bytes_from(bytes_part(file, at + 2, length), 2);
 
+        if (marker == MARKER_SOS) {
+            header->height = bytes_number(frame, 1, 2, true);
+            header->width = bytes_number(frame, 3, 2, true);
+            header->decoder_bytes =
+                jpeg_decoder_bytes(frame, progressive, bytes_number(segment, 0, 1, true));
+            return check_size(header, "JPEG", error);
+        }
         if (starts_frame(marker)) {
-            header->height = number_at(segment, 1, 2, true);
-            header->width = number_at(segment, 3, 2, true);
-        } else if (marker == MARKER_APP1 && !header->orientation && has_at(segment, 0, "Exif")) {
-            header->orientation = read_orientation(segment);
+            frame = segment;
+            progressive = (marker & 3) == 2;
+        } else if (marker == MARKER_APP1) {
+            note_app1(sources, segment);
         }
         at += 2 + length;
     }
     return no_pixels("JPEG", steps, file.size, error);
 }
 
-static opd_status read_png(struct image_header *header, struct bytes file, opd_error *error)
+/* Of several chunks that say the same thing, the last holds. */
+static void note_chunk(struct orientation_sources *sources, struct bytes type, struct bytes chunk)
 {
+    struct metadata *text = bytes_named(chunk, "XML:com.adobe.xmp")       ? &sources->xmp
+                            : bytes_named(chunk, "Raw profile type exif") ? &sources->exif_profile
+                            : bytes_named(chunk, "exif")                  ? &sources->exif
+                                                                          : NULL;
+
+    if (bytes_have(type, 0, "eXIf")) {
+        sources->exif = (struct metadata){chunk, false};
+    } else if (text && bytes_have(type, 0, "tEXt")) {
+        *text = (struct metadata){bytes_after(chunk, '\0'), false};
+    } else if (text && bytes_have(type, 0, "zTXt")) {
+        *text = (struct metadata){bytes_from(bytes_after(chunk, '\0'), 1), true};
+    } else if (text && bytes_have(type, 0, "iTXt")) {
+        struct bytes flags = bytes_after(chunk, '\0');
+        struct bytes translated_name = bytes_after(bytes_from(flags, 2), '\0');
+
+        *text = (struct metadata){bytes_after(translated_name, '\0'),
+                                  bytes_number(flags, 0, 1, true) != 0};
+    }
+}
+
+/* Metadata may follow the pixels, up to the end or to an animation's next frame. */
+static opd_status read_png(struct image_header *header, struct orientation_sources *sources,
+                           struct bytes file, opd_error *error)
+{
+    bool has_pixels = false;
     size_t steps = 0;
 
-    for (size_t at = 8; at + 8 <= file.size && steps < MOST_STEPS; steps++) {
-        size_t length = number_at(file, at, 4, true);
-        struct bytes chunk = part(file, at + 8, length);
+    for (size_t at = 8; at + 8 <= file.size && steps < MOST_STEPS; steps += !has_pixels) {
+        size_t length = bytes_number(file, at, 4, true);
+        struct bytes type = bytes_part(file, at + 4, 4);
+        struct bytes chunk = bytes_part(file, at + 8, length);
 
-        if (has_at(file, at + 4, "IDAT")) {
-            return finish(header, "PNG", error);
+        if (has_pixels && (bytes_have(type, 0, "IEND") || bytes_have(type, 0, "fcTL"))) {
+            break;
         }
-        if (has_at(file, at + 4, "IHDR")) {
-            header->width = number_at(chunk, 0, 4, true);
-            header->height = number_at(chunk, 4, 4, true);
-        } else if (!header->orientation && has_at(file, at + 4, "eXIf")) {
-            header->orientation = read_orientation(chunk);
+        if (bytes_have(type, 0, "IDAT")) {
+            has_pixels = true;
+        } else if (!has_pixels && bytes_have(type, 0, "IHDR")) {
+            header->width = bytes_number(chunk, 0, 4, true);
+            header->height = bytes_number(chunk, 4, 4, true);
+        } else {
+            note_chunk(sources, type, chunk);
         }
-        at += 12 + length;
+        at += PNG_CHUNK_FRAME + length;
     }
-    return no_pixels("PNG", steps, file.size, error);
+    return has_pixels ? check_size(header, "PNG", error)
+                      : no_pixels("PNG", steps, file.size, error);
 }
 
 static opd_status refuse(struct bytes file, opd_error *error)
@@ -178,23 +193,33 @@ static opd_status refuse(struct bytes file, opd_error *error)
     const char *name = file.size ? "bytes of another kind" : "an empty file";
 
     for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
-        name = has_at(file, others[i].offset, others[i].signature) ? others[i].name : name;
+        name = bytes_have(file, others[i].offset, others[i].signature) ? others[i].name : name;
     }
     return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected a JPEG or PNG file, got %s", name);
 }
 
+bool image_has_signature(const void *file, size_t size)
+{
+    struct bytes bytes = {size ? file : "", size};
+
+    return bytes_have(bytes, 0, JPEG_SIGNATURE) || bytes_have(bytes, 0, PNG_SIGNATURE);
+}
+
 opd_status image_header_read(struct image_header *header, const uint8_t *file, size_t size,
-                             opd_error *error)
+                             size_t *inflated, opd_error *error)
 {
     struct bytes bytes = {size ? file : (const uint8_t *)"", size};
+    struct orientation_sources sources = {0};
+    opd_status status;
 
-    if (has_at(bytes, 0, "\xff\xd8")) {
+    if (bytes_have(bytes, 0, JPEG_SIGNATURE)) {
         *header = (struct image_header){.format = IMAGE_JPEG};
-        return read_jpeg(header, bytes, error);
+        status = read_jpeg(header, &sources, bytes, error);
+    } else if (bytes_have(bytes, 0, PNG_SIGNATURE)) {
+        *header = (struct image_header){.format = IMAGE_PNG, .decoder_bytes = PNG_DECODER_BYTES};
+        status = read_png(header, &sources, bytes, error);
+    } else {
+        status = refuse(bytes, error);
     }
-    if (has_at(bytes, 0, "\x89PNG")) {
-        *header = (struct image_header){.format = IMAGE_PNG};
-        return read_png(header, bytes, error);
-    }
-    return refuse(bytes, error);
+    return status ? status : orientation_find(&sources, inflated, &header->orientation, error);
 }

@@ -1,7 +1,7 @@
-#include "proto/interface.h"
+#include "proto/messages/interface.h"
 
-#include "proto/preprocess.h"
-#include "proto/unpack.h"
+#include "proto/messages/preprocess.h"
+#include "proto/msgpack/unpack.h"
 
 static void pack_shape(struct pack *pack, const struct port *port)
 {

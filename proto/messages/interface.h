@@ -1,10 +1,10 @@
 /* What a model takes and gives. The worker reports it at load; the daemon answers `describe` from
  * it, and checks requests against it before they reach a queue. */
-#ifndef PROTO_INTERFACE_H
-#define PROTO_INTERFACE_H
+#ifndef PROTO_MESSAGES_INTERFACE_H
+#define PROTO_MESSAGES_INTERFACE_H
 
-#include "proto/pack.h"
-#include "proto/request.h"
+#include "proto/messages/request.h"
+#include "proto/msgpack/pack.h"
 
 #define PORT_FREE (-1)
 
@@ -22,6 +22,10 @@ struct port {
     const char *postprocess;             /* outputs: "softmax", "sigmoid" or "argmax" */
     const char **labels;                 /* outputs: by class; NULL for a class without a name */
     size_t label_count;
+
+    /* Only in the worker. */
+    size_t spare_labels; /* blank ones behind those, which count if there are as many classes */
+    bool any_classes;    /* the labels need not match the classes in number, as in Triton */
 };
 
 struct interface {

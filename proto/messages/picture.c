@@ -1,16 +1,17 @@
-#include "proto/picture.h"
+#include "proto/messages/picture.h"
 
 #include <inttypes.h>
+#include <math.h>
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 bool is_picture(const msgpack_object *object)
 {
     return unpack_find(object, "image") || unpack_find(object, "pixels");
 }
 
-static opd_status read_image(const msgpack_object *object, struct picture *picture,
-                             opd_error *error)
+static opd_status read_file(const msgpack_object *object, size_t *inflated, struct picture *picture,
+                            opd_error *error)
 {
     if (object->type != MSGPACK_OBJECT_BIN) {
         return unpack_mismatch("image", "a bin with the bytes of a JPEG or PNG file", object,
@@ -18,7 +19,7 @@ static opd_status read_image(const msgpack_object *object, struct picture *pictu
     }
     picture->file = (const uint8_t *)object->via.bin.ptr;
     picture->file_size = object->via.bin.size;
-    if (image_header_read(&picture->header, picture->file, picture->file_size, error)) {
+    if (image_header_read(&picture->header, picture->file, picture->file_size, inflated, error)) {
         return error->status;
     }
     bool turned = picture->header.orientation >= 5;
@@ -28,8 +29,53 @@ static opd_status read_image(const msgpack_object *object, struct picture *pictu
     return OPD_OK;
 }
 
-static opd_status check_pixels(const opd_tensor *pixels, opd_error *error)
+/* Memory for the items of an array, which is there even if it has none. NULL on failure. */
+static void *allocate_items(const char *key, const msgpack_object *list, uint32_t most, size_t size,
+                            msgpack_zone *zone, opd_error *error)
 {
+    uint32_t count = list->via.array.size;
+
+    if (count > most) {
+        opd_error_set(error, OPD_TOO_LARGE, "%s has %" PRIu32 " entries; the limit is %" PRIu32,
+                      key, count, most);
+        return NULL;
+    }
+    void *items = msgpack_zone_malloc(zone, (count + 1) * size);
+    if (!items) {
+        opd_error_set(error, OPD_OVERLOADED, "out of memory while reading a request");
+    }
+    return items;
+}
+
+static opd_status read_image(const msgpack_object *object, msgpack_zone *zone, size_t *inflated,
+                             struct picture *picture, opd_error *error)
+{
+    if (object->type != MSGPACK_OBJECT_ARRAY) {
+        return read_file(object, inflated, picture, error);
+    }
+    const msgpack_object_array *list = &object->via.array;
+    if (list->size == 1) {
+        return read_file(list->ptr, inflated, picture, error);
+    }
+    struct picture *files =
+        allocate_items("image", object, PICTURE_MAX_FILES, sizeof *files, zone, error);
+    if (!files) {
+        return error->status;
+    }
+    for (uint32_t i = 0; i < list->size; i++) {
+        files[i] = (struct picture){0};
+        if (read_file(&list->ptr[i], inflated, &files[i], error)) {
+            return error_prefix(error, "file %" PRIu32 ": ", i);
+        }
+    }
+    /* The size only shapes the sides that follow the picture, if there is no file to do so. */
+    *picture = (struct picture){.files = files, .size = {1, 1}, .samples = list->size};
+    return OPD_OK;
+}
+
+static opd_status check_pixels(struct picture *picture, opd_error *error)
+{
+    const opd_tensor *pixels = &picture->pixels;
     const int64_t *shape = pixels->shape;
 
     if (pixels->dtype != OPD_UINT8) {
@@ -49,6 +95,7 @@ static opd_status check_pixels(const opd_tensor *pixels, opd_error *error)
 
         error_append(error, "; for pixel-by-pixel data send shape %s with format \"channels_last\"",
                      list_text(4, logical).text);
+        picture->fits_channels_last = true;
     }
     return OPD_INVALID_ARGUMENT;
 }
@@ -58,7 +105,7 @@ static opd_status read_pixels(const msgpack_object *color, struct picture *pictu
 {
     const int64_t *shape = picture->pixels.shape;
 
-    if (check_pixels(&picture->pixels, error)) {
+    if (check_pixels(picture, error)) {
         return error->status;
     }
     if (shape[1] == 1 && color && !unpack_equals(color, "gray")) {
@@ -77,32 +124,53 @@ static opd_status read_pixels(const msgpack_object *color, struct picture *pictu
     return OPD_OK;
 }
 
+/* For a number that is not negative. Halves go to the even pixel, as in Pillow's crop(). */
+static int64_t nearest_pixel(double place)
+{
+    int64_t pixel = (int64_t)(place + 0.5);
+
+    return pixel - ((double)pixel - place == 0.5 && pixel % 2);
+}
+
+/* Clips one axis of a box to the picture, and rounds both its edges. False if nothing is left. */
+static bool fit_span(double start, double size, int64_t whole, int64_t *first, int64_t *count)
+{
+    double from = start > 0 ? start : 0;
+    double to = start + size < (double)whole ? start + size : (double)whole;
+
+    if (from >= to) {
+        return false;
+    }
+    *first = nearest_pixel(from);
+    *count = nearest_pixel(to) - *first;
+    if (*count == 0) {
+        *first = (int64_t)from;
+        *count = 1;
+    }
+    return true;
+}
+
 static opd_status read_region(const msgpack_object *object, const int64_t *whole,
                               struct rectangle *region, opd_error *error)
 {
-    int64_t numbers[4];
+    double box[4];
 
     if (object->type != MSGPACK_OBJECT_ARRAY || object->via.array.size != 4) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected an array [x,y,w,h] of 4 numbers");
     }
     for (int i = 0; i < 4; i++) {
-        double number;
-
-        if (!unpack_double(&object->via.array.ptr[i], &number) ||
-            !(number >= INT32_MIN && number <= INT32_MAX) || number != (double)(int64_t)number) {
-            return unpack_mismatch("[x,y,w,h]", "whole numbers of pixels",
+        if (!unpack_double(&object->via.array.ptr[i], &box[i]) || !isfinite(box[i])) {
+            return unpack_mismatch("[x,y,w,h]", "finite numbers of pixels",
                                    &object->via.array.ptr[i], error);
         }
-        numbers[i] = (int64_t)number;
     }
-    *region = (struct rectangle){{numbers[0], numbers[1]}, {numbers[2], numbers[3]}};
     for (int axis = 0; axis < 2; axis++) {
-        if (region->start[axis] < 0 || region->size[axis] < 1 ||
-            region->start[axis] + region->size[axis] > whole[axis]) {
+        if (!fit_span(box[axis], box[2 + axis], whole[axis], &region->start[axis],
+                      &region->size[axis])) {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "[x,y,w,h] is %s, which is empty or reaches outside the %" PRId64
+                            "[x,y,w,h] is [%g,%g,%g,%g], which covers nothing of the %" PRId64
                             "x%" PRId64 " picture",
-                            list_text(4, numbers).text, whole[AXIS_X], whole[AXIS_Y]);
+                            box[0], box[1], box[2], box[3], whole[AXIS_X], whole[AXIS_Y]);
         }
     }
     return OPD_OK;
@@ -115,21 +183,15 @@ static opd_status read_regions(const msgpack_object *list, msgpack_zone *zone,
         return unpack_mismatch("regions", "an array of [x,y,w,h]", list, error);
     }
     uint32_t count = list->via.array.size;
-    if (count == 0) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "regions is empty; leave it out to take the whole picture");
-    }
-    if (count > PICTURE_MAX_REGIONS) {
-        return OPD_FAIL(error, OPD_TOO_LARGE, "regions has %" PRIu32 " entries; the limit is %d",
-                        count, PICTURE_MAX_REGIONS);
-    }
     if (picture->samples != 1) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "regions needs one picture, but pixels holds %" PRId64, picture->samples);
+                        "regions needs one picture, but the input holds %" PRId64,
+                        picture->samples);
     }
-    struct rectangle *regions = msgpack_zone_malloc(zone, count * sizeof *regions);
+    struct rectangle *regions =
+        allocate_items("regions", list, PICTURE_MAX_REGIONS, sizeof *regions, zone, error);
     if (!regions) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory while reading a request");
+        return error->status;
     }
     for (uint32_t i = 0; i < count; i++) {
         if (read_region(&list->via.array.ptr[i], picture->size, &regions[i], error)) {
@@ -142,7 +204,8 @@ static opd_status read_regions(const msgpack_object *list, msgpack_zone *zone,
 }
 
 opd_status unpack_picture(const msgpack_object *object, enum tensor_source source, size_t max_bytes,
-                          msgpack_zone *zone, struct picture *picture, opd_error *error)
+                          msgpack_zone *zone, size_t *inflated, struct picture *picture,
+                          opd_error *error)
 {
     enum {
         IMAGE,
@@ -165,7 +228,7 @@ opd_status unpack_picture(const msgpack_object *object, enum tensor_source sourc
     if (!field[IMAGE] && unpack_tensor(field[PIXELS], source, max_bytes, &picture->pixels, error)) {
         return error_prefix(error, "pixels: ");
     }
-    if (field[IMAGE] ? read_image(field[IMAGE], picture, error)
+    if (field[IMAGE] ? read_image(field[IMAGE], zone, inflated, picture, error)
                      : read_pixels(field[COLOR], picture, error)) {
         return error->status;
     }

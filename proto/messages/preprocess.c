@@ -1,11 +1,12 @@
-#include "proto/preprocess.h"
+#include "proto/messages/preprocess.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
-/* Bounds the work that a small message can ask for with regions that overlap. */
+/* Bounds the work that a small message can ask for with regions that overlap, or with many files.
+ */
 enum {
     REGION_COVERAGE = 16
 };
@@ -18,7 +19,7 @@ const struct preprocess_key preprocess_keys[PREPROCESS_KEYS] = {
     {KEY(color, PREPROCESS_CHOICE), .choices = {NULL, "rgb", "bgr", "gray"}},
     {KEY(size, PREPROCESS_PAIR)},
     {KEY(resize, PREPROCESS_PAIR)},
-    {KEY(fit, PREPROCESS_CHOICE), .choices = {NULL, "stretch", "crop", "letterbox"}},
+    {KEY(fit, PREPROCESS_CHOICE), .choices = {NULL, "stretch", "crop", "crop_round", "letterbox"}},
     {KEY(align, PREPROCESS_CHOICE), .choices = {"center", "center_floor", "top_left"}},
     {KEY(multiple, PREPROCESS_COUNT)},
     {KEY(interpolation, PREPROCESS_CHOICE),
@@ -150,7 +151,7 @@ static int64_t divide_rounded(int64_t dividend, int64_t divisor)
 static void fit_to_box(const struct preprocess *preprocess, const int64_t *size, int64_t *resized)
 {
     const int64_t *box = preprocess->resize;
-    bool crops = preprocess->fit == FIT_CROP;
+    bool crops = preprocess->fit == FIT_CROP || preprocess->fit == FIT_CROP_ROUND;
     bool closed = box[AXIS_X] && box[AXIS_Y];
 
     if (closed ? preprocess->fit == FIT_STRETCH : !box[AXIS_X] && !box[AXIS_Y]) {
@@ -161,9 +162,10 @@ static void fit_to_box(const struct preprocess *preprocess, const int64_t *size,
     int meets = (closed ? wider != crops : box[AXIS_X] > 0) ? AXIS_X : AXIS_Y;
     int64_t scaled = size[!meets] * box[meets];
 
-    /* torchvision's Resize cuts the longer side's fraction off; letterboxes round it. */
+    /* torchvision's Resize cuts the longer side's fraction off; other pipelines round it. */
     resized[meets] = box[meets];
-    resized[!meets] = crops ? scaled / size[meets] : divide_rounded(scaled, size[meets]);
+    resized[!meets] =
+        preprocess->fit == FIT_CROP ? scaled / size[meets] : divide_rounded(scaled, size[meets]);
     resized[!meets] += resized[!meets] == 0;
 }
 
@@ -187,12 +189,9 @@ struct fitting preprocess_place(const struct preprocess *preprocess, const int64
     return fitting;
 }
 
-static opd_status check_limits(const struct preprocess *preprocess, const struct picture *picture,
-                               opd_error *error)
+static opd_status check_size(const struct preprocess *preprocess, const int64_t *size,
+                             opd_error *error)
 {
-    const int64_t *size = picture->size;
-    int64_t area = 0;
-
     if (size[AXIS_X] > PICTURE_MAX_SIDE || size[AXIS_Y] > PICTURE_MAX_SIDE ||
         size[AXIS_X] * size[AXIS_Y] > preprocess->max_pixels) {
         return OPD_FAIL(error, OPD_TOO_LARGE,
@@ -200,15 +199,42 @@ static opd_status check_limits(const struct preprocess *preprocess, const struct
                         " in all (--max-image-pixels) and %d a side",
                         size[AXIS_X], size[AXIS_Y], preprocess->max_pixels, PICTURE_MAX_SIDE);
     }
-    for (int64_t i = 0; picture->regions && i < picture->samples; i++) {
-        area += picture->regions[i].size[AXIS_X] * picture->regions[i].size[AXIS_Y];
+    return OPD_OK;
+}
+
+/* How many of its samples may differ in size, and the word for them. */
+static int64_t count_shapes(const struct picture *picture)
+{
+    return picture->regions || picture->files ? picture->samples : 1;
+}
+
+static const char *name_shapes(const struct picture *picture)
+{
+    return picture->files ? "files" : "regions";
+}
+
+static opd_status check_limits(const struct preprocess *preprocess, const struct picture *picture,
+                               opd_error *error)
+{
+    int64_t area = 0;
+
+    if (check_size(preprocess, picture->size, error)) {
+        return error->status;
+    }
+    for (int64_t i = 0; i < count_shapes(picture); i++) {
+        struct rectangle region = picture_region(picture, i);
+
+        if (check_size(preprocess, region.size, error)) {
+            return error_prefix(error, "file %" PRId64 ": ", i);
+        }
+        area += region.size[AXIS_X] * region.size[AXIS_Y];
     }
     if (area / REGION_COVERAGE > preprocess->max_pixels) {
         return OPD_FAIL(
             error, OPD_TOO_LARGE,
-            "the regions have %" PRId64
+            "the %s have %" PRId64
             " pixels together; the limit is %d times --max-image-pixels, which is %" PRId64,
-            area, REGION_COVERAGE, preprocess->max_pixels);
+            name_shapes(picture), area, REGION_COVERAGE, preprocess->max_pixels);
     }
     return OPD_OK;
 }
@@ -221,18 +247,20 @@ opd_status preprocess_shape(const struct preprocess *preprocess, const struct pi
     if (check_limits(preprocess, picture, error)) {
         return error->status;
     }
-    struct fitting first = preprocess_place(preprocess, picture_region(picture, 0).size);
-    for (int64_t i = 1; picture->regions && i < picture->samples; i++) {
-        struct fitting other = preprocess_place(preprocess, picture->regions[i].size);
+    struct fitting first = preprocess_place(
+        preprocess, picture->samples > 0 ? picture_region(picture, 0).size : picture->size);
+    for (int64_t i = 1; i < count_shapes(picture); i++) {
+        struct fitting other = preprocess_place(preprocess, picture_region(picture, i).size);
 
         if (memcmp(first.size, other.size, sizeof first.size) != 0) {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "regions 0 and %" PRId64 " make samples of different sizes, %s and %s; "
+                            "%s 0 and %" PRId64 " make samples of different sizes, %s and %s; "
                             "send them apart, or give the model's settings a size",
-                            i, list_text(2, first.size).text, list_text(2, other.size).text);
+                            name_shapes(picture), i, list_text(2, first.size).text,
+                            list_text(2, other.size).text);
         }
     }
-    if (picture->samples > 1 && !strchr(letters, 'n')) {
+    if (picture->samples != 1 && !strchr(letters, 'n')) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "the model has no batch axis, so it takes 1 sample and not %" PRId64,
                         picture->samples);

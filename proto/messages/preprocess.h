@@ -1,9 +1,9 @@
-/* How a model's input is made from a picture. docs/images.md gives the meaning of each key. */
-#ifndef PROTO_PREPROCESS_H
-#define PROTO_PREPROCESS_H
+/* How a model's input is made from a picture. docs/reference/settings.md explains each key. */
+#ifndef PROTO_MESSAGES_PREPROCESS_H
+#define PROTO_MESSAGES_PREPROCESS_H
 
-#include "proto/pack.h"
-#include "proto/picture.h"
+#include "proto/messages/picture.h"
+#include "proto/msgpack/pack.h"
 
 /* A _NONE is left for the worker to settle from the model's input, as is a scale of 0. */
 enum axes {
@@ -19,6 +19,7 @@ enum fit {
     FIT_NONE,
     FIT_STRETCH,
     FIT_CROP,
+    FIT_CROP_ROUND,
     FIT_LETTERBOX
 };
 

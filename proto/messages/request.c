@@ -1,11 +1,12 @@
-#include "proto/request.h"
+#include "proto/messages/request.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "proto/picture.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "proto/messages/picture.h"
+#include "proto/msgpack/pack.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 static const char *const method_names[] = {
     [METHOD_INFER] = "infer",       [METHOD_RUN_OP] = "run_op",
@@ -13,7 +14,7 @@ static const char *const method_names[] = {
     [METHOD_LIST_OPS] = "list_ops", [METHOD_LIST_MODELS] = "list_models",
     [METHOD_STATS] = "stats",       [METHOD_HEALTH] = "health",
     [METHOD_TUNE] = "tune",         [METHOD_LOAD] = "load",
-    [METHOD_UNLOAD] = "unload",
+    [METHOD_UNLOAD] = "unload",     [METHOD_CANCEL] = "cancel",
 };
 
 enum {
@@ -21,6 +22,7 @@ enum {
     /* Sets of methods. */
     ON_NONE = 0,
     ON_ALL = (1 << METHOD_COUNT) - 1,
+    ON_CANCEL = 1 << METHOD_CANCEL,
     ON_DESCRIBE = 1 << METHOD_DESCRIBE,
     ON_LOAD = 1 << METHOD_LOAD | 1 << METHOD_UNLOAD,
     ON_OP = 1 << METHOD_RUN_OP,
@@ -42,6 +44,7 @@ enum {
     X(KEY_TOP_K, "top_k", ON_MODEL, ON_NONE)                                                       \
     X(KEY_LABELS, "labels", ON_DESCRIBE, ON_NONE)                                                  \
     X(KEY_ROUND, "round", ON_TUNE, ON_NONE)                                                        \
+    X(KEY_IDS, "ids", ON_CANCEL, ON_CANCEL)                                                        \
     X(KEY_ATTRS, "attrs", ON_OP, ON_NONE)                                                          \
     X(KEY_DOMAIN, "domain", ON_OP, ON_NONE)                                                        \
     X(KEY_OPSET, "opset", ON_OP, ON_NONE)                                                          \
@@ -70,6 +73,7 @@ struct parser {
     struct request *request;
     const msgpack_object *field[KEY_COUNT];
     size_t max_tensor_bytes;
+    size_t inflated; /* of the metadata of its image files */
     opd_status status;
     opd_error *error;
 };
@@ -247,7 +251,11 @@ static bool read_picture(struct parser *parser, const msgpack_object *object,
     if (input->picture) {
         parser->status = unpack_picture(
             object, request_has_data(request) ? TENSOR_IN_REQUEST : TENSOR_WITHOUT_DATA,
-            parser->max_tensor_bytes, request->unpacked.zone, input->picture, parser->error);
+            parser->max_tensor_bytes, request->unpacked.zone, &parser->inflated, input->picture,
+            parser->error);
+        if (input->picture->fits_channels_last) {
+            request->fault = REQUEST_FAULT_CHANNELS_LAST;
+        }
     }
     return parser->status == OPD_OK;
 }
@@ -341,6 +349,26 @@ static void read_top_k(struct parser *parser)
                                              parser->error);
             return;
         }
+    }
+}
+
+static void read_ids(struct parser *parser)
+{
+    struct request *request = parser->request;
+    const msgpack_object *array =
+        read_container(parser, KEY_IDS, MSGPACK_OBJECT_ARRAY, "an array of request ids");
+
+    request->ids = array ? allocate(parser, array->via.array.size, sizeof *request->ids) : NULL;
+    for (uint32_t i = 0; request->ids && i < array->via.array.size; i++) {
+        const msgpack_object *value = &array->via.array.ptr[i];
+        int64_t id = 0;
+
+        if (!unpack_int(value, &id) || id <= INT32_MAX || id > UINT32_MAX) {
+            parser->status = unpack_mismatch("ids", "a request id of 32 bits with the top one set",
+                                             value, parser->error);
+            return;
+        }
+        request->ids[request->id_count++] = (uint32_t)id;
     }
 }
 
@@ -457,6 +485,7 @@ opd_status request_parse(struct request *request, const void *message, size_t si
     request->num_outputs = (uint32_t)read_positive(&parser, KEY_NUM_OUTPUTS, REQUEST_MAX_NAMES);
     read_options(&parser);
     read_outputs(&parser);
+    read_ids(&parser);
     read_attributes(&parser);
     if (request->method == METHOD_RUN_OP) {
         read_listed_inputs(&parser);

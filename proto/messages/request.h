@@ -1,13 +1,12 @@
 /* A client's request, parsed and checked as far as that needs no model. The daemon parses it to
  * refuse and to route it, and the worker parses the same bytes again to run it. */
-#ifndef PROTO_REQUEST_H
-#define PROTO_REQUEST_H
+#ifndef PROTO_MESSAGES_REQUEST_H
+#define PROTO_MESSAGES_REQUEST_H
 
 #include <msgpack.h>
 #include <opd/tensor.h>
 
 enum {
-    PROTOCOL_VERSION = 1,
     REQUEST_MAX_ITEMS = 1 << 16, /* msgpack items in all; a bin is one */
     REQUEST_MAX_NAMES = 1024,    /* inputs, outputs or attributes */
     REQUEST_MAX_TEXT = 1024,     /* bytes in a name or a token */
@@ -25,6 +24,13 @@ enum method {
     METHOD_HEALTH,
     METHOD_LOAD,
     METHOD_UNLOAD,
+    METHOD_CANCEL,
+};
+
+/* Why a request was refused, where a front end has advice in its own protocol's terms. */
+enum request_fault {
+    REQUEST_FAULT_OTHER,
+    REQUEST_FAULT_CHANNELS_LAST, /* an input would fit if it were described as channels last */
 };
 
 struct request_input {
@@ -54,6 +60,8 @@ struct request {
     const msgpack_object_map *ranked_counts;
     bool labels;   /* of describe */
     int64_t round; /* of tune; 0 when absent */
+    uint32_t *ids; /* of cancel */
+    size_t id_count;
 
     const char *op;
     const char *domain;
@@ -68,6 +76,8 @@ struct request {
     const char *device;
     int64_t timeout_ms; /* 0 when absent */
     int64_t priority;
+
+    enum request_fault fault; /* after request_parse() or interface_check() has failed */
 
     msgpack_unpacked unpacked; /* its zone owns all of the above */
 };

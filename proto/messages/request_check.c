@@ -1,10 +1,10 @@
-#include "proto/fit.h"
+#include "proto/messages/request_check.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "proto/preprocess.h"
-#include "proto/text.h"
+#include "proto/messages/preprocess.h"
+#include "proto/util/text.h"
 
 static const struct port *find_port(const struct port *ports, size_t count, const char *name)
 {
@@ -116,7 +116,8 @@ static bool match_axes(const struct port *port, const opd_tensor *tensor, int *o
 }
 
 /* Says how to describe the same bytes so that they fit, if some order of the axes does. */
-static void append_advice(opd_error *error, const struct port *port, opd_tensor tensor)
+static void append_shape_hint(opd_error *error, const struct port *port, opd_tensor tensor,
+                              enum request_fault *fault)
 {
     int same[OPD_MAX_RANK] = {0};
     int from_pixels[OPD_MAX_RANK] = {0};
@@ -165,12 +166,16 @@ static void append_advice(opd_error *error, const struct port *port, opd_tensor 
     error_append(error, "; %s send shape %s", lead, list_text(rank, view.shape).text);
     if (opd_tensor_is_dense(&view, format)) {
         error_append(error, " with format \"%s\"", opd_format_name(format));
+        if (format == opd_format_channels_last(rank)) {
+            *fault = REQUEST_FAULT_CHANNELS_LAST;
+        }
     } else {
         error_append(error, " with strides %s", list_text(rank, view.strides).text);
     }
 }
 
-static opd_status check_input(const struct port *port, const opd_tensor *tensor, opd_error *error)
+static opd_status check_input(const struct port *port, const opd_tensor *tensor,
+                              enum request_fault *fault, opd_error *error)
 {
     if (tensor->dtype != port->dtype) {
         opd_error_set(
@@ -199,7 +204,7 @@ static opd_status check_input(const struct port *port, const opd_tensor *tensor,
         }
     }
     error_append(error, "]");
-    append_advice(error, port, *tensor);
+    append_shape_hint(error, port, *tensor, fault);
     return OPD_INVALID_ARGUMENT;
 }
 
@@ -215,7 +220,7 @@ static opd_status describe_samples(const struct port *port, struct request_input
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "it has no preprocessing, so it takes a tensor and no %s; an [input] "
                         "section in the model's settings adds that",
-                        picture->file ? "image" : "pixels");
+                        picture->file || picture->files ? "image" : "pixels");
     }
     if (preprocess_shape(port->preprocess, picture, &rank, shape, error)) {
         return error->status;
@@ -227,36 +232,10 @@ static opd_status describe_samples(const struct port *port, struct request_input
                            port->prefers ? port->prefers : OPD_CONTIGUOUS, error);
 }
 
-/* Compares one named axis with the first that has its name. */
-static opd_status check_named_axis(const struct interface *interface, const struct request *request,
-                                   size_t index, int axis, opd_error *error)
-{
-    const char *name = port_axis_name(&interface->inputs[index], axis);
-    int64_t size = request->inputs[index].tensor.shape[axis];
-
-    for (size_t i = 0; i <= index; i++) {
-        const struct port *port = &interface->inputs[i];
-
-        for (int first = 0; first < port->rank; first++) {
-            if (port->shape[first] != PORT_FREE || strcmp(port_axis_name(port, first), name) != 0) {
-                continue;
-            }
-            int64_t expected = request->inputs[i].tensor.shape[first];
-            if (size == expected) {
-                return OPD_OK;
-            }
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "input \"%s\": axis %d has size %" PRId64 ", but the model names it "
-                            "\"%s\", like axis %d of input \"%s\", which has size %" PRId64,
-                            interface->inputs[index].name, axis, size, name, first, port->name,
-                            expected);
-        }
-    }
-    return OPD_OK;
-}
-
-static opd_status check_free_axes(const struct interface *interface, const struct request *request,
-                                  opd_error *error)
+/* The names of free axes bind nothing, since converters give all of them one. The graph's own rules
+ * find the sizes that do not go together. Only a model that is fed sample by sample needs this. */
+static opd_status check_samples(const struct interface *interface, const struct request *request,
+                                opd_error *error)
 {
     const struct request_input *first = NULL;
 
@@ -264,12 +243,6 @@ static opd_status check_free_axes(const struct interface *interface, const struc
         const struct port *port = &interface->inputs[i];
         const opd_tensor *tensor = &request->inputs[i].tensor;
 
-        for (int axis = 0; axis < port->rank; axis++) {
-            if (port->shape[axis] == PORT_FREE && strcmp(port_axis_name(port, axis), "?") != 0 &&
-                check_named_axis(interface, request, i, axis, error) != OPD_OK) {
-                return OPD_INVALID_ARGUMENT;
-            }
-        }
         if (!interface->any_batch || !input_has_samples(interface, i)) {
             continue;
         }
@@ -354,9 +327,12 @@ opd_status interface_check(const struct interface *interface, struct request *re
         if (request->inputs[i].picture && describe_samples(&port, &request->inputs[i], error)) {
             return error_prefix(error, "input \"%s\": ", port.name);
         }
-        status = check_input(&port, &request->inputs[i].tensor, error);
+        if (request->inputs[i].picture && request->inputs[i].picture->samples == 0) {
+            port.shape[0] = PORT_FREE; /* nothing will run, so any model takes it */
+        }
+        status = check_input(&port, &request->inputs[i].tensor, &request->fault, error);
     }
-    status = status ? status : check_free_axes(interface, request, error);
+    status = status ? status : check_samples(interface, request, error);
     return status ? status : check_outputs(interface, request, error);
 }
 

@@ -1,8 +1,8 @@
 /* Whether a request fits a model, and whether two requests fit one run. */
-#ifndef PROTO_FIT_H
-#define PROTO_FIT_H
+#ifndef PROTO_MESSAGES_REQUEST_CHECK_H
+#define PROTO_MESSAGES_REQUEST_CHECK_H
 
-#include "proto/interface.h"
+#include "proto/messages/interface.h"
 
 /* Checks the names, dtypes and shapes of an infer or explain request, and its choice of outputs.
  * Sorts request->inputs into the model's order, and describes the tensors that its pictures make.

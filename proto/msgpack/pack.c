@@ -1,14 +1,13 @@
 /* msgpack-c's packer wants each container's count first and each bin's bytes in hand. Replies are
  * written with neither: the worker scatters tensors straight into the message. */
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
 
 #include <assert.h>
 #include <opd/tensor.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/request.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 void pack_init(struct pack *pack)
 {
@@ -107,29 +106,14 @@ static void put_length(struct pack *pack, unsigned first, size_t size)
     put_shortest(pack, first, size, size);
 }
 
-/* The length of the longest well-formed start of `text`. */
-static size_t valid_prefix(const char *text, size_t size)
-{
-    size_t valid = 0;
-
-    while (valid < size) {
-        size_t length = text[valid] & 0x80 ? utf8_character(text + valid, size - valid) : 1;
-        if (length == 0) {
-            break;
-        }
-        valid += length;
-    }
-    return valid;
-}
-
 static void put_string(struct pack *pack, const char *text)
 {
     static const char replacement[] = {'\xef', '\xbf', '\xbd'};
     size_t size = strlen(text);
     size_t repaired = size;
 
-    for (size_t at = valid_prefix(text, size); at < size;
-         at += 1 + valid_prefix(text + at + 1, size - at - 1)) {
+    for (size_t at = utf8_prefix(text, size); at < size;
+         at += 1 + utf8_prefix(text + at + 1, size - at - 1)) {
         repaired += sizeof replacement - 1;
     }
     if (repaired < 32) {
@@ -138,7 +122,7 @@ static void put_string(struct pack *pack, const char *text)
         put_length(pack, 0xd9, repaired);
     }
     for (size_t at = 0; at < size; at++) {
-        size_t valid = repaired == size ? size : valid_prefix(text + at, size - at);
+        size_t valid = repaired == size ? size : utf8_prefix(text + at, size - at);
 
         put_bytes(pack, text + at, valid);
         at += valid;
@@ -207,6 +191,15 @@ void pack_int(struct pack *pack, const char *key, int64_t value)
 {
     begin_item(pack, key);
     put_int(pack, value);
+}
+
+void pack_int_or_nil(struct pack *pack, const char *key, bool present, int64_t value)
+{
+    if (present) {
+        pack_int(pack, key, value);
+    } else {
+        pack_nil(pack, key);
+    }
 }
 
 void pack_double(struct pack *pack, const char *key, double value)

@@ -1,10 +1,11 @@
 /* Writes msgpack. Failure is sticky, so a message is written whole and checked once. */
-#ifndef PROTO_PACK_H
-#define PROTO_PACK_H
+#ifndef PROTO_MSGPACK_PACK_H
+#define PROTO_MSGPACK_PACK_H
 
 #include <opd/types.h>
 
 #define PACK_MAX_DEPTH 16
+#define PROTOCOL_VERSION 1 /* the `v` of every request and reply */
 
 struct pack {
     char *data;
@@ -33,6 +34,7 @@ void pack_end(struct pack *pack);
 void pack_nil(struct pack *pack, const char *key);
 void pack_bool(struct pack *pack, const char *key, bool value);
 void pack_int(struct pack *pack, const char *key, int64_t value);
+void pack_int_or_nil(struct pack *pack, const char *key, bool present, int64_t value);
 void pack_double(struct pack *pack, const char *key, double value);
 void pack_ints(struct pack *pack, const char *key, size_t count, const int64_t *values);
 

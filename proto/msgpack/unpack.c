@@ -1,9 +1,10 @@
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#include "proto/text.h"
+#include "proto/msgpack/pack.h"
+#include "proto/util/text.h"
 
 struct scanner {
     const unsigned char *at;
@@ -116,15 +117,22 @@ static opd_status scan(const void *data, size_t size, size_t max_items, opd_erro
     return OPD_OK;
 }
 
-size_t unpack_last_entry(const void *data, size_t size)
+static bool starts_map(unsigned marker)
+{
+    return (marker & 0xf0) == 0x80 || marker == 0xde || marker == 0xdf;
+}
+
+size_t unpack_drop_last_entry(void *data, size_t size)
 {
     struct scanner scanner = {data, size};
     uint64_t awaited;
 
-    if (size == 0 || (*scanner.at & 0xf0) != 0x80 || !scan_item(&scanner, &awaited) ||
-        awaited == 0) {
+    if (size == 0 || !starts_map(*scanner.at) || !scan_item(&scanner, &awaited) || awaited == 0 ||
+        awaited / 2 > UINT8_MAX) {
         return 0;
     }
+    /* In each of its forms, a map's header ends with the low bits of its count. */
+    ((unsigned char *)data)[size - scanner.left - 1]--;
     for (awaited -= 2; awaited > 0; awaited--) {
         uint64_t children;
 
@@ -147,7 +155,7 @@ opd_status unpack_message(msgpack_unpacked *unpacked, const void *data, size_t s
                         "the message is empty; expected a msgpack map");
     }
     unsigned marker = *(const unsigned char *)data;
-    if ((marker & 0xf0) != 0x80 && marker != 0xde && marker != 0xdf) {
+    if (!starts_map(marker)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "expected a msgpack map, but the message starts with byte 0x%02x%s", marker,
                         marker == '{' ? ", as JSON does" : "");
@@ -333,4 +341,19 @@ opd_status unpack_fields(const msgpack_object *map, const char *const *keys, siz
         values[known] = entry->val.type == MSGPACK_OBJECT_NIL ? NULL : &entry->val;
     }
     return OPD_OK;
+}
+
+void pack_object(struct pack *pack, const msgpack_object *object)
+{
+    msgpack_sbuffer buffer;
+    msgpack_packer packer;
+
+    msgpack_sbuffer_init(&buffer);
+    msgpack_packer_init(&packer, &buffer, msgpack_sbuffer_write);
+    if (msgpack_pack_object(&packer, *object) == 0) {
+        pack_raw(pack, NULL, buffer.data, buffer.size);
+    } else {
+        pack->failed = true;
+    }
+    msgpack_sbuffer_destroy(&buffer);
 }

@@ -1,6 +1,6 @@
 /* Reads msgpack from a peer that is not trusted. */
-#ifndef PROTO_UNPACK_H
-#define PROTO_UNPACK_H
+#ifndef PROTO_MSGPACK_UNPACK_H
+#define PROTO_MSGPACK_UNPACK_H
 
 #include <msgpack.h>
 #include <opd/tensor.h>
@@ -12,9 +12,9 @@
 opd_status unpack_message(msgpack_unpacked *unpacked, const void *data, size_t size,
                           size_t max_items, opd_error *error);
 
-/* For the start of a message that is a map of at most 15 entries: the offset of its last entry, or
- * 0 if that lies beyond `size` or the message is no such map. */
-size_t unpack_last_entry(const void *data, size_t size);
+/* For the start of a message: takes the last entry out of its map's count, and returns the size of
+ * the map that is left. 0 if that entry starts beyond `size`, or the message is no map. */
+size_t unpack_drop_last_entry(void *data, size_t size);
 
 /* The value under a key, or NULL if it is absent or nil, or if `map` is NULL or no map. */
 const msgpack_object *unpack_find(const msgpack_object *map, const char *key);
@@ -59,5 +59,10 @@ enum tensor_source {
  * that reach nothing, as on axes of size 1, become the standard ones of that format. */
 opd_status unpack_tensor(const msgpack_object *object, enum tensor_source source, size_t max_bytes,
                          opd_tensor *tensor, opd_error *error);
+
+struct pack;
+
+/* Writes an item again, as one without a key. */
+void pack_object(struct pack *pack, const msgpack_object *object);
 
 #endif

@@ -1,10 +1,10 @@
 /* A tensor on the wire. */
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
 
 #include <assert.h>
 #include <inttypes.h>
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 opd_format unpack_format(const msgpack_object *object)
 {
@@ -118,10 +118,11 @@ static opd_status check_size(const opd_tensor *tensor, const msgpack_object *den
                         list_text(tensor->rank, tensor->shape).text, over, bytes);
     }
     if (bytes > max_bytes) {
-        return OPD_FAIL(error, OPD_TOO_LARGE,
-                        "%s of shape %s expands to %s%zu bytes; the limit is %zu",
-                        opd_dtype_name(tensor->dtype), list_text(tensor->rank, tensor->shape).text,
-                        over, bytes, max_bytes);
+        return OPD_FAIL(
+            error, OPD_TOO_LARGE,
+            "%s of shape %s expands to %s%zu bytes; the limit is %zu (--max-request-bytes)",
+            opd_dtype_name(tensor->dtype), list_text(tensor->rank, tensor->shape).text, over, bytes,
+            max_bytes);
     }
     return OPD_OK;
 }

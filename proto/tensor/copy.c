@@ -1,8 +1,6 @@
 /* Reduces a copy to a stack of planes, and shares those out. A plane's columns run along the
  * destination's fastest axis; its rows run along the source's, if that is another. */
-#include "proto/copy.h"
-
-#include "proto/copy_plane.h"
+#include "proto/tensor/copy.h"
 
 #include <inttypes.h>
 

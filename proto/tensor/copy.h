@@ -1,19 +1,11 @@
 /* The one routine that moves elements between layouts: tiled, vectorised, and divisible among
  * threads. Decide once with copy_init(), then run any number of times. */
-#ifndef PROTO_COPY_H
-#define PROTO_COPY_H
+#ifndef PROTO_TENSOR_COPY_H
+#define PROTO_TENSOR_COPY_H
 
 #include <opd/types.h>
 
-struct copy_axis {
-    int64_t size;
-    int64_t to; /* strides in bytes */
-    int64_t from;
-};
-
-/* Copies rows.size by columns.size elements. */
-typedef void copy_plane(char *to, const char *from, struct copy_axis rows, struct copy_axis columns,
-                        size_t element);
+#include "proto/tensor/copy_plane.h"
 
 /* Plain data: it may be copied, and needs no fini. */
 struct copy {

@@ -5,7 +5,8 @@
  * Every transposition rests on one fact. Interleaving the two halves of an array of m elements
  * moves element i to 2i mod (m - 1), and transposing a matrix of r rows moves it to ri mod (m - 1).
  * So log2(r) interleavings transpose it, however many columns it has. */
-#include "proto/copy_plane.h"
+#include "proto/tensor/copy_plane.h"
+#include "proto/tensor/copy_loops.h"
 
 #include <string.h>
 

@@ -1,5 +1,6 @@
 /* Transpositions of 4-byte elements, which is what most conversions are. */
-#include "proto/copy_plane.h"
+#include "proto/tensor/copy_loops.h"
+#include "proto/tensor/copy_plane.h"
 
 #ifdef __x86_64__
 

@@ -1,7 +1,7 @@
 /* The format rules. Nothing here reads an element. */
 #include <opd/tensor.h>
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

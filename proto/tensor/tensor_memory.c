@@ -1,8 +1,8 @@
 /* Tensors with memory of their own, and copies between tensors. */
 #include <opd/tensor.h>
 
-#include "proto/copy.h"
-#include "proto/text.h"
+#include "proto/tensor/copy.h"
+#include "proto/util/text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "proto/address.h"
+#include "proto/util/address.h"
 
 #include <errno.h>
 #include <limits.h>

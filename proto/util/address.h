@@ -1,6 +1,6 @@
 /* Where a daemon that was given no address listens, and so where clients look for it. */
-#ifndef PROTO_ADDRESS_H
-#define PROTO_ADDRESS_H
+#ifndef PROTO_UTIL_ADDRESS_H
+#define PROTO_UTIL_ADDRESS_H
 
 #include <opd/types.h>
 

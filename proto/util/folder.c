@@ -1,4 +1,4 @@
-#include "daemon/base/folder.h"
+#include "proto/util/folder.h"
 
 #include <ftw.h>
 #include <limits.h>

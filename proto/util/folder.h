@@ -1,5 +1,6 @@
-#ifndef BASE_FOLDER_H
-#define BASE_FOLDER_H
+/* Makes and removes folders. */
+#ifndef PROTO_UTIL_FOLDER_H
+#define PROTO_UTIL_FOLDER_H
 
 /* Like mkdir -p, for this user alone. The caller finds out whether it worked. */
 void folder_make(const char *path);

@@ -1,4 +1,4 @@
-#include "proto/installed.h"
+#include "proto/util/installed.h"
 
 #include <limits.h>
 #include <stdbool.h>
@@ -46,6 +46,8 @@ void installed_path(enum installed what, char *path, size_t capacity)
     static const char *const targets[] = {
         [INSTALLED_DAEMON] = OPD_BINDIR "/opd",
         [INSTALLED_WORKER] = OPD_BINDIR "/opd-worker",
+        [INSTALLED_CHECK] = OPD_PKGLIBEXECDIR "/opd-check",
+        [INSTALLED_RELAY] = OPD_PKGLIBEXECDIR "/opd-relay",
         [INSTALLED_PLUGINS] = OPD_PLUGINDIR,
     };
     const char *target = targets[what];

@@ -1,12 +1,14 @@
 /* Where the programs in bindir find the rest of their installation, even after it was moved. */
-#ifndef PROTO_INSTALLED_H
-#define PROTO_INSTALLED_H
+#ifndef PROTO_UTIL_INSTALLED_H
+#define PROTO_UTIL_INSTALLED_H
 
 #include <stddef.h>
 
 enum installed {
     INSTALLED_DAEMON,
     INSTALLED_WORKER,
+    INSTALLED_CHECK,
+    INSTALLED_RELAY,
     INSTALLED_PLUGINS,
 };
 

@@ -1,4 +1,4 @@
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -85,6 +85,20 @@ size_t utf8_character(const char *text, size_t size)
     uint32_t code;
 
     return decode(text, size, &code);
+}
+
+size_t utf8_prefix(const char *text, size_t size)
+{
+    size_t valid = 0;
+
+    while (valid < size) {
+        size_t length = text[valid] & 0x80 ? utf8_character(text + valid, size - valid) : 1;
+        if (length == 0) {
+            break;
+        }
+        valid += length;
+    }
+    return valid;
 }
 
 static bool is_control(uint32_t code)

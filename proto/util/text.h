@@ -1,6 +1,6 @@
 /* Small pieces of text for messages, logs and terminals. */
-#ifndef PROTO_TEXT_H
-#define PROTO_TEXT_H
+#ifndef PROTO_UTIL_TEXT_H
+#define PROTO_UTIL_TEXT_H
 
 #include <opd/types.h>
 
@@ -21,6 +21,8 @@ __attribute__((format(printf, 2, 3))) void error_append(opd_error *error, const 
 
 /* The length of the well-formed UTF-8 character that starts `text`, or 0. */
 size_t utf8_character(const char *text, size_t size);
+/* The length of the longest well-formed start of `text`. */
+size_t utf8_prefix(const char *text, size_t size);
 
 /* Copies text so that it is safe on one line of a terminal or log: control characters, direction
  * overrides and bytes that are not UTF-8 become \xNN. Cuts it to fit, and always terminates it. */

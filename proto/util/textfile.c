@@ -1,15 +1,12 @@
-#include "daemon/server/config/textfile.h"
+#include "proto/util/textfile.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include "proto/text.h"
+#include "proto/util/file.h"
+#include "proto/util/text.h"
 
 #define MAX_FILE_BYTES (4 << 20)
 
@@ -21,53 +18,61 @@ static bool starts_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* Windows' own tools save UTF-16. The text has room for twice its size. */
-static opd_status convert_utf16(char *text, size_t *size, opd_error *error)
+/* False if the text is not UTF-16 after all. */
+static bool convert_utf16(char **text, size_t *size)
 {
-    if (!starts_with(text, "\xFF\xFE") && !starts_with(text, "\xFE\xFF")) {
-        return OPD_OK;
-    }
-    char *from = text;
-    char *copy = malloc(2 * *size);
+    char *from = *text;
+    char *copy = calloc(2 * *size + 1, 1);
     char *to = copy;
-    size_t left = *size;
     size_t room = 2 * *size;
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     bool opened = (intptr_t)converter != -1;
-    bool done = copy && opened && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
+    bool done = copy && opened && iconv(converter, &from, size, &to, &room) != (size_t)-1;
 
-    if (done) {
-        *size = (size_t)(to - copy);
-        memcpy(text, copy, *size);
-        text[*size] = '\0';
-    }
     if (opened) {
         (void)iconv_close(converter);
     }
-    free(copy);
-    return done ? OPD_OK
-                : OPD_FAIL(error, OPD_INVALID_ARGUMENT, "cannot read its UTF-16; save it as UTF-8");
+    free(*text);
+    *text = copy;
+    *size = (size_t)(to - copy);
+    return done;
 }
 
-/* The caller frees *text, even after a failure. */
-static opd_status read_text(int file, char **text, size_t *size, opd_error *error)
+static char *next_line(char *text)
 {
-    struct stat status;
+    text += strcspn(text, "\r\n");
+    return text + (starts_with(text, "\r\n") ? 2 : *text != '\0');
+}
 
-    if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > MAX_FILE_BYTES) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected a regular file of at most 4 MiB");
+opd_status textfile_decode(const char *path, char **text, size_t size, opd_error *error)
+{
+    opd_status status = OPD_OK;
+
+    if ((starts_with(*text, "\xFF\xFE") || starts_with(*text, "\xFE\xFF")) &&
+        !convert_utf16(text, &size)) {
+        status = OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                          "%s: cannot read its UTF-16; save it as UTF-8", path);
+    } else if (strlen(*text) < size) {
+        int number = 1;
+
+        for (char *line = *text; line[strcspn(line, "\r\n")]; line = next_line(line)) {
+            number++;
+        }
+        status = OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                          "%s:%d: found a zero byte; save the file as UTF-8 text", path, number);
     }
-    *size = (size_t)status.st_size;
-    *text = calloc(2 * *size + 1, 1);
-    if (!*text) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    if (status) {
+        free(*text);
     }
-    ssize_t count = read(file, *text, *size);
-    if (count != status.st_size) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s",
-                        count < 0 ? strerror(errno) : "it changed while it was read");
-    }
-    return convert_utf16(*text, size, error);
+    return status;
+}
+
+opd_status textfile_load(const char *path, char **text, opd_error *error)
+{
+    size_t size;
+    opd_status status = file_load(path, MAX_FILE_BYTES, text, &size, error);
+
+    return status ? status : textfile_decode(path, text, size, error);
 }
 
 size_t textfile_space(const char *text)
@@ -78,10 +83,17 @@ size_t textfile_space(const char *text)
     return starts_with(text, BOM) ? strlen(BOM) : isspace((unsigned char)*text) != 0;
 }
 
+/* A line of spaces alone is left as one space. */
 static char *trim(char *line)
 {
-    while (textfile_space(line)) {
-        line += textfile_space(line);
+    bool has_space = false;
+
+    for (; textfile_space(line); line += textfile_space(line)) {
+        has_space |= !starts_with(line, BOM);
+    }
+    if (!*line && has_space) {
+        *--line = ' ';
+        return line;
     }
     char *end = line;
     for (char *at = line; *at;) {
@@ -94,45 +106,31 @@ static char *trim(char *line)
     return line;
 }
 
-/* The text ends with a NUL at `end`. */
-static opd_status visit_lines(char *text, const char *end, textfile_visitor visit, void *context,
-                              int *number, opd_error *error)
+char *textfile_line(char **rest)
 {
-    opd_status status = OPD_OK;
+    char *line = *rest;
 
-    while (status == OPD_OK && text < end) {
-        char *line = text;
-        char *stop = line + strcspn(line, "\r\n");
-
-        ++*number;
-        if (*stop == '\0' && stop < end) {
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "found a zero byte; save the file as UTF-8 text");
-        }
-        text = stop + (starts_with(stop, "\r\n") ? 2 : 1);
-        *stop = '\0';
-        status = visit(context, trim(line), *number, error);
+    if (!*line) {
+        return NULL;
     }
-    return status;
+    *rest = next_line(line);
+    line[strcspn(line, "\r\n")] = '\0';
+    return trim(line);
 }
 
 opd_status textfile_read(const char *path, textfile_visitor visit, void *context, opd_error *error)
 {
-    /* Opening a FIFO must not stall the daemon. */
-    int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    char *text = NULL;
-    size_t size = 0;
+    char *text;
+    opd_status status = textfile_load(path, &text, error);
     int number = 0;
 
-    if (file < 0) {
-        return OPD_FAIL(error, OPD_NOT_FOUND, "cannot read %s: %s", path, strerror(errno));
-    }
-    opd_status status = read_text(file, &text, &size, error);
-    (void)close(file);
     if (status) {
-        (void)error_prefix(error, "%s: ", path);
-    } else if (visit_lines(text, text + size, visit, context, &number, error)) {
-        status = error_prefix(error, "%s:%d: ", path, number);
+        return status;
+    }
+    for (char *rest = text, *line; !status && (line = textfile_line(&rest));) {
+        if (visit(context, line, ++number, error)) {
+            status = error_prefix(error, "%s:%d: ", path, number);
+        }
     }
     free(text);
     return status;

@@ -4,8 +4,8 @@
  *
  * Each figure is the best of several rounds, in which the three copies take turns. */
 #include "daemon/base/clock.h"
-#include "proto/copy.h"
-#include "proto/text.h"
+#include "proto/tensor/copy.h"
+#include "proto/util/text.h"
 
 #include <opd/tensor.h>
 #include <pthreadpool.h>

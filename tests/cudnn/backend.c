@@ -37,6 +37,7 @@ static const struct rule rules[] = {
     OWN(CONVOLUTION, FILTER_STRIDES, INT64),
     OWN(POINTWISE, MODE, POINTWISE_MODE),
     OWN(POINTWISE, MATH_PREC, DATA_TYPE),
+    OWN(POINTWISE, NAN_PROPAGATION, NAN_PROPOGATION),
     OWN(POINTWISE, RELU_UPPER_CLIP, DOUBLE),
     OWN(OPERATION_CONVOLUTION_FORWARD, X, BACKEND_DESCRIPTOR),
     OWN(OPERATION_CONVOLUTION_FORWARD, W, BACKEND_DESCRIPTOR),
@@ -367,6 +368,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     program_bind(&program, pack);
     program.tf32 = program.x.view.dtype == OPD_FLOAT32 &&
                    (engine->numerical & OPD_BIT(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    program.strict = engine->numerical & OPD_BIT(CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP);
     program.plan_serial = plan->serial;
     program.workspace_bytes = (size_t)engine->workspace_bytes;
     program_describe(&program, text, sizeof text);

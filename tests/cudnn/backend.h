@@ -65,6 +65,7 @@ struct tensor {
 struct step {
     cudnnPointwiseMode_t mode;
     double high;
+    bool keeps_nan;
     struct tensor addend;
 };
 
@@ -81,6 +82,7 @@ struct program {
 
     /* For one execution. */
     bool tf32;
+    bool strict; /* its engine passes NaN on where a step asks for that */
     size_t plan_serial;
     void *workspace;
     size_t workspace_bytes;

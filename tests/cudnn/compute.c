@@ -90,6 +90,7 @@ static void read_step(struct program *program, const struct descriptor *operatio
     const struct descriptor *function =
         part(operation, CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, 0);
     const struct attribute *high = optional(function, CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP);
+    const struct attribute *nans = optional(function, CUDNN_ATTR_POINTWISE_NAN_PROPAGATION);
     struct tensor x = read_tensor(operation, CUDNN_ATTR_OPERATION_POINTWISE_XDESC, rank);
     struct tensor y = read_tensor(operation, CUDNN_ATTR_OPERATION_POINTWISE_YDESC, rank);
     struct step *step = &program->steps[program->step_count++];
@@ -100,6 +101,7 @@ static void read_step(struct program *program, const struct descriptor *operatio
     EXPECT(required(operation, CUDNN_ATTR_OPERATION_POINTWISE_ALPHA1)->single == 1);
     step->mode = required(function, CUDNN_ATTR_POINTWISE_MODE)->choice;
     step->high = high ? high->real : INFINITY;
+    step->keeps_nan = nans && nans->choice == CUDNN_PROPAGATE_NAN;
     if (step->mode == CUDNN_POINTWISE_ADD) {
         EXPECT(required(operation, CUDNN_ATTR_OPERATION_POINTWISE_ALPHA2)->single == 1);
         step->addend = read_tensor(operation, CUDNN_ATTR_OPERATION_POINTWISE_BDESC, rank);
@@ -270,11 +272,11 @@ static void sum_window(const struct program *program, const float *x, const floa
     } while (next_pixel(tap, window));
 }
 
-static double activate(const struct step *step, double x)
+static double activate(const struct step *step, bool strict, double x)
 {
     switch (step->mode) {
     case CUDNN_POINTWISE_RELU_FWD:
-        return x < 0 ? 0 : x > step->high ? step->high : x;
+        return isnan(x) && strict && step->keeps_nan ? x : fmin(fmax(x, 0), step->high);
     case CUDNN_POINTWISE_SIGMOID_FWD:
         return 1 / (1 + exp(-x));
     case CUDNN_POINTWISE_TANH_FWD:
@@ -290,12 +292,12 @@ static double activate(const struct step *step, double x)
     }
 }
 
-static void apply_step(const struct step *step, const int64_t pixel[RANK], int64_t channels,
-                       double *sums)
+static void apply_step(const struct step *step, bool strict, const int64_t pixel[RANK],
+                       int64_t channels, double *sums)
 {
     if (step->mode != CUDNN_POINTWISE_ADD) {
         for (int64_t k = 0; k < channels; k++) {
-            sums[k] = activate(step, sums[k]);
+            sums[k] = activate(step, strict, sums[k]);
         }
         return;
     }
@@ -329,7 +331,7 @@ void program_run(void *argument)
 
         sum_window(program, x, w, pixel, sums);
         for (int i = 0; i < program->step_count; i++) {
-            apply_step(&program->steps[i], pixel, y.shape[1], sums);
+            apply_step(&program->steps[i], program->strict, pixel, y.shape[1], sums);
         }
         for (int64_t k = 0; k < y.shape[1]; k++) {
             tensor_set(&y, offset + k * y.strides[1], sums[k]);

@@ -12,6 +12,7 @@
  *   no-heuristics        the same for a convolution alone
  *   no-fallback
  *   slow-fused           fused engines take longer than a second pass
+ *   lossy-engine         the first engine that builds makes no promise about NaN, and loses it
  *   broken-engine        the fastest engine fails when it is executed
  *   turing               compute capability 7.5, not 9.0
  *   trace                says what is executed and replayed, on standard error

@@ -54,6 +54,9 @@ int engines_suggest(const struct program *program, cudnnBackendHeurMode_t mode,
     for (int i = 0; i < count; i++) {
         engines[i] = fallback ? fallbacks[i] : suggested[i];
         engines[i].nanoseconds *= fused && has_option("slow-fused") ? 10 : 1;
+        if (!(engines[i].index == 14 && has_option("lossy-engine"))) {
+            engines[i].numerical |= NUMERICAL(STRICT_NAN_PROP);
+        }
         engines[i].fails_to_run = engines[i].index == 15 && has_option("broken-engine");
     }
     return count;

@@ -1,5 +1,5 @@
 /* The plugin's own kernels, compiled for the host. Their threads run one after another, the last
- * first. The first lane of a team does the work of all, so only the exchange between lanes is not
+ * first. The first lane of a group does the work of all, so only the exchange between lanes is not
  * the code that a GPU runs. */
 #include <stdlib.h>
 
@@ -10,7 +10,7 @@ static uint32_t thread;
 
 #define KERNEL(name) static void kernel_##name
 #define INLINE static inline
-#define OUTLINE static
+#define NOINLINE static
 #define UNROLL
 #define ROLLED
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
@@ -36,7 +36,7 @@ static inline uint32_t as_bits(float value)
 struct launch {
     uint32_t threads;
     union {
-#define X(name) struct name name;
+#define X(name) struct name##_args name;
         KERNEL_LIST(X)
 #undef X
     };
@@ -66,7 +66,7 @@ KERNEL_LIST(X)
 #undef X
 
 static struct CUfunc_st functions[] = {
-#define X(name) {"kernel_" #name, sizeof(struct name), work_##name},
+#define X(name) {"kernel_" #name, sizeof(struct name##_args), work_##name},
     KERNEL_LIST(X)
 #undef X
 };

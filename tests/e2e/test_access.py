@@ -1,16 +1,17 @@
-"""Tokens, and who may use admin methods."""
+"""Tokens, admin methods, web pages, and who sees paths."""
 
 import os
 import re
 import select
 import signal
+import socket
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from support.client import Client, OpdError, encode
-from support.daemon import Daemon, wait_until
+from support.daemon import Daemon, prefix, wait_until
 from support.faults import Faults, echo_model, image
 from support.web import FLAGS, Web, head, read_answer
 
@@ -95,19 +96,117 @@ def test_without_tokens_only_the_owner_is_an_admin(serve):
     assert outcome(daemon.client, "unload", model="echo") == "ok"
 
 
-def test_a_reload_reads_the_tokens_again(serve, tmp_path):
-    tokens = tmp_path / "tokens"
-    tokens.write_text(USER)
-    daemon = serve(flags=["--token-file", tokens])
-    tokens.write_text(f"{SPARE} {SPARE}")
-    daemon.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "tokens:1: a token is one word" in daemon.log)
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize("text", ["", f"# {USER}", f"{SPARE} {SPARE}", f"\0\n{SPARE}", None])
+def test_what_left_a_token_file_is_refused(serve, tmp_path, text):
+    users, admins = tmp_path / "users", tmp_path / "admins"
+    users.write_text(USER)
+    admins.write_text(ADMIN)
+    daemon = serve(flags=[*FLAGS, "--token-file", users, "--admin-token-file", admins])
+    with Web(daemon).connect() as connection:
+
+        def status(token):
+            connection.sendall(head("GET", "/v2", bearer(token) if token else {}))
+            return read_answer(connection).status
+
+        assert (outcome(daemon.client, "stats", token=USER), status(USER)) == ("ok", 200)
+        users.unlink() if text is None else users.write_text(text)
+        admins.write_text(f"not one word\n{ADMIN}2\n")
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: status(f"{ADMIN}2") == 200)
+        for token in (USER, SPARE, ADMIN, None):
+            assert outcome(daemon.client, "stats", token=token) == "permission_denied"
+            assert status(token) == (403 if token else 401)
+    assert SPARE not in daemon.log
+
+
+def test_a_rotated_secret_is_read_without_a_signal(serve, tmp_path):
+    """The kubelet writes a new folder, and swaps the link to it."""
+    for token in (USER, SPARE):
+        (tmp_path / token).mkdir()
+        (tmp_path / token / "tokens").write_text(token)
+    (tmp_path / "..data").symlink_to(USER)
+    (tmp_path / "tokens").symlink_to("..data/tokens")
+    daemon = serve(flags=["--token-file", tmp_path / "tokens", *TCP], wait=False)
     assert outcome(daemon.client, "stats", token=USER) == "ok"
-    tokens.write_text(SPARE)
-    daemon.process.send_signal(signal.SIGHUP)
+    (tmp_path / "next").symlink_to(SPARE)
+    (tmp_path / "next").rename(tmp_path / "..data")
     wait_until(lambda: outcome(daemon.client, "stats", token=SPARE) == "ok")
     assert outcome(daemon.client, "stats", token=USER) == "permission_denied"
-    assert SPARE not in daemon.log
+
+
+def test_pages_cannot_use_a_daemon_without_tokens(serve):
+    web = Web(serve(flags=[*FLAGS, "--allow-host", "opd.example.org"]))
+    ours = [
+        "localhost",
+        "LocalHost.:1",
+        "a.localhost",
+        "127.0.0.2:80",
+        "[::1]:8",
+        "OPD.example.org:443",
+    ]
+    foreign = ["example.org", "localhost.example.org", "127.0.0.1.example.org", "notlocalhost"]
+    foreign += ["0.0.0.0", "192.0.2.1", "[::2]", "localhost:1@example.org", "x" * 2000, ".", "["]
+    for hosts, status in ((ours, 200), (foreign, 403)):
+        for host in hosts:
+            for headers in ({"Host": host}, {"Origin": f"https://{host}"}):
+                assert web.get("/metrics", headers).status == status, headers
+                assert web.post("/v2/repository/index", b"", headers).status == status, headers
+                assert web.get("/v2/health/ready", headers).status == 200
+    assert web.get("/v2", {"Origin": "null"}).refused(403, "--allow-host")
+
+
+def test_beyond_loopback_only_the_origin_counts(serve):
+    daemon = serve(flags=["--http", "0.0.0.0:0", "--allow-anonymous"])
+    port = int(re.search(r"listening on http://\S+:(\d+)", daemon.log)[1])
+    origins = {"http://box:1": 200, "http://example.org": 403, "http://localhost": 403}
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        for origin, status in origins.items():
+            connection.sendall(head("GET", "/v2", {"Host": "box", "Origin": origin}))
+            assert read_answer(connection).status == status
+
+
+def test_with_tokens_any_host_will_do(serve, tmp_path):
+    (tmp_path / "users").write_text(USER)
+    web = Web(serve(flags=[*FLAGS, "--token-file", tmp_path / "users"]))
+    headers = {"Host": "example.org", "Origin": "https://example.com", **bearer(USER)}
+    assert web.get("/v2", headers).status == 200
+
+
+def test_only_admins_see_paths(serve, tmp_path):
+    (tmp_path / "admins").write_text(ADMIN)
+    plugins = tmp_path / "my plugins"
+    plugins.mkdir()
+    (plugins / "bad.so").write_text("no library")
+    models = {"junk": b"junk", "odd/1/model.onnx": echo_model(), "odd/config.ini": b"winograd = x"}
+    flags = [*TCP, *FLAGS, "--admin-token-file", tmp_path / "admins", "--plugins", plugins]
+    daemon = serve(models, flags)
+    web = Web(daemon)
+
+    def all_seen_with(token):
+        requests = [encode(name, token=token) for name in ("list_models", "list_ops", "stats")]
+        headers = bearer(token) if token else {}
+        answers = [web.post("/v2/repository/index", b"", headers), web.get("/metrics", headers)]
+        for model in ("junk", "odd"):
+            requests.append(encode("describe", model=model, token=token))
+            requests.append(encode("infer", model=model, inputs={"x": image()}, token=token))
+            answers += [
+                web.get(f"/v2/models/{model}{end}", headers) for end in ("", "/ready", "/config")
+            ]
+            answers.append(web.post(f"/v2/models/{model}/infer", b"{}", headers))
+        with over_tcp(daemon) as client:
+            return repr(client.pipeline(requests)) + repr([answer.body for answer in answers])
+
+    public, whole = all_seen_with(None), all_seen_with(ADMIN)
+    for folder in (daemon.models, plugins, prefix()):
+        assert str(folder) in whole
+    for name in (daemon.folder.name, tmp_path.name, str(prefix()), "my plugins"):
+        assert name not in public
+    assert " odd/config.ini:1: winograd" in public and "'bad.so'" in public
+    assert f"{daemon.models}/odd/config.ini:1" in daemon.log
 
 
 def test_workers_cannot_read_a_token(serve, tmp_path):
@@ -126,7 +225,7 @@ def test_workers_cannot_read_a_token(serve, tmp_path):
 
 
 @pytest.mark.parametrize("protocols", ["native", "http", "native http", "http native"])
-def test_at_the_limit_the_longest_idle_stranger_gives_way(serve, tmp_path, protocols):
+def test_at_the_limit_the_longest_idle_anonymous_client_gives_way(serve, tmp_path, protocols):
     (tmp_path / "users").write_text(USER)
     daemon = serve(flags=[*FLAGS, "--token-file", tmp_path / "users", "--max-connections", 5])
     web, kinds = Web(daemon), protocols.split()
@@ -154,11 +253,11 @@ def test_at_the_limit_the_longest_idle_stranger_gives_way(serve, tmp_path, proto
         assert not ask(refused, "stats", SPARE)
         assert ask(talker, "health")
 
-        strangers = [socket_of(client) for client in (silent, refused, talker)]
-        while strangers:
+        anonymous = [socket_of(client) for client in (silent, refused, talker)]
+        while anonymous:
             assert ask(connect(kinds[-1]), "stats", USER)
-            assert select.select(strangers, [], [], 60)[0] == strangers[:1]
-            assert strangers.pop(0).recv(1) == b""
+            assert select.select(anonymous, [], [], 60)[0] == anonymous[:1]
+            assert anonymous.pop(0).recv(1) == b""
 
         assert daemon.client.call("stats", token=USER)["connections"] == 5
         with pytest.raises(ConnectionError):
@@ -166,7 +265,7 @@ def test_at_the_limit_the_longest_idle_stranger_gives_way(serve, tmp_path, proto
         assert ask(user, "stats", USER)
 
 
-def test_a_stranger_keeps_its_place_until_it_has_its_replies(serve):
+def test_an_anonymous_client_keeps_its_place_until_it_has_its_replies(serve):
     daemon = serve(flags=["--max-connections", 2])
     daemon.client.call("stats")
     slow, count = daemon.connect(), 20000  # far more than the socket holds

@@ -54,7 +54,11 @@ BAD_SETTINGS = [
     (PICTURE, "[input]\nlabels = a", ":2: labels belongs under [output]"),
     (PICTURE, "[input]\ncrop = 4", 'unknown key "crop"; the keys of [input] are: layout, color'),
     (PICTURE, "[input]\nfit = crop\n[input]\nfit = crop", ":4: fit is already set on line 2"),
-    (PICTURE, "[input]\nfit = pad", 'fit must be one of stretch, crop, letterbox, not "pad"'),
+    (
+        PICTURE,
+        "[input]\nfit = pad",
+        'fit must be one of stretch, crop, crop_round, letterbox, not "pad"',
+    ),
     (PICTURE, "[input]\nmean = 0,485 0,456 0,406", "mean must be one number or three"),
     (PICTURE, "[input]\nmean = 0,5", "mean must be one number or three"),
     (PICTURE, "[input]\nmean = nan", "mean must be one number or three"),
@@ -202,11 +206,9 @@ def test_argmax_removes_the_class_axis(daemon):
     assert (output["dtype"], output["shape"]) == ("int64", ["N", 4, 5])
 
 
-def test_a_new_worker_gets_the_labels_that_were_loaded(serve, tmp_path):
-    labels = tmp_path / "names.txt"
-    labels.write_text(LABELS)
-    daemon = serve(labelled("net", SCORES, None, f"[output]\nlabels = {labels}"), ["--watch=false"])
-    labels.write_text("one line")
+def test_a_new_worker_gets_the_labels_that_were_loaded(serve):
+    daemon = serve(labelled("net", SCORES, LABELS.encode()), ["--watch=false"])
+    (daemon.models / "net.labels").write_text("one line")
     os.kill(daemon.client.call("stats")["workers"][0]["pid"], signal.SIGKILL)
     wait_until(lambda: daemon.client.call("stats")["workers"][0]["restarts"])
     assert best_labels(daemon.client, "net") == COLORS

@@ -28,7 +28,7 @@ NET = make_model(
 # Its second class wins by less than bfloat16 can hold.
 NEAR_TIE = np.zeros((64, 256), np.float32)
 NEAR_TIE[:, :2] = 1, 1.001
-SETTINGS = "Precision = {}\r\n[input]\r\n[output]\r\npostprocess = softmax\r\nlabels = net.labels"
+SETTINGS = "'Precision' = {}\r\n[input]\r\n[output]\r\npostprocess = softmax\r\nlabels = net.labels"
 MODELS = {
     "net": NET,
     "net.ini": SETTINGS.format("bfloat16").encode("utf-16"),

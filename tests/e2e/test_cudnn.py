@@ -4,6 +4,7 @@ import ctypes.util
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +150,15 @@ def test_without_a_driver_the_plugin_is_listed_with_the_reason(shared_daemon):
     assert not any(each["available"] for each in kernels)
 
 
+def test_a_broken_library_is_not_called_absent(serve, tmp_path):
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has NVIDIA's driver")
+    (tmp_path / "libcuda.so.1").write_text("not a library")
+    daemon = serve({}, ["--gpu", 0], env={"OPD_CUDA_LIBRARIES": str(tmp_path)}, wait=False)
+    wait_until(lambda: f"driver does not load: {tmp_path}/libcuda.so.1" in daemon.log)
+
+
 def test_only_a_gpu_worker_maps_the_libraries(serve):
     daemon = serve({"block": BLOCK}, ["--gpu", 0, "--workers", 1, "--max-batch", 1], env=double())
 
@@ -229,6 +239,7 @@ FUSED = "convolution add add activation"
     ("options", "trials", "operations", "engine"),
     [
         ("", 0, FUSED, 14),
+        ("lossy-engine", 0, FUSED, 15),
         ("no-fused-heuristics", 0, FUSED, 0),
         ("no-fused-heuristics,no-fused-fallback", 0, "convolution", 14),
         ("no-fused-graph,no-heuristics", 0, "convolution", 0),
@@ -243,6 +254,15 @@ def test_each_way_to_a_plan(serve, options, trials, operations, engine):
     daemon = serve(models, GPU, env=double("trace", options, trials=trials))
     check_block(daemon, 5, TOLERANCES["float16"])
     assert executed(daemon.log)[-1] == (operations, "float16 channels-last 8", str(engine))
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_nan_passes_through_a_network(gpu, precision):
+    x = random(2, 3, 8, 8)
+    x[0, 1, 4, 4] = np.nan
+    got = gpu.client.infer(precision, {"x": x}).output
+    assert np.isnan(got[0]).all()
+    assert np.isfinite(got[1]).all()
 
 
 def test_a_convolution_without_any_engine_fails_its_model(serve):

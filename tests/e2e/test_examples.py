@@ -1,7 +1,8 @@
-"""Every example in the README and in the pages for clients, as a reader would follow them."""
+"""Every example in the manual, as a reader would follow it."""
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from support.daemon import SANITIZED, prefix
-from support.examples import ROOT, Reader, shows
+from support.examples import ROOT, Reader, examples_of, shows
 from support.graphs import make_model, node, random
 from support.images import noise, save
 
@@ -54,6 +55,8 @@ def write_files():
         Path(name).write_bytes(save(noise(320, 240, seed=seed), "JPEG"))
     command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout key.pem -out ca.pem"
     subprocess.run(command.split(), check=True, capture_output=True)
+    shutil.copy("ca.pem", "cert.pem")
+    shutil.copy("models/matting.onnx", "net.onnx")
 
 
 def write_commands(folder, daemon):
@@ -76,19 +79,16 @@ def free_port():
         return holder.getsockname()[1]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/http.md",
-        "docs/images.md",
-        "docs/libopd.md",
-        "docs/opctl.md",
-        "docs/protocol.md",
-        pytest.param("docs/plugins.md", marks=pytest.mark.heavy),
-        pytest.param("docs/python.md", marks=pytest.mark.heavy),
-    ],
-)
+def pages():
+    """Those that have something to run. The ones that use PyTorch are heavy."""
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]):
+        examples = list(examples_of(page))
+        if any(example.language in ("sh", "python") for example in examples):
+            heavy = any("import torch" in example.text for example in examples)
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * heavy)
+
+
+@pytest.mark.parametrize("page", list(pages()))
 def test_page(page, serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "plugins").mkdir()
@@ -117,9 +117,10 @@ def test_page(page, serve, tmp_path, monkeypatch):
     def localize(text, serves):
         address = f"127.0.0.1:{free_port() if serves else port}"
         text = text.replace("/tmp/opd.sock", daemon.url.removeprefix("ipc://"))
+        text = text.replace('weights="DEFAULT"', "weights_backbone=None")  # nothing to download
         return re.sub(r"(localhost|127\.0\.0\.1):8000\b", address, text)
 
-    Reader(ROOT / page, localize).follow()
+    Reader(page, localize).follow()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """libopd's format rules against PyTorch's, on seeded random views.
 
-Where the two differ on purpose, docs/memory-formats.md says why, and a test here shows both sides.
+Where they differ on purpose, docs/design/memory-formats.md says why, and a test here shows both.
 """
 
 import ctypes

@@ -367,3 +367,19 @@ def test_the_samples_of_a_fixed_model_share_its_other_inputs(serve):
     assert_close(daemon.client.infer("shifted", {"x": x, "b": b}).output, x + b)
     assert_close(daemon.client.infer("column", {"x": x}).output, x.reshape(5, 12, 1))
     assert "takes 5 runs" in daemon.opctl("explain", "column", "--shape", "5x3x4").stdout
+
+
+def test_free_axes_that_share_a_name_may_differ(serve):
+    shape = ["None", 3, "None", "None"]
+    model = make_model([node("Add", "a b", "y")], {"a": shape, "b": shape}, {"y": shape})
+    client = serve({"m": model}).client
+    for a, b in [((2, 3, 4, 5), (2, 3, 4, 5)), ((4, 3, 6, 1), (1, 3, 1, 7))]:
+        inputs = {"a": random(*a), "b": random(*b) + 1}
+        assert_close(client.infer("m", inputs).output, inputs["a"] + inputs["b"])
+    with pytest.raises(OpdError, match=r"invalid_argument: .*Add.*\[2,3,4,5\].*\[3,3,4,5\]"):
+        client.infer("m", {"a": random(2, 3, 4, 5), "b": random(3, 3, 4, 5)})
+
+
+def test_run_op_refuses_an_opset_of_the_future(serve):
+    with pytest.raises(OpdError, match="unsupported: opset 99"):
+        serve({}).client.call("run_op", op="Relu", inputs=[random(2)], opset=99)

@@ -1,6 +1,7 @@
 """The Open Inference Protocol, as the stock Triton client and curl use it."""
 
 import asyncio
+import base64
 import gzip
 import io
 import json
@@ -21,6 +22,7 @@ from support.client import OpdError
 from support.daemon import Daemon
 from support.faults import echo_model, image
 from support.graphs import assert_close, make_model, node, random, run_onnxruntime
+from support.images import noise, save
 from support.web import FLAGS, JSON_SIZE, Web, head, read_answer
 
 DTYPES = ["float32", "float64", "float16", "int8", "uint8", "int16", "int32", "int64", "bool"]
@@ -59,6 +61,13 @@ def web():
         "colors": make_model(mean, {"x": ["N", 3, 8, 8]}, {"y": ["N", 3]}),
         "colors.ini": b"[input]\nfit = stretch\n[output]\nlabels = colors.labels\n",
         "colors.labels": 'red\ngreen "é"\nblue\n'.encode(),
+        "planes": identity(x=["N", 3, 4, 6]),
+        "planes.ini": b"[input]\nscale = 1",
+        "rows": identity(x=["N", 4, 6, 3]),
+        "rows.ini": b"[input]\nscale = 1",
+        "bare_rows": identity(x=["N", 4, 6, 3]),
+        "features": identity(x=["N", 6, 6, 8]),
+        "one": identity(x=[3, 4, 6]),
         "spare": echo_model(),
         ODD_NAME: echo_model(),
     }
@@ -310,6 +319,74 @@ def test_raw_request(web):
     assert web.post("/v2/models/types/infer", bytes(48), raw).refused(400, "the model has 9")
 
 
+def post_raw(web, model, query, array):
+    return web.post(f"/v2/models/{model}/infer?{query}", array.tobytes(), {JSON_SIZE: 0})
+
+
+def sole_output(answer):
+    assert answer.status == 200, answer
+    return np.frombuffer(answer.binary, np.float32).reshape(answer.json["outputs"][0]["shape"])
+
+
+def test_color_makes_a_raw_body_pixels(web):
+    rows = np.stack([noise(6, 4, seed=seed) for seed in range(4)])
+    planes, gray = rows.transpose(0, 3, 1, 2), rows[..., :1]
+    for model, query, sent, expected in [
+        ("planes", "color=bgr&layout=NHWC", rows, rows[..., ::-1]),
+        ("planes", "color=rgb&layout=NCHW", planes, planes),
+        ("planes", "color=gray&layout=NHWC", gray, gray.repeat(3, 3)),
+        ("rows", "color=bgr&layout=NHWC", rows, rows[..., ::-1]),
+        ("rows", "color=rgb&layout=NCHW", planes, rows),
+    ]:
+        assert np.array_equal(sole_output(post_raw(web, model, query, sent)), expected), query
+    for model, query, text in [
+        ("rows", "color=rgb", "need the layout"),
+        ("planes", "color=bgr", "need the layout"),
+        ("planes", "color=rgb&layout=NWC", "need the layout"),
+        ("planes", "color=yuv&layout=NHWC", "color: expected"),
+        ("bare_rows", "color=rgb", "no preprocessing"),
+    ]:
+        assert post_raw(web, model, query, rows).refused(400, text)
+
+
+def test_layout_never_scrambles_a_raw_body(web):
+    x = random(4, 4, 6, 3)
+    assert np.array_equal(sole_output(post_raw(web, "rows", "layout=NHWC", x)), x)
+    assert np.array_equal(sole_output(post_raw(web, "bare_rows", "", x)), x)
+    for model, layout in [
+        ("bare_rows", "NHWC"),
+        ("bare_rows", "NCHW"),
+        ("rows", "NCHW"),
+        ("features", "NHWC"),
+        ("one", "NHWC"),
+        ("planes", "NDHWC"),
+    ]:
+        assert post_raw(web, model, f"layout={layout}", x).refused(400, "the model's own order")
+
+
+def test_each_bytes_element_is_a_sample(web, stock):
+    files = [save(noise(5 + 30 * i, 9), kind) for i, kind in enumerate(["PNG", "JPEG"] * 3)]
+    alone = [stock.infer("planes", tensors(x=np.array([file], object))) for file in files]
+    expected = np.concatenate([result.as_numpy("x_out") for result in alone])
+    for shape in ([6], [6, 1]):
+        result = stock.infer("planes", tensors(x=np.array(files, object).reshape(shape)))
+        assert np.array_equal(result.as_numpy("x_out"), expected)
+
+    def post(encode, escape=str, files=files):
+        data = [[encode(file).decode()] for file in files]
+        x = {"name": "x", "datatype": "BYTES", "shape": [len(files), 1], "data": data}
+        body = {"inputs": [x], "parameters": {"binary_data_output": True}}
+        return sole_output(web.post("/v2/models/planes/infer", escape(json.dumps(body)).encode()))
+
+    def escaped(text):
+        return text.replace("/", "\\/").replace("=", "\\u003d").replace("+", "\\u002B")
+
+    for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes):
+        assert np.array_equal(post(encode), expected)
+    assert np.array_equal(post(base64.b64encode, escaped), expected)
+    assert post(base64.b64encode, files=[]).shape == (0, 3, 4, 6)
+
+
 def test_statistics(stock):
     def read():
         (entry,) = stock.get_inference_statistics("conv", "1")["model_stats"]
@@ -446,7 +523,10 @@ BAD_BODIES = [
     (with_data("[1,0]", "BOOL"), "BOOL cannot hold"),
     (with_data("[1,2]", "FP16"), "JSON cannot carry FP16"),
     (with_data("[1,2]", "UINT32"), 'datatype is "UINT32"'),
-    (with_data('["a","b"]', "BYTES"), "BYTES must be one element"),
+    (with_data('["YQ==","b*"]', "BYTES"), "element 1 is not base64"),
+    (with_data('["YQ=="]', "BYTES"), "not the shape's 2 BYTES elements"),
+    (with_data("[1,2]", "BYTES"), "not the shape's 2 BYTES elements"),
+    ({**document(), "parameters": {"color": "bgr"}}, "no input has that datatype"),
     (with_data("7"), "data: expected an array"),
     ({"inputs": [7]}, "inputs[0]: name is missing"),
     ({"inputs": document()["inputs"] * 2}, '"x"'),

@@ -9,7 +9,7 @@ import socket
 import ssl
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -154,10 +154,30 @@ def test_a_full_queue_refuses_inference_but_not_health(web, faults):
         assert [read_answer(each).status for each in (first, *waiting)] == [200] * 4
 
 
-def test_timeout_is_in_microseconds(web, faults):
+def test_a_full_queue_answers_before_a_long_body(web, faults):
+    size = 8 << 20
+    with ExitStack() as stack:
+        faults.shut()
+        first = stack.enter_context(web.send("POST", GATED, document()))
+        faults.wait_for_entry()
+        waiting = queue_up(web, stack, [document()] * 3)
+        with web.connect() as eager:
+            eager.sendall(head("POST", GATED, {"Content-Length": size}) + bytes(1000))
+            assert read_answer(eager).refused(503, "queue")
+        assert web.post(GATED, bytes(size)).refused(503, "queue")
+        wait_until(lambda: stats(web)["connections"] == 5)
+        faults.open()
+        assert [read_answer(each).status for each in (first, *waiting)] == [200] * 4
+
+
+def test_timeout_is_in_microseconds_and_bounds_only_the_wait(web, faults):
     faults.shut()
-    answer = web.post(GATED, document(timeout=20001))
-    assert answer.refused(503, "timeout_ms of 21") and answer.json["code"] == "deadline_exceeded"
+    with web.send("POST", GATED, document(timeout=200000)) as running:
+        faults.wait_for_entry()
+        late = web.post(GATED, document(timeout=200001))
+        assert late.refused(503, "timeout_ms of 201") and late.json["code"] == "deadline_exceeded"
+        faults.open()
+        assert read_answer(running).status == 200
 
 
 def test_a_client_that_leaves_has_its_work_dropped(web, faults):
@@ -169,10 +189,12 @@ def test_a_client_that_leaves_has_its_work_dropped(web, faults):
         queue_up(web, stack, [document(), document()])
         half = stack.enter_context(web.connect())
         half.sendall(head("POST", GATED, {"Content-Length": 1 << 20}) + bytes(1000))
-    wait_until(lambda: gated_stats(web)["outcomes"].get("abandoned") == 3)
+    abandoned = before["outcomes"].get("abandoned", 0) + 3
+    wait_until(lambda: gated_stats(web)["outcomes"].get("abandoned") == abandoned)
     faults.open()
     assert web.post(GATED, document()).status == 200
-    assert gated_stats(web)["runs"] == before["runs"] + 2
+    # The one at the gate completes only if the gate opens before its worker hears of it.
+    assert gated_stats(web)["runs"] - before["runs"] in (1, 2)
 
     body = gzip.compress(document(image(side=100)), 1)
     for _ in range(5):
@@ -359,7 +381,8 @@ def test_https_tokens_load_and_unload(serve, secrets):
         assert cpu_seconds(web.daemon.process.pid) - before < 0.05
 
 
-def test_sighup_renews_the_certificate(serve, secrets, tmp_path):
+@pytest.mark.parametrize("signalled", [True, False])
+def test_the_certificate_is_renewed(serve, secrets, tmp_path, signalled):
     make_certificate(tmp_path)
     flags = [*FLAGS, "--http-cert", tmp_path / "cert", "--http-key", tmp_path / "key"]
     daemon = serve({}, flags)
@@ -376,12 +399,17 @@ def test_sighup_renews_the_certificate(serve, secrets, tmp_path):
     def replace(name):
         reloads = daemon.client.call("stats")["reloads"]
         (tmp_path / name).write_bytes((secrets / name).read_bytes())
-        daemon.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: daemon.client.call("stats")["reloads"] > reloads)
+        if signalled:
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: daemon.client.call("stats")["reloads"] > reloads)
+
+    def is_renewed():
+        with suppress(ssl.SSLCertVerificationError), connect(second) as connection:
+            return is_served(connection)
 
     with connect(first) as oldest:
         replace("cert")
-        assert "is not the key of the first certificate" in daemon.log
+        wait_until(lambda: "is not the key of the first certificate" in daemon.log)
         command = [prefix() / "bin/opd", "--check-config", "--models", daemon.models, *flags]
         checked = subprocess.run(command, capture_output=True, text=True)
         assert checked.returncode != 0 and "is not the key" in checked.stderr
@@ -389,8 +417,8 @@ def test_sighup_renews_the_certificate(serve, secrets, tmp_path):
             assert is_served(meanwhile)
 
         replace("key")
-        with connect(second) as renewed:
-            assert is_served(renewed) and is_served(oldest)
+        assert is_renewed() if signalled else wait_until(is_renewed)
+        assert is_served(oldest)
 
 
 def test_what_stops_it_from_starting(secrets):

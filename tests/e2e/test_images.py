@@ -1,6 +1,7 @@
 """`image` and `pixels` inputs: decoding, resizing, normalising and batching, against Pillow."""
 
 import io
+import random as seeded
 import struct
 import zlib
 
@@ -59,6 +60,18 @@ MODELS = {
         None,
     ),
     "plain": (mirror(["N", 3, 4, 4]), None),
+    "flat": (
+        make_model(
+            [node("Reshape", "x shape", "y")],
+            {"x": [1, 3, 2, 2]},
+            constants={"shape": np.array([1, -1])},
+        ),
+        "",
+    ),
+    "lit": (
+        make_model([node("NonZero", "x", "y")], {"x": [1, 3, 2, 2]}, {"y": (np.int64, [4, "M"])}),
+        "",
+    ),
 }
 for dtype in DTYPES:
     MODELS[np.dtype(dtype).name] = (mirror(["N", 3, "H", "W"], dtype), NORMALIZE)
@@ -154,10 +167,11 @@ def resample_plainly(array, axis, size, filter):
 @pytest.mark.parametrize("filter", FILTERS)
 def test_resizing_without_antialiasing_is_opencvs(daemon, filter):
     for size in SIZES:
-        array = noise(*size) // 2 + 64  # so that nothing is clipped between the two passes
+        array = noise(*size)
         expected = resample_plainly(resample_plainly(array, 0, 37, filter), 1, 45, filter)
-        got = sample(daemon, f"{filter}_plain", pixels(array))
-        assert np.abs(got - expected.clip(0, 255)).max() < 1.4, size
+        for view in (array, np.asfortranarray(array), array[::-1, ::-1].copy()[::-1, ::-1]):
+            got = sample(daemon, f"{filter}_plain", pixels(view))
+            assert np.abs(got - expected.clip(0, 255)).max() < 1.4, size
 
 
 def test_resizing_needs_neither_avx2_nor_threads(daemon, serve):
@@ -273,6 +287,126 @@ def test_exif_orientation_comes_before_regions(daemon, format, order, orientatio
     assert np.array_equal(got, resized(shown[5:85, 3:100], (45, 37), "bicubic"))
 
 
+def tiff_with(tag, value, type=3, gap=0):
+    """EXIF data with one entry, which lies `gap` bytes further on than it need."""
+    start = b"II" + struct.pack("<HI", 42, 8 + gap) + bytes(gap)
+    if type == 5:
+        return start + struct.pack("<HHHIIIII", 1, tag, 5, 1, 26 + gap, 0, 2 * value, 2)
+    return start + struct.pack("<HHHIII", 1, tag, type, 1, value, 0)
+
+
+def some_exif(chance, gap=0):
+    tag, type = chance.choice([0x112, 0x112, 0xEEEE]), chance.choice([3, 3, 4, 5, 8, 99])
+    return tiff_with(tag, chance.randrange(10), type, gap)
+
+
+def some_xmp(chance):
+    forms = ['<a tiff:Orientation="%d"/>', "<tiff:Orientation>%d</", '<a exif:Orientation="%d"/>']
+    return "".join(chance.choice(forms) % chance.randrange(10) for _ in range(2)).encode()
+
+
+def text_chunk(chance, name, text):
+    return chance.choice(
+        [
+            chunk(b"tEXt", name + b"\0" + text),
+            chunk(b"zTXt", name + b"\0\0" + zlib.compress(text)),
+            chunk(b"iTXt", name + b"\0\0\0en\0name\0" + text),
+            chunk(b"iTXt", name + b"\0\1\0\0\0" + zlib.compress(text)),
+        ]
+    )
+
+
+def some_chunks(chance):
+    exif = b"Exif\0\0" * chance.randrange(2) + some_exif(chance)
+    profile = f"\nexif\n{len(exif):8}\n{exif.hex(chr(10), 9)}\n".encode()
+    chunks = [
+        chunk(b"eXIf", exif),
+        chunk(b"tEXt", b"exif\0" + some_exif(chance)),
+        *(text_chunk(chance, b"Raw profile type exif", profile) for _ in range(2)),
+        *(text_chunk(chance, b"XML:com.adobe.xmp", some_xmp(chance)) for _ in range(3)),
+        text_chunk(chance, b"Comment", some_xmp(chance)),
+    ]
+    return b"".join(chance.sample(chunks, chance.randrange(3)))
+
+
+def some_segments(chance):
+    def app1(data):
+        return b"\xff\xe1" + struct.pack(">H", len(data) + 2) + data
+
+    exif = some_exif(chance, gap=40)
+    segments = [
+        app1(b"Exif\0\0" + some_exif(chance)),
+        app1(b"Exif\0\0" + exif[:30]) + app1(b"Exif\0\0" + exif[30:]),
+        *(app1(b"http://ns.adobe.com/xap/1.0/\0" + some_xmp(chance)) for _ in range(2)),
+    ]
+    return b"".join(chance.sample(segments, chance.randrange(1, 4)))
+
+
+def test_orientation_is_found_wherever_pillow_finds_it(daemon):
+    chance = seeded.Random(0)
+    as_png, as_jpeg = save(noise(5, 3)), save(noise(5, 3), "JPEG")
+    shown = set()
+    for _ in range(300):
+        before, after = some_chunks(chance), some_chunks(chance)
+        for file in (
+            as_png[:33] + before + as_png[33:-12] + after + as_png[-12:] + some_chunks(chance),
+            as_jpeg[:2] + some_segments(chance) + as_jpeg[2:],
+        ):
+            expected = as_pillow_shows(file)
+            assert np.array_equal(sample(daemon, "same", file), expected), file
+            shown.add(expected.tobytes())
+    assert len(shown) == 16
+
+
+def test_compressed_metadata_is_bounded(daemon):
+    text = chunk(b"zTXt", b"XML:com.adobe.xmp\0\0" + zlib.compress(bytes(20 << 20)))
+    file = png(1, 1, 8, 0, b"\0\7", text)
+    assert sample(daemon, "same_gray", file) == 7
+    with pytest.raises(OpdError, match=r"too_large: .*compressed metadata"):
+        sample(daemon, "same_gray", {"image": [file] * 17})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"restart_marker_blocks": 1, "subsampling": 0}]
+)
+def test_a_jpeg_needs_its_pixels_and_not_its_end(daemon, options):
+    for seed in range(8):
+        file = save(noise(24 + seed, 16), "JPEG", **options)
+        for end in (b"", b"\xff", b"\0\0", b"\xff\xd8\xff\xe0 the next frame"):
+            assert np.array_equal(sample(daemon, "same", file[:-2] + end), as_pillow_shows(file))
+    markers = [i for i in range(2, len(file) - 2) if file[i] == 0xFF and file[i + 1]]
+    for end in [*markers, *range(len(file) - 20, len(file) - 2)]:
+        with pytest.raises(OpdError, match="cut off"):
+            sample(daemon, "same", file[:end])
+
+
+def test_a_png_needs_its_pixels_and_not_its_end(daemon):
+    array = noise(90, 70, 4)
+    file, expected = save(array), over(array, 255)
+
+    def flipped(at):
+        return file[:at] + bytes([file[at] ^ 1]) + file[at + 1 :]
+
+    # The last 20 bytes are zlib's checksum, the chunk's checksum and IEND.
+    whole = [file[:-n] for n in range(1, 20)] + [flipped(-n) for n in range(2, 17)]
+    for odd in [*whole, file + b"trailer"]:
+        assert np.array_equal(sample(daemon, "same", odd), expected)
+    for damaged in (file[:-30], flipped(-18), flipped(-100), flipped(len(file) // 2)):
+        with pytest.raises(OpdError, match=r"invalid_argument: .*PNG file"):
+            sample(daemon, "same", damaged)
+    padded = png(1, 1, 8, 0, b"\0\7" + noise(400, 400).tobytes())
+    assert sample(daemon, "same_gray", padded) == 7
+
+
+def test_the_largest_photographs_are_taken_while_memory_allows(serve):
+    file = save(Image.new("L", (16384, 12288), 90), "JPEG")
+    roomy = serve(files(["gray"]), ["--max-request-bytes", "256M"])
+    assert (sample(roomy, "gray", file) == 90).all()
+    frame = file.index(b"\xff\xc0")
+    with pytest.raises(OpdError, match=r"too_large: .*takes 603979776 bytes"):
+        sample(roomy, "gray", file[:frame] + b"\xff\xc2" + file[frame + 2 :])  # progressive
+
+
 def test_what_viewers_forgive_is_read(daemon):
     file = save(noise(20, 10), "JPEG")
     tables = file.index(b"\xff\xdb")
@@ -293,7 +427,7 @@ def test_what_viewers_forgive_is_read(daemon):
 )
 def test_a_file_that_is_cut_off_anywhere_is_refused(daemon, format, options):
     file = save(noise(24, 16), format, **options)
-    ends = range(4, len(file) - 16, 7)
+    ends = range(4, len(file) - 21, 7)
     requests = [encode("infer", model="gray", inputs={"x": {"image": file[:n]}}) for n in ends]
     for start in range(0, len(requests), 32):
         for reply in daemon.client.pipeline(requests[start : start + 32]):
@@ -337,6 +471,11 @@ def lost_middle():
     return file[:1000] + file[-200:]
 
 
+def empty_blocks():
+    """A stream of pixels that goes on and on before it gives any."""
+    return png(1, 1, 8, 0, b"")[:33] + chunk(b"IDAT", b"\x78\x01" + b"\0\0\0\xff\xff" * 60000)
+
+
 SMALL = noise(8, 6)
 REFUSALS = [
     ({"image": save(SMALL, "GIF")}, "invalid_argument: .*expected a JPEG or PNG file, got a GIF"),
@@ -351,7 +490,13 @@ REFUSALS = [
     ({"image": png(70000, 1, 8, 0, b"")}, "too_large: .*65535 a side"),
     ({"image": png(0, 1, 8, 0, b"")}, "gives no size"),
     ({"image": png(8, 6, 8, 2, bytes(30))}, "cannot decode the PNG file: Not enough image data"),
-    ({"image": png(1, 1, 8, 0, bytes(2) + noise(400, 400).tobytes())}, "more data than pixels"),
+    ({"image": empty_blocks()}, "more data than pixels"),
+    ({"image": [save(SMALL), b"GIF89a"]}, "file 1: expected a JPEG or PNG file"),
+    ({"image": [save(SMALL), save(SMALL)[:-60]]}, "file 1: the PNG file is cut off"),
+    ({"image": [save(SMALL), png(1001, 1000, 8, 0, b"")]}, "too_large: .*file 1: .*1001x1000"),
+    ({"image": [png(1000, 1000, 8, 0, b"")] * 17}, "too_large: .*files have 17000000 pixels"),
+    ({"image": [b""] * 1025}, "too_large: .*image has 1025 entries"),
+    ({"image": [save(SMALL)] * 2, "regions": []}, "one picture, but the input holds 2"),
     ({"image": lost_middle()}, "cannot decode the JPEG file: Corrupt"),
     ({"image": many_scans()}, "too_large: .*limit of 100 scans"),
     ({"image": save(SMALL), "color": "rgb"}, '"color" does not go with "image"'),
@@ -362,13 +507,13 @@ REFUSALS = [
     (pixels(SMALL[:0]), "not empty"),
     ({"pixels": SMALL, "color": "rgb"}, r'send shape \[1,3,6,8\] with format "channels_last"'),
     (pixels(np.broadcast_to(SMALL[:1, :1], (1000, 1001, 3))), "too_large: .*1001x1000"),
-    (pixels(SMALL, regions=[]), "regions is empty"),
     (pixels(SMALL, regions=[0, 0, 2, 2]), r"region 0: expected an array \[x,y,w,h\]"),
-    (pixels(SMALL, regions=[[0, 0, 8, 6], [1, 0, 8, 6]]), "region 1: .*outside the 8x6 picture"),
-    (pixels(SMALL, regions=[[-1, 0, 2, 2]]), "outside the 8x6 picture"),
-    (pixels(SMALL, regions=[[0, 0, 0, 2]]), "empty"),
-    (pixels(SMALL, regions=[[0, 0, 0.5, 0.5]]), "whole numbers of pixels"),
-    (pixels(SMALL, regions=[[2**63 - 1] * 4]), "whole numbers of pixels"),
+    (pixels(SMALL, regions=[[0, 0, 8, 6], [8, 0, 8, 6]]), "region 1: .*nothing of the 8x6 picture"),
+    (pixels(SMALL, regions=[[-2, 0, 2, 2]]), r"\[-2,0,2,2\], which covers nothing"),
+    (pixels(SMALL, regions=[[1, 1, 0, 2]]), r"\[1,1,0,2\], which covers nothing"),
+    (pixels(SMALL, regions=[[4, 4, 2, -2]]), r"\[4,4,2,-2\], which covers nothing"),
+    (pixels(SMALL, regions=[[0, 0, float("nan"), 2]]), "finite numbers of pixels"),
+    (pixels(SMALL, regions=[[2**63 - 1] * 4]), "covers nothing"),
     (pixels(SMALL, regions=[[0, 0, 1, 1]] * 1025), "too_large: .*the limit is 1024"),
     (
         {"image": png(1000, 1000, 8, 0, b""), "regions": [[0, 0, 1000, 1000]] * 17},
@@ -473,6 +618,48 @@ def test_each_region_is_a_sample(daemon, model):
         assert_close(got, alone)
         assert back["offset"] == [x, y]
         assert np.allclose(np.multiply(back["scale"], got.shape[:0:-1]), [w, h])
+
+
+def test_regions_are_clipped_and_rounded_as_pillow_crops(daemon):
+    array = noise(20, 14)
+    generator = np.random.default_rng(0)
+    boxes = np.hstack([generator.integers(-16, 48, (200, 2)), generator.integers(22, 90, (200, 2))])
+    for x, y, w, h in (boxes / 4).tolist():
+        crop = Image.fromarray(array).crop((max(x, 0), max(y, 0), min(x + w, 20), min(y + h, 14)))
+        assert np.array_equal(sample(daemon, "same", pixels(array, regions=[[x, y, w, h]])), crop)
+    for box, (x, y) in [([3.6, 2.1, 0.2, 0.2], (3, 2)), ([19.9, -5, 9, 5.1], (19, 0))]:
+        assert np.array_equal(sample(daemon, "same", pixels(array, regions=[box])), [[array[y, x]]])
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("convolution", (0, 8, 12, 16)),
+        ("single", (0, 3, 6, 6)),
+        ("flat", (0, 12)),
+        ("lit", (0, 0)),
+    ],
+)
+def test_no_regions_and_no_files_give_no_samples(daemon, model, shape):
+    for value in ({"image": save(SMALL), "regions": []}, pixels(SMALL, regions=[]), {"image": []}):
+        result = daemon.client.infer(model, {"x": value}, top_k={"y": 2}, profile=True)
+        assert result.output.shape == shape
+        assert (result.info["transforms"], result.info["batch"]) == ([], 0)
+    reply = daemon.client.call("infer", model="flat", inputs={"x": value}, top_k=3)
+    assert reply["classes"] == []
+
+
+@pytest.mark.parametrize("model", ["single", "convolution"])
+def test_each_file_is_a_sample(daemon, model):
+    kinds = ["PNG", "JPEG"]
+    photos = [save(noise(9 + i, 50 - i, 1 + i % 3 // 2 * 2), kinds[i % 2]) for i in range(40)]
+    result = daemon.client.infer(model, {"x": {"image": photos}})
+    for file, got, back in zip(photos, result.output, result.info["transforms"], strict=True):
+        alone = daemon.client.infer(model, {"x": {"image": file}})
+        assert_close(got, alone.output[0])
+        assert [back] == alone.info["transforms"]
+    with pytest.raises(OpdError, match="files 0 and 1 make samples of different sizes"):
+        sample(daemon, "same", {"image": photos})
 
 
 def prepared(array):

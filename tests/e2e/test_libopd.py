@@ -37,6 +37,18 @@ def test_opctl_sends_its_token(text, sent, tmp_path):
     assert request["token"] == sent
 
 
+def test_a_token_may_come_through_a_pipe_in_utf16(tmp_path):
+    os.mkfifo(tmp_path / "token")
+    with ThreadPoolExecutor() as pool, closing(StandIn()) as standin:
+        words = ["--url", f"tcp://localhost:{standin.port}", "--token-file", tmp_path / "token"]
+        done = pool.submit(opctl, *words, "list-models")
+        (tmp_path / "token").write_bytes(f"# ours\r{TOKEN}\r".encode("utf-16"))
+        request = (peer := standin.accept().greet()).receive()
+        peer.answer(request, models=[])
+        done.result()
+    assert request["token"] == TOKEN
+
+
 @pytest.mark.parametrize("text", ["", "# only this\n", "two secret\n", "secret\0", "secret" * 200])
 def test_a_bad_token_file_is_named_and_not_shown(text, tmp_path):
     (tmp_path / "token").write_text(text)

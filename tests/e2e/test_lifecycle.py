@@ -14,43 +14,11 @@ import pytest
 from support.client import OpdError, Result, checked, encode
 from support.daemon import SANITIZED, Daemon, wait_until
 from support.faults import Faults, image
+from support.folder import X, adder, answer, listed, put, states, swap
 from support.graphs import make_model, node, random
 from support.traffic import Traffic
 
-X = np.zeros((1, 4), np.float32)
-
-
-def adder(value, size=4):
-    """Answers X with `value`."""
-    constants = {"c": np.full(size, value, np.float32)}
-    shape = ["N", size]
-    return make_model([node("Add", "x c", "y")], {"x": shape}, {"y": shape}, constants=constants)
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
-
-
-def swap(link, target):
-    (link.parent / ".next").symlink_to(target)
-    (link.parent / ".next").rename(link)
-
-
-def answer(daemon, name, **options):
-    try:
-        return float(daemon.client.infer(name, {"x": X}, **options).output[0, 0])
-    except OpdError as error:
-        return error.code
-
-
-def listed(daemon, name):
-    models = daemon.client.call("list_models")["models"]
-    return {model["version"]: model for model in models if model["name"] == name}
-
-
-def states(daemon, name):
-    return {version: model["state"] for version, model in listed(daemon, name).items()}
+HASTY = ["--settle-ms", 300]
 
 
 def snapshots(daemon):
@@ -64,7 +32,7 @@ def faults(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def watching():
-    with Daemon({"steady": adder(7)}, ["--workers", 2]) as daemon:
+    with Daemon({"steady": adder(7)}, ["--workers", 2, *HASTY]) as daemon:
         yield daemon
 
 
@@ -84,19 +52,19 @@ def load(daemon, name, files):
 # The watch. Each test changes several models at once, since every step waits for two scans.
 
 
-def test_the_watch_follows_every_kind_of_change_and_drops_no_request(watching, tmp_path):
+def test_the_watch_follows_every_kind_of_change_and_drops_no_request(watching):
     models = watching.models
     put(models / "..one/mounted.onnx", adder(1))
     (models / "..data").symlink_to("..one")
     (models / "mounted.onnx").symlink_to("..data/mounted.onnx")
-    put(tmp_path / "names", b"a\nb\nc\nd\n")
-    put(models / "named.ini", f"[output]\nlabels = {tmp_path}/names\n".encode())
+    put(models / "lists/names", b"a\nb\nc\nd\n")
+    put(models / "named.ini", b"[output]\nlabels = lists/names\n")
     names = ["flat", "set", "named", "removed", "net", "renumbered", "mounted"]
     for name in names[:4]:
         put(models / f"{name}.onnx", adder(1))
     for name in names[4:6]:
         put(models / f"{name}/1/model.onnx", adder(1))
-    put(models / "net/config.pbtxt", b"max_batch_size: 8")
+    put(models / "net/settings.ini", b"max_batch = 8")
     wait_until(lambda: all(answer(watching, name) == 1 for name in names))
 
     def label():
@@ -113,7 +81,7 @@ def test_the_watch_follows_every_kind_of_change_and_drops_no_request(watching, t
         put(models / "..two/mounted.onnx", adder(2))
         swap(models / "..data", "..two")
         put(models / "set.ini", b"max_batch = 3\n")
-        put(tmp_path / "names", b"w\nx\ny\nz\n")
+        put(models / "lists/names", b"w\nx\ny\nz\n")
         (models / "removed.onnx").unlink()
         wait_until(lambda: all(answer(watching, name) == 2 for name in changing))
         wait_until(lambda: label() == "w" and answer(watching, "removed") == "not_found")
@@ -126,7 +94,7 @@ def test_the_watch_follows_every_kind_of_change_and_drops_no_request(watching, t
         assert set(values) <= {1, 2}
     assert answer(watching, "net", version=1) == 1
     assert states(watching, "renumbered") == {5: "ready"}
-    assert watching.log.count("config.pbtxt: opd does not read") == 1
+    assert watching.log.count("ignoring ") == watching.log.count("settings.ini: no loaded") == 1
     assert watching.log.count('model "steady" version 1 is ready') == 1
 
 
@@ -166,7 +134,7 @@ def test_broken_and_half_copied_files_leave_the_old_ones_serving(watching, tmp_p
 
 
 def test_a_folder_that_vanishes_changes_nothing_and_a_swapped_one_is_followed(serve):
-    daemon = serve({"net": adder(1)})
+    daemon = serve({"net": adder(1)}, HASTY)
     daemon.models.rename(daemon.folder / "old")
     wait_until(lambda: "the models stay as they are" in daemon.log)
     assert answer(daemon, "net") == 1
@@ -222,7 +190,8 @@ def test_a_resting_watch_is_woken_by_every_kind_of_change(tmp_path):
                 (root / f"one/models/m/{version}").mkdir(parents=True)
                 link = root / f"one/models/m/{version}/model.onnx"
                 link.symlink_to(f"../../../../store/{target}/m.onnx")
-            daemons.append(stack.enter_context(Daemon({}, ["--models", root / "release/models"])))
+            flags = ["--models", root / "release/models", *HASTY]
+            daemons.append(stack.enter_context(Daemon({}, flags)))
         assert [answer(daemon, "m") for daemon in daemons] == [1] * len(changes)
         list(pool.map(wait_for_rest, daemons))
         for name, change in changes.items():

@@ -475,6 +475,24 @@ def cut_off_after_the_graph(path):
     return model
 
 
+@sound(y=-X)
+def newest_opset(path):
+    return model_of(node("Neg", "x", "y"), opset=29)
+
+
+@broken("opset 30", "the newest that opd knows is 29")
+def opset_of_the_future(path):
+    model = model_of(node("Neg", "x", "y"))
+    model.opset_import[0].version = 30
+    return model
+
+
+@broken('function "F": opset 99')
+def function_with_an_opset_of_the_future(path):
+    future = function("F", [node("Neg", "a", "z")], opset=99)
+    return with_functions(model_of(call("F", "x", "y")), future)
+
+
 @broken("zip archive")
 def checkpoint(path):
     return b"PK\3\4" + bytes(100)

@@ -172,7 +172,16 @@ def test_says_how_to_start_a_daemon_that_went_during_a_call():
 
 def test_list_models(daemon):
     table = rows(daemon.opctl("list-models").stdout)
-    assert table[0] == ["MODEL", "VERSION", "STATE", "ERROR"]
+    assert table[0] == [
+        "MODEL",
+        "VERSION",
+        "STATE",
+        "RESIDENT",
+        "MEMORY",
+        "LOADS",
+        "EVICTIONS",
+        "ERROR",
+    ]
     assert {row[0]: row[2] for row in table[1:]} == {
         "net": "ready",
         "pair": "ready",
@@ -346,9 +355,10 @@ def test_infer_summarises_outputs(daemon, scores):
     )
 
 
-def test_infer_names_classes(daemon, scores, tmp_path):
-    lines = "".join(f"class {i}\r\n" for i in range(10))
-    (tmp_path / "labels").write_bytes(f"{lines}\r\n".encode("utf-8-sig"))
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", " \r")])
+def test_infer_names_classes(daemon, scores, tmp_path, encoding, end):
+    lines = "".join(f"class {i}{end}" for i in range(10))
+    (tmp_path / "labels").write_bytes(f"{lines}  \r\r".encode(encoding))
     best = np.argsort(-scores)
     table = rows(daemon.opctl("infer", "net", "x.npy", "-k", 2, "--labels", "labels").stdout)
     assert [row[4] for row in table[1:5]] == [f"class {i}" for i in best[:, :2].flat]
@@ -359,7 +369,7 @@ def test_infer_names_classes(daemon, scores, tmp_path):
     for content, words in [
         (b"one\n", "1 line"),
         (f"background\n{lines}".encode(), "11 lines"),
-        (lines.encode("utf-16"), "save it as UTF-8"),
+        (lines.encode("utf-16-le"), "labels:1: found a zero byte"),
     ]:
         (tmp_path / "labels").write_bytes(content)
         assert words in refusal(daemon, "infer", "net", "x.npy", "--labels", "labels")["message"]
@@ -496,7 +506,7 @@ def test_check_model_needs_no_daemon(tmp_path):
     unknown = make_model([node("Mystery", "x", "y", domain="other")], {"x": [1]}, {"y": [1]})
     (tmp_path / "unknown.onnx").write_bytes(unknown.SerializeToString())
     assert "Mystery" in failure("check-model", "unknown.onnx")["message"]
-    assert "absent.onnx" in failure("check-model", "absent.onnx")["message"]
+    assert failure("check-model", "absent.onnx")["message"].count("absent.onnx") == 1
 
 
 @pytest.mark.parametrize(
@@ -508,11 +518,12 @@ def test_check_model_needs_no_daemon(tmp_path):
         ("exec sleep 60", "deadline_exceeded"),
     ],
 )
-def test_check_model_survives_its_worker(tmp_path, script, code):
-    worker = tmp_path / "bin/opd-worker"
-    worker.parent.mkdir()
-    worker.write_text(f"#!/bin/sh\n{script}\n")
-    worker.chmod(0o755)
+def test_check_model_survives_its_checker(tmp_path, script, code):
+    checker = tmp_path / "libexec/opd/opd-check"
+    checker.parent.mkdir(parents=True)
+    checker.write_text(f"#!/bin/sh\n{script}\n")
+    checker.chmod(0o755)
+    (tmp_path / "bin").mkdir()
     shutil.copy(prefix() / "bin/opctl", "bin")
     timeout = "0.1" if code == "deadline_exceeded" else "60"
     command = ["bin/opctl", "check-model", "net.onnx", "--json", "--timeout", timeout]

@@ -227,7 +227,7 @@ def test_formats_are_compared_with_each_other(tmp_path):
     [
         ({"= OPD_ABI_VERSION": "= 99"}, "99"),
         ({".run = run_planar,": ""}, "run"),
-        ({"return &plugin;": "return *(opd_plugin **)8;"}, "opd-worker"),
+        ({"return &plugin;": "return *(opd_plugin **)8;"}, "opd-check"),
     ],
 )
 def test_a_plugin_that_does_not_load(changes, words, tmp_path):

@@ -174,6 +174,7 @@ def test_images_and_pixels(client, tmp_path):
         opd.Image(io.BytesIO(path.read_bytes()), regions.tolist()),
         opd.Image(np.fromfile(path, np.uint8), regions),
         opd.Pixels(frame, "rgb", regions),
+        opd.Pixels(frame, "rgb", np.float32([[-2.5, 0.2, 10.3, 9], [12.1, -1, 7.7, 9.2]])),
         opd.Pixels(frame[..., ::-1], "bgr", regions),
         opd.Pixels(frame.transpose(2, 0, 1).copy(), "rgb", regions, axes="chw"),
         opd.Pixels(PIL.Image.fromarray(frame), "rgb", regions),
@@ -182,6 +183,8 @@ def test_images_and_pixels(client, tmp_path):
         assert [(best.index, best.label) for (best,) in result.classes] == [(0, "red"), (2, "blue")]
         assert result.info["transforms"][1]["offset"] == [12, 0]
     assert client.infer("mean", {"x": opd.Pixels(frame[..., 0], "gray")})["y"].shape == (1, 3)
+    nothing = client.infer("mean", {"x": opd.Image(path, np.empty((0, 4), np.float32))}, top_k=1)
+    assert (nothing["y"].shape, nothing.classes) == ((0, 3), [])
 
 
 def test_top_k_by_output(client):

@@ -182,6 +182,9 @@ def test_cancelling_in_the_middle_of_a_frame_spares_the_rest(standin):
             start("health", timeout=-1).result()
         late = peer.receive()
         assert late["op"] == "Relu"
+        cancel = peer.receive()
+        assert (cancel["method"], cancel["ids"]) == ("cancel", [late["id"]])
+        peer.refuse(cancel, "not_found")  # as an older daemon does
         peer.answer(late)
         peer.answer(peer.receive(), ready=True)
         assert call.result() == {"ready": True}
@@ -293,3 +296,12 @@ def test_the_default_address(tmp_path, monkeypatch):
         _address.default_url()
     monkeypatch.setenv("OPD_URL", "ipc://named")
     assert _address.default_url() == "ipc://named"
+
+
+def test_a_refusal_need_not_wait_for_the_upload(either, standin):
+    with either(standin.url) as start:
+        call = start("infer", "net", {"x": np.ones(16 << 20, np.float32)})
+        peer = standin.accept().greet()
+        peer.refuse({"id": int.from_bytes(peer.read(12)[8:])}, "overloaded")
+        with pytest.raises(opd.OverloadedError):
+            call.result(PATIENCE)

@@ -172,22 +172,30 @@ def change_answer(**fields):
     return change
 
 
-def change_cargo(function):
-    return lambda frame: function(frame) if frame[:1] == b"C" else [frame]
+def change_data(function):
+    return lambda frame: function(frame) if message(frame).get("type") == "data" else [frame]
+
+
+def change_fields(**fields):
+    return change_data(lambda frame: [frame_of(message(frame) | fields)])
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (change_cargo(lambda frame: [frame + b"x"]), r"\d+ bytes came where \d+ were due"),
-        (change_cargo(lambda _: [b"?"]), "a frame of no known kind"),
-        (change_cargo(lambda _: [b"M\xdd\xff\xff\xff\xff"]), "a lost link"),
-        (change_cargo(lambda _: [b"C" * (17 << 20)]), "a frame of 17825791 bytes came"),
+        (change_fields(bytes=bytes(8 << 20)), r"\d+ bytes came where at most \d+ were due"),
+        (change_fields(item=1), "bytes that belong to no reply"),
+        (change_fields(type="other"), "a message of no known type"),
+        (change_fields(type="reserve", size=1), "its request for space is malformed"),
+        (change_fields(type="want", size=1), "it asked for a model's bytes out of turn"),
+        (change_data(lambda _: []), "the answer to a job is malformed"),
+        (change_data(lambda frame: [frame, frame]), "the answer to a job is malformed"),
+        (change_data(lambda _: [b"\xdd\xff\xff\xff\xff"]), "a lost link"),
+        (change_data(lambda _: [bytes(17 << 20)]), "a frame of 17825792 bytes came"),
         (change_answer(id=10**6), "it answered what was not asked"),
         (change_answer(items=[[0, -1, 0, 0, 0]]), "the answer to a job is malformed"),
         (change_answer(items=[]), "the answer to a job is malformed"),
     ],
-    ids=["long", "kind", "msgpack", "huge", "id", "negative", "short"],
 )
 def test_nonsense_from_a_worker_costs_only_its_link(pair, change, cause):
     def once(frame):
@@ -297,7 +305,7 @@ def test_a_model_that_is_damaged_on_the_way_or_incomplete_fails(serve, authority
     worker, lacking = start_worker(), product_model(random(4, 4))
     onnx.external_data_helper.set_external_data(lacking.graph.initializer[0], "absent.data")
     with Wire(authority, worker) as wire:
-        wire.to_worker = lambda frame: [frame[:-1] + b"?" if frame[:1] == b"P" else frame]
+        wire.to_worker = change_data(lambda frame: [frame[:-1] + b"?"])
         models = {"echo": echo_model(), "lacking": lacking}
         daemon = serve(models, [*ONLY_REMOTE, *authority.daemon_flags(wire.url)])
         errors = [model["error"] for model in daemon.client.call("list_models")["models"]]
@@ -320,6 +328,87 @@ def test_another_version_of_the_channel_is_refused_by_both(serve, authority, sta
         await_log(daemon, r"it is release 9\.9 with channel version 99, and this opd is release")
         await_log(worker, r"opd is release 9\.9 with channel version 99, and this worker is")
     assert "with process" not in worker.log
+
+
+def test_a_peer_with_the_framing_of_the_first_release_is_told_apart(serve, authority, start_worker):
+    """Its daemon opens with the byte O, and its worker hangs up on any other."""
+    worker = start_worker()
+    with shake_hands(worker, *authority.files("daemon")) as connection:
+        greeting = frame_of({"type": "greet", "version": 1})
+        connection.sendall(b"OM" + struct.pack(">I", len(greeting)) + greeting)
+        await_log(worker, "older release; install the same release on both machines")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*authority.files("worker"))
+    with socket.create_server(("127.0.0.1", 0)) as old:
+        url = f"tls+tcp://127.0.0.1:{old.getsockname()[1]}"
+        daemon = serve(flags=authority.daemon_flags(url), wait=False)
+        with context.wrap_socket(old.accept()[0], server_side=True) as connection:
+            assert connection.recv(1) != b"O"
+        await_log(daemon, "older release does; install the same release on both machines")
+
+
+def test_jobs_pass_a_model_on_its_way_and_the_next_model_waits(serve, authority, start_worker):
+    def withhold_want(frame):
+        if message(frame).get("type") != "want":
+            return [frame]
+        withheld.append(frame)
+        return []
+
+    def note_type(frame):
+        sent.append(message(frame).get("type"))
+        return [frame]
+
+    withheld, sent, weights = [], [], random(1200, 1000)
+    with Wire(authority, start_worker()) as wire:
+        flags = [*ONLY_REMOTE, *authority.daemon_flags(wire.url), "--watch=false"]
+        daemon = serve({"echo": echo_model()}, flags)
+        onnx.save(product_model(weights), daemon.models / "big.onnx")
+        wire.to_daemon = withhold_want
+        loader = daemon.connect()
+        loader.send(encode("load", model="big"))
+        wait_until(lambda: withheld)
+        assert np.array_equal(daemon.client.infer("echo", {"x": image()}).output, image())
+        wire.to_worker = note_type
+        onnx.save(echo_model(), daemon.models / "next.onnx")
+        loader.send(encode("load", model="next"))
+        wait_until(lambda: "offer" in sent)
+        wire.to_daemon = lambda frame: [withheld.pop(), frame] if withheld else [frame]
+        assert [loader.receive()[1]["ok"] for _ in range(2)] == [True, True]
+        x = random(1, 1200)
+        assert_close(daemon.client.infer("big", {"x": x}).output, x @ weights)
+
+
+def test_a_load_that_names_a_file_of_the_workers_machine_is_refused(serve, authority, start_worker):
+    def unwrap(frame):
+        return [frame_of(message(frame)["load"])] if "load" in message(frame) else [frame]
+
+    worker = start_worker()
+    with Wire(authority, worker) as wire:
+        wire.to_worker = unwrap
+        serve({"echo": echo_model()}, [*ONLY_REMOTE, *authority.daemon_flags(wire.url)], wait=False)
+        await_log(worker, "it sent a load without offering the model")
+
+
+def test_an_address_may_be_an_ip_name_in_the_certificate(serve, authority, start_worker):
+    authority.sign("numbered", "serverAuth", kind="IP")
+    worker = start_worker(*authority.worker_flags("numbered"))
+    await_service(
+        serve({"echo": echo_model()}, [*ONLY_REMOTE, *authority.daemon_flags(worker.url)])
+    )
+
+
+def test_a_revoked_certificate_is_refused(tmp_path, serve, authority, start_worker):
+    settings = tmp_path / "ca.cnf"
+    settings.write_text(f"[ca]\ndefault_ca = own\n[own]\ndatabase = {tmp_path}/index\n")
+    (tmp_path / "index").touch()
+    ca = ["ca", "-config", settings, "-cert", authority.ca, "-keyfile", "ca.key", "-md", "sha256"]
+    authority.openssl(*ca, "-revoke", "daemon.pem")
+    revoked = authority.openssl(*ca, "-gencrl", "-crldays", 1)
+    (tmp_path / "ca.pem").write_bytes(authority.ca.read_bytes() + revoked)
+    worker = start_worker("--ca", tmp_path / "ca.pem")
+    await_log(serve(flags=authority.daemon_flags(worker.url)), "it refuses the certificate")
+    await_log(worker, "the TLS handshake with 127.0.0.1 failed: .* revoked")
 
 
 def test_each_fault_of_a_certificate_is_named(serve, authority, stranger, start_worker):
@@ -357,7 +446,7 @@ def test_bad_settings_are_refused_at_the_start(tmp_path, authority, start_worker
         (["--listen", "tcp://127.0.0.1:0"], "expected tls+tcp://HOST:PORT"),
         (["--listen", "tcp://127.0.0.1:0", "--id", 1], "expected tls+tcp://HOST:PORT"),
         (["--listen", "tls+tcp://127.0.0.1:65536"], "expected tls+tcp://HOST:PORT"),
-        (["--listen", running.url], "Address in use"),
+        (["--listen", running.url], "Address already in use"),
         (["--state-dir", running.store.parent], "another opd-worker uses"),
         (["--cert", tmp_path / "absent"], "absent: No such file"),
         (["--cert", key], "worker.key is not a PEM certificate"),
@@ -460,7 +549,7 @@ def test_a_daemon_may_start_before_its_only_worker(serve, authority, start_worke
 
 
 def test_the_manual_makes_certificates_that_work(tmp_path, serve):
-    manual = (Path(__file__).parents[2] / "docs/remote.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/how-to/add-a-remote-worker.md").read_text()
     script = manual.split("```sh\n")[1].split("```")[0].replace("gpu1.example.org", "127.0.0.1")
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True, capture_output=True)
 

@@ -316,3 +316,22 @@ def test_bench_refuses_options_that_do_not_go_together(daemon, words, message):
     done = daemon.opctl("bench", "bounded", *words, check=False)
     assert done.returncode == 2
     assert re.search(message, done.stderr)
+
+
+@pytest.mark.parametrize("header", ["84", "de0004", "df00000004"])
+@pytest.mark.parametrize("method", ["infer", "run_op"])
+def test_a_full_queue_refuses_by_the_first_bytes(serve, tmp_path, method, header):
+    """Clients write a map's count in any of msgpack's three forms."""
+    faults = Faults(tmp_path)
+    daemon = serve({"gated": faults.gated}, [*faults.flags, "--max-queue", 1])
+    x = image(side=100)
+    fields = {"model": "gated", "inputs": {"x": x}}
+    message = encode(method, **(fields if method == "infer" else {"op": "Relu", "inputs": [x]}))
+    assert message[0] == 0x84
+    faults.occupy(daemon.client)
+    daemon.client.send(message)
+    daemon.client.call("health")
+    late = daemon.connect()
+    late.socket.sendall(late.frame(bytes.fromhex(header) + message[1:])[:4096])
+    assert late.receive()[1]["error"]["code"] == "overloaded"
+    faults.open()

@@ -279,7 +279,7 @@ def test_a_bad_command_line_says_why(folder, arguments, status, message):
 
 
 def test_help_and_the_manual_name_the_same_flags(echo):
-    manual = (Path(__file__).parents[2] / "docs/daemon.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/daemon.md").read_text()
     flags = re.findall(r"^  (--[a-z-]+)", run_opd("--help").stdout, re.MULTILINE)
     assert sorted(flags) == sorted(re.findall(r"^\| `(--[a-z-]+)", manual, re.MULTILINE))
     assert run_opd("--version").stdout == f"opd {echo.client.call('describe')['version']}\n"
@@ -398,7 +398,9 @@ def test_higher_priority_runs_first(gated, faults):
     ids = [client.send(infer(image(), priority=priority)) for priority in (0, -5, 7, 0)]
     wait_for_queue(daemon, 4)
     faults.open()
-    assert list(collect(client, 5)) == [first, ids[2], ids[0], ids[3], ids[1]]
+    order = list(collect(client, 5))
+    assert set(order[:2]) == {first, ids[2]}  # the running one pauses unless it is about to end
+    assert order[2:] == [ids[0], ids[3], ids[1]]
 
 
 def test_timeouts_are_answered_while_waiting_and_while_running(gated, faults):

@@ -189,3 +189,10 @@ def test_the_units_verify_with_the_gpu_drop_in_too(tmp_path):
 def test_a_service_is_confined(unit):
     done = analyze("security", "--offline=true", prefix() / "lib/systemd/system" / unit)
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", done.stdout)[1]) <= 2.0
+
+
+@pytest.mark.parametrize("unit", ["opd", "opd-worker"])
+def test_a_service_is_tried_until_its_folders_are_there(unit):
+    lines = next(prefix().glob(f"**/{unit}.service")).read_text().splitlines()
+    assert "StartLimitIntervalSec=0" in lines[: lines.index("[Install]")]
+    assert "RestartSec=1" in lines

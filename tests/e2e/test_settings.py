@@ -26,6 +26,9 @@ OFF = {
     "curly_quotes": "winograd = \u201coff\u201d".encode(),
     "colon": b"winograd: 0 ; note",
     "long_comment": b"#" + b" winograd = true" * 999 + b"\nwinograd = off #" + b"x" * 999,
+    "longest_comment": "winograd = off # \u4e00".ljust(2**21 - 1, "\u4e00").encode("utf-16"),
+    "many_digits": b"winograd = off\nmax_batch = " + b"0" * 999 + b"8",
+    "heading_comment": b"[model] # see [input]\nwinograd = off",
     "long_gap": b"winograd" + b" " * 999 + b"= off",
 }
 ON = {
@@ -43,8 +46,11 @@ BAD = {
     "twice": (b"winograd = 0\n[model]\nWinograd = 1", ":3: winograd is already set on line 1"),
     "bare_word": (b"winograd = 0\n  false\nother = 1", ":2: expected KEY = VALUE or [SECTION]"),
     "open_heading": (b"[model\nwinograd = 0", ":1: expected KEY = VALUE or [SECTION]"),
-    "longest_line": (b"k" * 195 + b"=1", ":1: unknown key"),
-    "long_line": (b"k" * 196 + b"=1", ":1: the line is longer than 197 bytes"),
+    "longest_line": (b"k" * 4096 + b"=1", ":1: unknown key"),
+    "long_key": (b"k" * 4097 + b"=1", ":1: a heading, a key or a value may have at most 4096"),
+    "long_value": (b"\ndevice=" + b"v" * 4097, ":2: a heading, a key or a value may have at most"),
+    "comment_in_heading": (b"[model #]", ":1: expected KEY = VALUE or [SECTION]"),
+    "no_key": (b"= [model]", ':1: unknown key ""'),
     "zero_byte": (b"\nwinograd = 0\0", ":2: found a zero byte"),
     "cut_utf16": (b"\xff\xfew", ": cannot read its UTF-16"),
     "huge": (b"\n" * (2**22 + 1), ": expected a regular file of at most 4 MiB"),

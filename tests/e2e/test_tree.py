@@ -1,41 +1,94 @@
-"""The source tree against the manual: the table of dependencies, and the links."""
+"""The source tree against the manual: its layers, its names, and the links."""
 
 import re
-from pathlib import Path
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from pathlib import Path, PurePosixPath
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCES = {
+    PurePosixPath(file.relative_to(ROOT)): file.read_text()
+    for top in ("client", "daemon", "plugins", "proto")
+    for ending in ("c", "h", "cu")
+    for file in sorted(ROOT.glob(f"{top}/**/*.{ending}"))
+    if ".pb-c." not in file.name
+}
 
 
-def dependency_table():
-    """For each folder, the starts of the paths that it may include."""
-    section = (ROOT / "docs/architecture.md").read_text().split("## Source")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `([\w/]+/)` \|.*\| (.*) \|$", section, re.MULTILINE)
-    return {
-        folder: [
-            name if (ROOT / name).exists() else f"daemon/{name}/"
-            for name in re.findall(r"`(.*?)`", uses)
-        ]
-        for folder, uses in rows
-    }
+def includes():
+    for path, text in SOURCES.items():
+        for name in re.findall(r'^#\s*include "(.*)"', text, re.MULTILINE):
+            yield path, path.parent / name if path.parent / name in SOURCES else PurePosixPath(name)
 
 
-def test_includes_keep_to_the_dependency_table():
-    table = dependency_table()
-    faults, count = [], 0
-    for top in ("client", "daemon", "plugins", "proto"):
-        for file in [*ROOT.glob(f"{top}/**/*.[ch]"), *ROOT.glob(f"{top}/**/*.cu")]:
-            path = file.relative_to(ROOT).as_posix()
-            folder = max((folder for folder in table if path.startswith(folder)), key=len)
-            own = "/".join(path.split("/")[:2]) + "/" if top in ("client", "plugins") else folder
-            for included in re.findall(r'^#include "(\w+/.*)"', file.read_text(), re.MULTILINE):
-                count += 1
-                if not included.startswith((own, *table[folder])):
-                    faults.append(f"{path} includes {included}")
-    assert count > 500
-    assert faults == []
+def chains():
+    """Each is a folder, and the names in it from the lowest layer up."""
+    page = (ROOT / "docs/design/architecture.md").read_text()
+    section = page.split("## Layers")[1].split("```")[1]
+    return [
+        (PurePosixPath(folder), [layer.strip("{}").split(",") for layer in chain.split(" < ")])
+        for folder, chain in re.findall(r"^(\S+/) +(.*)$", section, re.MULTILINE)
+    ]
+
+
+def level(path, folder, layers):
+    for index, names in enumerate(layers):
+        for name in names:
+            if path.parent == folder if name == "." else path.is_relative_to(folder / name):
+                return index
+    return None
+
+
+def test_includes_point_to_lower_layers():
+    def is_allowed(path, included):
+        levels = [(level(included, *chain), level(path, *chain)) for chain in known]
+        return any(None not in pair and pair[0] < pair[1] for pair in levels)
+
+    known = chains()
+    crossings = [(path, other) for path, other in includes() if path.parent != other.parent]
+    assert len(crossings) > 500
+    assert [f"{a} includes {b}" for a, b in crossings if not is_allowed(a, b)] == []
+
+
+def test_the_layers_name_every_folder_and_form_no_cycle():
+    below = defaultdict(set)
+    for folder, layers in chains():
+        for lower, upper in zip([[], *layers], layers, strict=False):
+            for name in upper:
+                below[folder / name] |= {folder / other for other in lower}
+    TopologicalSorter(below).prepare()
+    folders = {path.parent for path in SOURCES if "include" not in path.parts}
+    assert folders - below.keys() == set()
+    assert [folder for folder in below if not (ROOT / folder).is_dir()] == []
+
+
+def test_front_ends_reach_the_server_only_through_the_api():
+    server = PurePosixPath("daemon/server")
+    hidden = {server / name for name in ("scheduler", "models", "workers")}
+    seen = [pair for pair in includes() if pair[0].is_relative_to(server / "frontends")]
+    assert len(seen) > 50
+    assert [f"{a} includes {b}" for a, b in seen if b.parent in hidden] == []
+
+
+def test_no_files_include_each_other_in_a_cycle():
+    """A source file and its header count as one."""
+    needs = defaultdict(set)
+    for path, included in includes():
+        if path.with_suffix("") != included.with_suffix(""):
+            needs[str(path.with_suffix(""))].add(str(included.with_suffix("")))
+    TopologicalSorter(needs).prepare()
+
+
+def test_a_tag_means_one_thing_in_all_headers():
+    homes = defaultdict(list)
+    for path, text in SOURCES.items():
+        for tag in set(re.findall(r"\b(?:struct|enum|union) (\w+) \{", text)):
+            homes[tag] += [str(path)] * (path.suffix == ".h")
+    assert len(homes) > 200
+    assert {tag: paths for tag, paths in homes.items() if len(paths) > 1} == {}
 
 
 def prose(page):
@@ -58,6 +111,15 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    tops = "client|daemon|deploy|plugins|proto|tests|tools"
+    paths = re.findall(rf"`((?:{tops})/[\w/.*-]*)", prose(page))
+    built = {"tests/kernels/harness"}
+    assert [path for path in paths if path not in built and not any(ROOT.glob(path))] == []
+
+
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+    readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page})" not in readme] == []

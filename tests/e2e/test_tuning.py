@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from support.client import OpdError, channels_last, outline
-from support.daemon import build_folder, prefix
+from support.daemon import build_folder, prefix, wait_until
 from support.graphs import assert_close, make_model, node, random, run_onnxruntime
 
 MODEL = make_model(
@@ -62,6 +62,24 @@ def test_tuning_changes_kernels_but_not_formats_and_lasts(start, file):
     assert is_tuned(later, 3)
     file.unlink()
     assert not is_tuned(later)
+
+
+def test_all_workers_follow_the_file_without_being_asked_to_explain(start, file):
+    def note_kernel():
+        info = daemon.client.infer("net", inputs, profile=True).info
+        seen.add((info["worker"], info["steps"][-1]["kernel"] != "boastful"))
+        return seen
+
+    daemon = start("--workers", 2)
+    inputs = {"x": channels_last(random(1, 32, 12, 12))}
+    seen = set()
+    wait_until(lambda: note_kernel() == {(0, False), (1, False)})
+    daemon.opctl("tune", "net")
+    seen.clear()
+    wait_until(lambda: note_kernel() >= {(0, True), (1, True)})
+    assert len(seen) == 2
+    file.unlink()
+    wait_until(lambda: len(note_kernel()) == 4)
 
 
 def test_a_damaged_or_stale_file_is_ignored_with_a_warning(start, file, tmp_path):

@@ -1,11 +1,16 @@
-/* A text file, as the daemon's config, as a model's settings, and as its tokens. */
+/* A text file, as the daemon's config, as a model's settings in both forms, and as its tokens. The
+ * same text is also an error to redact, and the headers of a web page. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/clients/access.h"
 #include "daemon/server/config/flags.h"
 #include "daemon/server/config/settings.h"
-#include "proto/unpack.h"
+#include "daemon/server/core/access.h"
+#include "daemon/server/core/redaction.h"
+#include "daemon/server/frontends/http/origin_check.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/folder.h"
 #include "tests/fuzz/fuzz.h"
 
 static void read_config(char *path)
@@ -23,14 +28,16 @@ static void read_config(char *path)
     config_fini(&config);
 }
 
-static void read_settings(const struct config *config)
+static void read_settings(const struct config *config, const char *name)
 {
+    struct dependencies dependencies = {0};
+    struct settings_file place = {.root = fuzz_folder(), .dependencies = &dependencies};
     struct settings settings;
     msgpack_unpacked unpacked;
     struct pack pack;
     opd_error error;
 
-    if (!fuzz_check(settings_read(&settings, config, fuzz_folder(), "net", &error), &error)) {
+    if (!fuzz_check(settings_read(&settings, config, name, place, &error), &error)) {
         pack_init(&pack);
         pack_map(&pack, NULL);
         settings_pack(&settings, &pack);
@@ -40,6 +47,7 @@ static void read_settings(const struct config *config)
         pack_fini(&pack);
     }
     settings_fini(&settings);
+    dependencies_fini(&dependencies);
 }
 
 static void read_tokens(const struct config *config)
@@ -47,11 +55,24 @@ static void read_tokens(const struct config *config)
     struct access access = {0};
     opd_error error;
 
-    if (!fuzz_check(access_load(&access, config, &error), &error)) {
-        REQUIRE(access_check(&access, RIGHT_USE, NULL, false, &error));
-        REQUIRE(access_check(&access, RIGHT_USE, "", false, &error));
-    }
+    (void)fuzz_check(access_load(&access, config, &error), &error);
+    REQUIRE(access_check(&access, RIGHT_USE, NULL, false, &error));
+    REQUIRE(access_check(&access, RIGHT_USE, "", false, &error));
     access_fini(&access);
+}
+
+static void read_as_text(const struct config *config, const uint8_t *data, size_t size)
+{
+    static const struct redaction redaction = {.folders = {"/srv/my models/", "."}, .count = 2};
+    char *text = strndup((const char *)data, size);
+    opd_error error;
+
+    REQUIRE(text);
+    (void)fuzz_check(origin_check(config, true, text, NULL, &error), &error);
+    (void)fuzz_check(origin_check(config, false, NULL, text, &error), &error);
+    redact_text(&redaction, text);
+    REQUIRE(strlen(text) <= size);
+    free(text);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -62,15 +83,21 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     opd_error error;
 
     log_init("fuzz", OPD_LOG_ERROR);
+    (void)snprintf(path, sizeof path, "%s/triton", fuzz_folder());
+    folder_make(path);
+    fuzz_write(path, "triton/" TRITON_CONFIG, data, size);
+    fuzz_write(path, "triton/labels.txt", (const uint8_t *)"a\nb\n", 4);
     fuzz_write(path, "labels.txt", data, size);
     fuzz_write(path, "net.ini", data, size);
     read_config(path);
     REQUIRE(!flags_parse(&config, 3, words, &error));
     /* Settings name files, and those must be ours. */
     if (!memchr(data, '/', size)) {
-        read_settings(&config);
+        read_settings(&config, "net");
+        read_settings(&config, "triton");
     }
     read_tokens(&config);
+    read_as_text(&config, data, size);
     config_fini(&config);
     return 0;
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/base/folder.h"
+#include "proto/util/folder.h"
 
 static char folder[PATH_MAX / 2];
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/server/http/inference.h"
+#include "daemon/server/frontends/http/inference.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {
@@ -55,7 +55,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(inference);
     memcpy(body + json_size, data + size - (body_size - json_size), body_size - json_size);
     inference->parameters = json_object();
-    inference->body = (struct span){body, body_size};
+    inference->body = (struct http_span){body, body_size};
     inference->json_size = json_size;
     inference->batches = true;
     if (!fuzz_check(inference_decode(inference, &error), &error)) {

@@ -7,7 +7,7 @@
 #include <zlib.h>
 
 #include "daemon/base/size.h"
-#include "proto/preprocess.h"
+#include "proto/messages/preprocess.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/rig.h"
 

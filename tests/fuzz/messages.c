@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/clients/framing.h"
-#include "proto/fit.h"
-#include "proto/unpack.h"
+#include "daemon/server/frontends/native/framing.h"
+#include "proto/messages/request_check.h"
+#include "proto/msgpack/unpack.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {

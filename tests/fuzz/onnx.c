@@ -1,6 +1,6 @@
 /* A model file, through the reader, the passes, the trial plans and the warm-up run. A file of
  * external data lies beside it. */
-#include "daemon/base/folder.h"
+#include "proto/util/folder.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/rig.h"
 

@@ -6,10 +6,10 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
+#include "daemon/link/messages.h"
 #include "daemon/registry/host.h"
-#include "daemon/worker/handlers.h"
-#include "proto/channel.h"
-#include "proto/unpack.h"
+#include "daemon/worker/jobs/handlers.h"
+#include "proto/msgpack/unpack.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {
@@ -17,10 +17,11 @@ enum {
     REPLY_BYTES = 2 * MOST_BYTES,
 };
 
-static struct worker worker = {.models_lock = PTHREAD_MUTEX_INITIALIZER};
+static struct worker_process worker = {.models_lock = PTHREAD_MUTEX_INITIALIZER,
+                                       .op_cache.lock = PTHREAD_MUTEX_INITIALIZER};
 static char replies[REPLY_BYTES];
 
-struct worker *rig_worker(void)
+struct worker_process *rig_worker(void)
 {
     return &worker;
 }
@@ -47,23 +48,8 @@ int LLVMFuzzerInitialize(int *count, char ***words) /* NOLINT(readability-non-co
         REQUIRE(!plugin->reason);
     }
     engine_init(&worker.engine, &worker.registry, MOST_BYTES);
-    worker.replies = (struct memory){replies, sizeof replies};
     free(paths);
     return 0;
-}
-
-/* Call msgpack_unpacked_destroy() and pack_fini() after it. */
-static void exchange(struct pack *message, struct pack *bytes, msgpack_unpacked *answer)
-{
-    msgpack_unpacked unpacked;
-    opd_error error;
-
-    pack_end(message);
-    REQUIRE(!unpack_message(&unpacked, message->data, message->size, CHANNEL_MAX_ITEMS, &error));
-    handlers_answer(&worker, &unpacked, bytes);
-    REQUIRE(!unpack_message(answer, bytes->data, bytes->size, CHANNEL_MAX_ITEMS, &error));
-    msgpack_unpacked_destroy(&unpacked);
-    pack_fini(message);
 }
 
 static void refuse_internal(const msgpack_object *failure)
@@ -78,16 +64,22 @@ static void refuse_internal(const msgpack_object *failure)
 
 void rig_load(struct pack *message)
 {
-    msgpack_unpacked answer;
-    struct pack bytes;
+    struct link_message load;
+    struct pack answer;
+    opd_error error;
 
-    exchange(message, &bytes, &answer);
-    if (unpack_find(&answer.data, "code")) {
-        msgpack_object_print(stderr, answer.data);
+    pack_end(message);
+    REQUIRE(!message_parse(&load, message->data, message->size, &error));
+    pack_init(&answer);
+    pack_map(&answer, NULL);
+    opd_status status = handlers_answer(&worker, &load, &answer, &error);
+    if (status) {
+        log_error("%s", error.message);
     }
-    REQUIRE(!unpack_find(&answer.data, "code"));
-    msgpack_unpacked_destroy(&answer);
-    pack_fini(&bytes);
+    REQUIRE(!status);
+    pack_fini(&answer);
+    message_fini(&load);
+    pack_fini(message);
 }
 
 static void check_reply(size_t size)
@@ -96,7 +88,7 @@ static void check_reply(size_t size)
     opd_tensor tensor;
     opd_error error;
 
-    REQUIRE(!unpack_message(&reply, replies, size, CHANNEL_MAX_ITEMS, &error));
+    REQUIRE(!unpack_message(&reply, replies, size, LINK_MAX_ITEMS, &error));
     refuse_internal(unpack_find(&reply.data, "error"));
 
     const msgpack_object *outputs = unpack_find(&reply.data, "outputs");
@@ -112,31 +104,24 @@ static void check_reply(size_t size)
     msgpack_unpacked_destroy(&reply);
 }
 
+static opd_status refuse_space(struct worker_job *job, struct job_item *item, size_t size,
+                               opd_error *error)
+{
+    (void)job;
+    (void)item;
+    return OPD_FAIL(error, OPD_TOO_LARGE, "the reply would have %zu bytes", size);
+}
+
 void rig_run(int64_t model, const void *request, size_t size)
 {
-    int64_t item[] = {0, (int64_t)size, 0, REPLY_BYTES, 0};
-    msgpack_unpacked answer;
-    struct pack message;
-    struct pack bytes;
-    int64_t reply_size;
+    char *copy = fuzz_copy(request, size);
+    struct job_item item = {
+        .message = copy, .message_size = size, .reply = replies, .reply_capacity = REPLY_BYTES};
+    struct worker_job job = {
+        .items = &item, .item_count = 1, .max_batch = 4, .reserve = refuse_space};
+    opd_error error;
 
-    worker.requests = (struct memory){fuzz_copy(request, size), size};
-    pack_init(&message);
-    pack_map(&message, NULL);
-    pack_string(&message, "type", "job");
-    pack_int(&message, "model", model);
-    pack_int(&message, "max_batch", 4);
-    pack_array(&message, "items");
-    pack_ints(&message, NULL, COUNT_OF(item), item);
-    pack_end(&message);
-    exchange(&message, &bytes, &answer);
-
-    const msgpack_object *items = unpack_find(&answer.data, "items");
-    REQUIRE(items && unpack_int(&items->via.array.ptr[0].via.array.ptr[1], &reply_size));
-    if (reply_size <= REPLY_BYTES) {
-        check_reply((size_t)reply_size);
-    }
-    msgpack_unpacked_destroy(&answer);
-    pack_fini(&bytes);
-    free(worker.requests.data);
+    REQUIRE(!worker_run_job(&worker, model, &job, &error) && item.reply_size <= REPLY_BYTES);
+    check_reply(item.reply_size);
+    free(copy);
 }

@@ -1,10 +1,10 @@
-/* A worker without a channel, with the plugins whose files $OPD_FUZZ_PLUGINS lists. */
+/* A worker without a socket, with the plugins whose files $OPD_FUZZ_PLUGINS lists. */
 #ifndef FUZZ_RIG_H
 #define FUZZ_RIG_H
 
-#include "daemon/worker/worker.h"
+#include "daemon/worker/jobs/worker.h"
 
-struct worker *rig_worker(void);
+struct worker_process *rig_worker(void);
 
 /* Ends and finishes the open map of a `load` message, which must succeed. */
 void rig_load(struct pack *message);

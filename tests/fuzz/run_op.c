@@ -4,7 +4,7 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct worker *worker = rig_worker();
+    struct worker_process *worker = rig_worker();
     struct request request;
     opd_error error;
 
@@ -15,8 +15,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (wanted) {
         rig_run(0, data, size);
         /* Each input starts without plans, and with an arena of exactly its own size. */
-        operators_fini(&worker->operators);
-        worker->operators = (struct operators){0};
+        op_cache_clear(&worker->op_cache);
         engine_trim(&worker->engine, 0);
     }
     return 0;

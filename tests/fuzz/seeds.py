@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from fuzz.nodes import Use, X, i, uses
 from support.client import CHANNELS_LAST, CLIENT_GREETING, FIRST_ID, encode, outline, tensor
@@ -145,11 +146,18 @@ def image() -> Iterator[bytes]:
     files += [save(rgb, compress_level=0), save(noise(5, 5, 1).astype(np.uint16) * 257)]
     files += [save(rgb.convert(mode), "JPEG") for mode in ("L", "RGB", "CMYK")]
     files += [save(rgb, "JPEG", progressive=True), save(rgb, "JPEG", subsampling=0, exif=turned)]
+    xmp, texts = '<a tiff:Orientation="6"/>', [PngInfo(), PngInfo(), PngInfo()]
+    texts[0].add_itxt("XML:com.adobe.xmp", xmp, zip=True)
+    for text, packed in zip(texts[1:], (False, True), strict=True):
+        text.add_text("Raw profile type exif", f"\nexif\n32\n{turned.tobytes().hex()}", packed)
+    files += [save(rgb, "JPEG", xmp=xmp.encode()), *(save(rgb, pnginfo=text) for text in texts)]
     for number in range(len(PICTURE_MODELS)):
         yield from (file + bytes([number]) for file in files)
-        regions = [[1, 2, 8, 7], [0, 0, 8, 7]]
+        regions = [[1, 2, 8, 7], [-0.5, 0, 8.5, 7]]
         for x in [
             {"image": files[4], "regions": regions},
+            {"image": files[4], "regions": []},
+            {"image": [files[4], files[11]]},
             pixels(noise(19, 13), "bgr", regions=regions),
             pixels(noise(9, 30, 1)[::-2], "gray"),
         ]:
@@ -170,6 +178,7 @@ def messages() -> Iterator[bytes]:
         encode("tune", model="net", inputs={"x": outline(x.shape)}, round=1),
         encode("run_op", op="Clip", inputs=[x, None], attrs={"a": [1.0]}, domain="", opset=9),
         *(encode(method, model="net") for method in ("describe", "load", "unload")),
+        encode("cancel", ids=[1 << 31, (1 << 32) - 1]),
         *map(encode, ("health", "stats", "list_ops", "list_models")),
     ]
     yield from requests
@@ -203,8 +212,8 @@ def config() -> Iterator[bytes]:
     for source, headings in [
         ("server/config/flags.c", ["[opd]"]),
         ("server/config/settings.c", [""]),
-        ("server/config/port_settings.c", ['[output "y"]']),
-        ("../proto/preprocess.c", ["[input]", "[input x]"]),
+        ("server/config/input_output_settings.c", ['[output "y"]']),
+        ("../proto/messages/preprocess.c", ["[input]", "[input x]"]),
     ]:
         words = set(re.findall(r'"([a-z][a-z0-9_-]+)"', (DAEMON / source).read_text()))
         for heading in headings:
@@ -213,9 +222,18 @@ def config() -> Iterator[bytes]:
     text = '\ufeff; note\r\n[Input]\r\nFit = "crop" # note\r\nresize = 8\r\n'
     yield from (text.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-16-be"))
     yield b"0123456789abcdef0123456789abcdef\n"
+    yield rb"""backend: 'onnx' "run\164\x69\u006de";
+        version_policy { specific { versions: [1, 2] } }
+        input < name: "x" dims: [-1, 3] reshape { shape: -1 shape: 3 } is_shape_tensor: false >
+        output: [{ name: "y", label_filename: "labels.txt" }]  # note"""
+    for key in sorted(
+        set(re.findall(r'{"(\w+)"', (DAEMON / "server/config/triton.c").read_text()))
+    ):
+        for value in (': "a"', ": 1", " { latest { num_versions: 1 } }"):
+            yield from (form.encode() for form in (key + value, f"input {{ {key}{value} }}"))
 
 
-def trunk() -> Iterator[bytes]:
+def link() -> Iterator[bytes]:
     port = {"name": "x", "dtype": "float32", "shape": ["N", 3, "H", 8]}
     preprocess: dict[str, object] = {
         "layout": "nchw",
@@ -243,20 +261,24 @@ def trunk() -> Iterator[bytes]:
     for message in [
         {"type": "greet", "version": 1, "software": "1.0"},
         {"id": 1, "code": "too_large", "message": "why"},
-        {"id": 1, "items": [[0, 50, 1, 9], [0, 100, 1, 9]]},
+        {"type": "job", "id": 1, "items": [[0, 50, 100, 8192, 1], [None, 9, None, 8192, 1]]},
+        {"type": "data", "id": 1, "item": 1, "bytes": b"123456789"},
+        {"type": "reserved", "id": 1, "item": 0, "offset": 0, "capacity": 9000},
         {"type": "offer", "digest": "0" * 64, "files": [["external", 0], ["model.onnx", 9]]},
     ]:
-        yield msgpack.packb(message)
+        body = msgpack.packb(message)
+        yield body
+        yield (b"\1" + len(body).to_bytes(8, "big") + body) * 2
 
 
 TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "config": config,
     "http": http,
     "image": image,
+    "link": link,
     "messages": messages,
     "onnx": onnx_files,
     "run_op": run_op,
-    "trunk": trunk,
 }
 
 

@@ -1,4 +1,4 @@
-/* Checks every signature of every kernel against `reference`. docs/kernels.md tells how. */
+/* Checks every signature of every kernel against `reference`. docs/design/kernels.md tells how. */
 #include <errno.h>
 #include <getopt.h>
 #include <signal.h>
@@ -7,9 +7,8 @@
 
 #include "daemon/base/cpu_features.h"
 #include "daemon/base/size.h"
+#include "daemon/check/suite.h"
 #include "daemon/registry/host.h"
-#include "daemon/trial/buffer.h"
-#include "daemon/trial/suite.h"
 
 #define DEFAULT_ROUNDS 8
 #define EMULATED_PLUGIN BUILD_FOLDER "/plugins/simd/.libs/emulated.so"
@@ -204,18 +203,19 @@ static struct subject *list_subjects(const struct registry *registry,
             }
             *end = must(pool_allocate(pool, 1, sizeof **end));
             (*end)->kernel = kernel;
-            (*end)->tallies =
-                must(pool_allocate(pool, kernel->table.signature_count, sizeof(struct tally)));
+            (*end)->results = must(pool_allocate(pool, kernel->table.signature_count,
+                                                 sizeof(struct signature_result)));
             end = &(*end)->next;
         }
     }
     return subjects;
 }
 
-static void judge(const struct settings *settings, struct score *score, const struct kernel *kernel,
-                  size_t signature, const struct tally *tally)
+static void score_signature(const struct settings *settings, struct score *score,
+                            const struct kernel *kernel, size_t signature,
+                            const struct signature_result *result)
 {
-    bool passed = tally->runs > 0 && tally->failures == 0;
+    bool passed = result->runs > 0 && result->failures == 0;
 
     *(passed ? &score->passed : &score->failed) += 1;
     if (passed && !settings->verbose) {
@@ -223,27 +223,28 @@ static void judge(const struct settings *settings, struct score *score, const st
     }
     printf("%s %s %s/%s signature %zu: ", passed ? "ok  " : "FAIL", kernel->plugin->table.name,
            kernel->table.op, kernel->table.name, signature);
-    if (tally->runs > 0 || tally->failures > 0) {
-        printf("%zu runs, %zu wrong, %zu refused\n", tally->runs, tally->failures, tally->refusals);
-    } else if (tally->refusals > 0) {
-        printf("never ran, but refused %zu calls, the last because %s\n", tally->refusals,
-               tally->refusal);
+    if (result->runs > 0 || result->failures > 0) {
+        printf("%zu runs, %zu wrong, %zu refused\n", result->runs, result->failures,
+               result->refusals);
+    } else if (result->refusals > 0) {
+        printf("never ran, but refused %zu calls, the last because %s\n", result->refusals,
+               result->refusal);
     } else {
-        printf("never ran, as no generator in daemon/trial makes a graph that it claims\n");
+        printf("never ran, as no generator in daemon/check makes a graph that it claims\n");
     }
 }
 
 static void check_kernels(const struct registry *registry, const opd_host *threaded,
                           const struct settings *settings, struct score *score)
 {
-    struct regimen regimen = {.seed = settings->seed, .rounds = settings->rounds};
+    struct suite_options options = {.seed = settings->seed, .rounds = settings->rounds};
     struct pool pool = {0};
     const struct subject *subjects = list_subjects(registry, settings, &pool, score);
 
-    score->failed += suite_run(registry, threaded, &regimen, subjects);
+    score->failed += suite_run(registry, threaded, &options, subjects);
     for (const struct subject *subject = subjects; subject; subject = subject->next) {
         for (size_t i = 0; i < subject->kernel->table.signature_count; i++) {
-            judge(settings, score, subject->kernel, i, &subject->tallies[i]);
+            score_signature(settings, score, subject->kernel, i, &subject->results[i]);
         }
     }
     pool_fini(&pool);
@@ -329,7 +330,6 @@ int main(int argc, char **argv)
         (void)fprintf(stderr, "harness: %s\n", error.message);
         return 2;
     }
-    buffers_release();
     if (score.passed + score.failed + score.skipped == 0) {
         (void)fputs("harness: no kernel matches --plugin and --kernel\n", stderr);
         return 2;

@@ -1,5 +1,5 @@
 """Puts opd under load and faults on this machine alone. Each part prints its figures, and fails if
-one is out of bounds. docs/operations.md gives the methods."""
+one is out of bounds. docs/reference/benchmarks.md gives the methods."""
 
 import argparse
 import importlib
@@ -9,12 +9,12 @@ import time
 import traceback
 
 from bench.speed.__main__ import describe_machine, positive
-from soak import fuzz
+from soak import fuzz, mixed
 from soak.common import BUILD_SECONDS
 
 # Each is a module with a main() that raises on failure; and the seconds after which it is ended.
 PARTS = {
-    "mixed": 600,
+    "mixed": mixed.time_limit(mixed.REQUESTS),
     "overload": 600,
     "idle": 180,
     "batching": 120,
@@ -43,6 +43,13 @@ def make_parser() -> argparse.ArgumentParser:
         default=fuzz.SECONDS,
         metavar="N",
         help="processor time for each fuzzer (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--requests",
+        type=positive,
+        default=mixed.REQUESTS,
+        metavar="N",
+        help="for `mixed` (default: %(default)s)",
     )
     return parser
 
@@ -76,7 +83,8 @@ def main() -> None:
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
     limits = {**PARTS, "fuzz": fuzz.time_limit(options.fuzz_seconds)}
-    arguments = {"fuzz": [options.fuzz_seconds]}
+    limits["mixed"] = mixed.time_limit(options.requests)
+    arguments = {"fuzz": [options.fuzz_seconds], "mixed": [options.requests]}
     # Parts end what they started as they unwind, which these signals would not let them do.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))

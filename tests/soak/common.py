@@ -173,7 +173,10 @@ def processor_seconds(pid: int) -> float:
 
 def shared_files(pid: int) -> list[Path]:
     """The daemon's memory for requests and for replies."""
-    files = {os.readlink(path): path for path in Path(f"/proc/{pid}/fd").iterdir()}
+    files = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            files[os.readlink(path)] = path
     return [path for target, path in files.items() if target.startswith("/memfd:opd-")]
 
 

@@ -1,4 +1,4 @@
-"""100,000 checked requests of many kinds, through 50 worker kills and 50 reloads."""
+"""A million checked requests in little memory, through cancellations, evictions, kills, reloads."""
 
 import os
 import re
@@ -8,25 +8,45 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
 import onnx
 
-from soak.common import Figures, descriptors, private_mib, resident_mib, shared_files, worker_pids
+from soak.common import (
+    MIB,
+    Figures,
+    descriptors,
+    private_mib,
+    resident_mib,
+    shared_files,
+    worker_pids,
+)
+from support.cgroup import MemoryLimit
 from support.client import Array, Client, Input, Map, Result, checked, encode, tensor
 from support.daemon import Daemon, ModelSource, wait_until
 from support.graphs import Shape, make_model, node
 
-REQUESTS = 100_000
+REQUESTS = 1_000_000
+MEMORY_LIMIT = 256 * MIB
 ROUNDS = 50
 """Each has one kill and one reload."""
 SETTLED = 10
 """The round from which memory and descriptors must stay flat."""
 STEADY_ROUNDS = 50
 """These follow with no kill and no reload, since a new worker would hide an old one's leak."""
+STEADY_SHARE = 0.1
+"""Their requests, as a share of the others. They run twice: with evictions, and without."""
 FLAT_MIB = 0.5
 CONNECTIONS = 4
 WINDOW = 16
+DISTINCT = 2003
+"""Each connection repeats so many requests, since making one costs more than serving it."""
+CANCEL_EVERY, EVICT_EVERY, LEAVE_EVERY = 20, 199, 500
+"""In requests."""
+LARGE_MODELS, LARGE_SIDE = 6, 512
+MODEL_BYTES = 4 * MIB
+"""Room for the small models, and for about half of the large ones."""
 PATIENCE = 30
 """Seconds without a reply, after which a connection's requests count as lost."""
 
@@ -34,7 +54,12 @@ IMAGES: Shape = ["N", 3, "H", "W"]
 # Small integers keep every sum exact, so answers are compared bit for bit.
 WEIGHTS = np.arange(-5, 7, dtype=np.float32).reshape(4, 3)
 
-Check = Callable[[Map], bool]
+Check = Callable[[Map, range], bool]
+"""Takes a reply, and the generations of `changing` that may have served it."""
+
+
+def time_limit(requests: int) -> int:
+    return 300 + requests // 1000
 
 
 def mixer(bias: int) -> onnx.ModelProto:
@@ -44,6 +69,15 @@ def mixer(bias: int) -> onnx.ModelProto:
 
 def mix(x: Array) -> Array:
     return np.asarray(np.einsum("oc,nchw->nohw", WEIGHTS, x))
+
+
+def large_weights(index: int) -> Array:
+    return np.random.default_rng(index).integers(-9, 9, (LARGE_SIDE,) * 2).astype(np.float32)
+
+
+def large_model(index: int) -> onnx.ModelProto:
+    constants = {"w": large_weights(index)}
+    return make_model([node("MatMul", "x w", "y")], {"x": ["N", LARGE_SIDE]}, constants=constants)
 
 
 def make_models() -> dict[str, ModelSource]:
@@ -56,6 +90,7 @@ def make_models() -> dict[str, ModelSource]:
         "versions/config.ini": b"max_batch = 4\nmax_delay_us = 200",
         "total": make_model([node("ReduceSum", "x axes", "y")], {"x": IMAGES}, constants=axes),
         "scores": make_model([node("Neg", "x", "y")], {"x": ["N", 10]}),
+        **{f"large{index}": large_model(index) for index in range(LARGE_MODELS)},
     }
 
 
@@ -65,6 +100,7 @@ class Progress:
 
     written: int = 0
     serving: int = 0
+    evicting: bool = True
     over: bool = False
     tallies: list[Counter[str]] = field(default_factory=list)
 
@@ -72,14 +108,17 @@ class Progress:
         return sum(tally[key] for tally in self.tallies)
 
 
+def code_of(reply: Map) -> str:
+    return "ok" if reply["ok"] else str(reply["error"]["code"])
+
+
 class Requests:
     """Makes requests with inputs of their own, each with the check of its reply."""
 
-    def __init__(self, seed: int, progress: Progress) -> None:
+    def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
-        self._progress = progress
         self._kinds = [self._changing] * 4 + [self._versions] * 2
-        self._kinds += [self._total, self._scores, self._operator, self._mistake]
+        self._kinds += [self._total, self._scores, self._operator, self._mistake, self._hurried]
 
     def make(self) -> tuple[bytes, Check]:
         return self._kinds[self._below(len(self._kinds))]()
@@ -96,20 +135,19 @@ class Requests:
 
     def _infer(self, model: str, x: Input, **options: object) -> bytes:
         options["priority"] = self._below(3) - 1
-        options["timeout_ms"] = (None, 1000 * PATIENCE)[self._below(2)]
+        options.setdefault("timeout_ms", (None, 1000 * PATIENCE)[self._below(2)])
         return encode("infer", model=model, **options, inputs={"x": x})
 
     @staticmethod
     def _gives(want: Array) -> Check:
-        return lambda reply: reply["ok"] and np.array_equal(Result(reply).output, want)
+        return lambda reply, _: reply["ok"] and np.array_equal(Result(reply).output, want)
 
     def _changing(self) -> tuple[bytes, Check]:
         x, sent = self._images()
-        oldest, want = self._progress.serving, mix(x)
+        want = mix(x)
 
-        def check(reply: Map) -> bool:
-            generations = range(oldest, self._progress.written + 1)
-            return any(self._gives(want + generation)(reply) for generation in generations)
+        def check(reply: Map, generations: range) -> bool:
+            return any(self._gives(want + each)(reply, generations) for each in generations)
 
         return self._infer("changing", sent), check
 
@@ -126,11 +164,26 @@ class Requests:
         x = self._random.permutation(30).astype(np.float32).reshape(3, 10)
         want = np.argsort(x)[:, :4].tolist()
 
-        def check(reply: Map) -> bool:
+        def check(reply: Map, _: range) -> bool:
             classes = [[each["index"] for each in row] for row in reply.get("classes", [])]
             return bool(classes == want)
 
         return self._infer("scores", x, top_k=4), check
+
+    def large(self) -> tuple[bytes, Check]:
+        index = self._below(LARGE_MODELS)
+        x = self._random.integers(-9, 9, (2, LARGE_SIDE)).astype(np.float32)
+        return self._infer(f"large{index}", x), self._gives(x @ large_weights(index))
+
+    def _hurried(self) -> tuple[bytes, Check]:
+        """Its deadline may pass while it waits, or while it runs."""
+        x, sent = self._images()
+        gives = self._gives(mix(x) - 2)
+
+        def check(reply: Map, generations: range) -> bool:
+            return code_of(reply) == "deadline_exceeded" or gives(reply, generations)
+
+        return self._infer("versions", sent, timeout_ms=1 + self._below(10)), check
 
     def _operator(self) -> tuple[bytes, Check]:
         x, sent = self._images()
@@ -142,35 +195,77 @@ class Requests:
         x = np.broadcast_to(np.float32(0), (1, mark, 2, 2))
         model = ("changing", f"absent{mark}")[self._below(2)]
         words = f"[1,{mark},2,2]" if model == "changing" else f'"{model}"'
-        return self._infer(model, x), lambda r: not r["ok"] and words in r["error"]["message"]
+        return self._infer(model, x), lambda r, _: not r["ok"] and words in r["error"]["message"]
 
 
-def converse(url: str, seed: int, progress: Progress) -> None:
-    requests, tally = Requests(seed, progress), progress.tallies[seed]
-    pending: dict[int, Check] = {}
-    with Client(url, timeout=PATIENCE) as client:
-        try:
-            while pending or not progress.over:
-                while len(pending) < WINDOW and not progress.over:
-                    payload, check = requests.make()
-                    pending[client.send(payload)] = check
-                if not pending:
-                    break
-                request_id, reply = client.receive()
-                tally["answered"] += 1
-                if request_id not in pending or not pending.pop(request_id)(reply):
-                    tally["wrong"] += 1
-                    print(f"  wrong: {str(reply)[:300]}")
-            client.call("health")  # a second reply to any request would be in the way
-        finally:
-            tally["lost"] += len(pending)
+class Conversation:
+    """One connection's requests, and what became of them."""
+
+    def __init__(self, url: str, seed: int, progress: Progress) -> None:
+        maker = Requests(seed)
+        self._requests = cycle([maker.make() for _ in range(DISTINCT)])
+        self._large = cycle([maker.large() for _ in range(DISTINCT // 20)])
+        self._url, self._progress, self._tally = url, progress, progress.tallies[seed]
+        self._pending: dict[int, tuple[Check, int]] = {}
+        self._named: set[int] = set()  # by a `cancel`
+        self._cancels: set[int] = set()
+
+    def _send(self, client: Client) -> None:
+        evicts = self._progress.evicting and self._tally["sent"] % EVICT_EVERY == 0
+        payload, check = next(self._large if evicts else self._requests)
+        oldest = self._progress.serving
+        self._pending[client.send(payload)] = check, oldest
+        self._tally["sent"] += 1
+        turn, rest = divmod(self._tally["sent"], CANCEL_EVERY)
+        if rest == 0:
+            named = list(self._pending)[turn % len(self._pending)]
+            self._named.add(named)
+            self._cancels.add(client.send(encode("cancel", ids=[named])))
+        if self._tally["sent"] % LEAVE_EVERY == 0:
+            with Client(self._url, timeout=PATIENCE) as leaver:
+                for _ in range(WINDOW // 2):
+                    leaver.send(next(self._requests)[0])
+            self._tally["left"] += 1
+
+    def _is_right(self, number: int, reply: Map) -> bool:
+        if number not in self._pending:
+            return False
+        check, oldest = self._pending.pop(number)
+        if number in self._named:
+            self._named.remove(number)
+            if code_of(reply) == "cancelled":
+                return True
+        return check(reply, range(oldest, self._progress.written + 1))
+
+    def _receive(self, client: Client) -> None:
+        number, reply = client.receive()
+        if number in self._cancels:
+            self._cancels.remove(number)
+            self._tally["confirmed"] += checked(reply)["cancelled"]
+            return
+        self._tally["answered"] += 1
+        self._tally[code_of(reply)] += 1
+        if not self._is_right(number, reply):
+            self._tally["wrong"] += 1
+            print(f"  wrong: {str(reply)[:300]}")
+
+    def run(self) -> None:
+        with Client(self._url, timeout=PATIENCE) as client:
+            try:
+                while (going := not self._progress.over) or self._pending or self._cancels:
+                    while going and len(self._pending) < WINDOW:
+                        self._send(client)
+                    self._receive(client)
+                client.call("health")  # a second reply to any request would be in the way
+            finally:
+                self._tally["lost"] += len(self._pending) + len(self._cancels)
 
 
 def wait_for_workers(daemon: Daemon, gone: list[int]) -> None:
     def are_whole() -> bool:
         stats = daemon.client.call("stats")
         return len(stats["workers"]) == 2 and all(
-            each["pid"] not in gone and each["models"] >= len(stats["models"])
+            each["pid"] not in gone and each["state"] == "ready" and each["models"] > 0
             for each in stats["workers"]
         )
 
@@ -208,7 +303,8 @@ class Footprint:
     daemon_mib: float
     shared_mib: float
     workers_mib: float
-    descriptors: int
+    daemon_descriptors: int
+    workers_descriptors: int
 
     @classmethod
     def of(cls, daemon: Daemon) -> "Footprint":
@@ -216,21 +312,26 @@ class Footprint:
         pid, workers = daemon.process.pid, worker_pids(daemon)
         counts = []
         for _ in range(5):
-            counts.append(sum(map(descriptors, [pid, *workers])))
+            counts.append((descriptors(pid), sum(map(descriptors, workers))))
             time.sleep(0.005)
         shared = resident_mib(shared_files(pid))
-        return cls(private_mib(pid), shared, sum(map(private_mib, workers)), min(counts))
+        own, theirs = map(min, zip(*counts, strict=True))
+        return cls(private_mib(pid), shared, sum(map(private_mib, workers)), own, theirs)
 
 
-def show_growth(figures: Figures, footprints: list[Footprint], same_workers: bool) -> None:
+def show_growth(
+    figures: Figures, footprints: list[Footprint], same_workers: bool, evicting: bool
+) -> None:
+    """During evictions, what the workers hold depends on which models they have at that moment."""
     first, last = footprints[SETTLED : 2 * SETTLED], footprints[-SETTLED:]
     for key, name, unit, slack in (
         ("daemon_mib", "opd's own memory", "MiB", FLAT_MIB),
         ("shared_mib", "shared memory", "MiB", 4 * FLAT_MIB),
-        ("workers_mib", "the workers' memory", "MiB", FLAT_MIB),
-        ("descriptors", "descriptors of all three", "", 0),
+        ("workers_mib", "the workers' memory", "MiB", FLAT_MIB + evicting * MODEL_BYTES / MIB),
+        ("daemon_descriptors", "opd's descriptors", "", 0),
+        ("workers_descriptors", "the workers' descriptors", "", evicting * 4 * LARGE_MODELS),
     ):
-        if key == "workers_mib" and not same_workers:
+        if key.startswith("workers") and not same_workers:
             continue  # it would tell only their ages
         early, late = (
             sorted(getattr(f, key) for f in some)[SETTLED // 2] for some in (first, last)
@@ -239,20 +340,33 @@ def show_growth(figures: Figures, footprints: list[Footprint], same_workers: boo
         figures.show(f"  in the last {SETTLED}", late, unit, most=round(early + slack, 2))
 
 
-def main() -> None:
+def main(requests: int) -> None:
     progress = Progress(tallies=[Counter() for _ in range(CONNECTIONS)])
     flags = ["--workers", "2", "--threads", "1", "--listen", "tcp://127.0.0.1:0"]
     # Each batch size has a plan. With few, the cache is full early, and any later growth is a leak.
-    flags += ["--max-batch", "8"]
-    footprints, steady = [], []
+    flags += ["--max-batch", "8", "--max-model-bytes", str(MODEL_BYTES)]
+    footprints = []
     start = time.monotonic()
-    with Daemon(make_models(), flags) as daemon, ThreadPoolExecutor(CONNECTIONS) as pool:
+    with (
+        MemoryLimit(MEMORY_LIMIT) as limit,
+        Daemon(make_models(), flags, launcher=limit.launcher) as daemon,
+        ThreadPoolExecutor(CONNECTIONS) as pool,
+    ):
         urls = re.findall(r"listening on (\S+)", daemon.log)
-        talks = [pool.submit(converse, urls[i % 2], i, progress) for i in range(CONNECTIONS)]
+        talks = [
+            pool.submit(Conversation(urls[i % 2], i, progress).run) for i in range(CONNECTIONS)
+        ]
 
         def wait_for_share(share: float) -> None:
-            goal = share * REQUESTS
+            goal = share * requests
             wait_until(lambda: progress.total("answered") >= goal or any(t.done() for t in talks))
+
+        def run_steadily() -> list[Footprint]:
+            done, taken = progress.total("answered") / requests, []
+            for turn in range(STEADY_ROUNDS):
+                wait_for_share(done + STEADY_SHARE * (turn + 1) / STEADY_ROUNDS)
+                taken.append(Footprint.of(daemon))
+            return taken
 
         try:
             wait_for_workers(daemon, [])
@@ -263,22 +377,38 @@ def main() -> None:
                 wait_for_share((turn + 1) / ROUNDS)
                 footprints.append(Footprint.of(daemon))
             disturbed = progress.total("answered")
-            for turn in range(STEADY_ROUNDS):
-                wait_for_share(disturbed / REQUESTS + (turn + 1) / ROUNDS)
-                steady.append(Footprint.of(daemon))
+            evicting = run_steadily()
+            progress.evicting = False
+            steady = run_steadily()
         finally:
             progress.over = True
         errors = [error for talk in talks if (error := talk.exception())]
         wait_until(lambda: daemon.client.call("stats")["memory_bytes"] < 8192)
+        evictions = sum(model["evictions"] for model in daemon.client.call("stats")["models"])
+        memory_kills = limit.kills()
 
     with Figures() as figures:
-        figures.show("requests answered", disturbed, least=REQUESTS)
+        figures.show("requests answered", disturbed, least=requests)
         figures.show("  and then with the same workers", progress.total("answered") - disturbed)
         figures.show("lost", progress.total("lost"), most=0)
         figures.show("wrong", progress.total("wrong"), most=0)
+        figures.show("cancelled", progress.total("cancelled"), least=1)
+        confirmed = progress.total("confirmed")
+        figures.show(
+            "  less those that `cancel` counted",
+            progress.total("cancelled") - confirmed,
+            least=0,
+            most=0,
+        )
+        figures.show("past their deadlines", progress.total("deadline_exceeded"))
+        figures.show("clients that left", progress.total("left"))
+        figures.show("evictions", evictions, least=1)
+        figures.show("processes killed for lack of memory", memory_kills, most=0)
         figures.show(f"connections that failed {errors or ''}", len(errors), most=0)
         figures.show("kills, and as many reloads", len(footprints))
         figures.show("time", time.monotonic() - start, "s")
-        show_growth(figures, footprints, same_workers=False)
+        show_growth(figures, footprints, same_workers=False, evicting=True)
         print(" With the same workers throughout")
-        show_growth(figures, steady, same_workers=True)
+        show_growth(figures, evicting, same_workers=True, evicting=True)
+        print(" And without evictions")
+        show_growth(figures, steady, same_workers=True, evicting=False)

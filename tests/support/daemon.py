@@ -80,9 +80,10 @@ class Daemon:
     """An opd on a private socket. Use it in a `with` block, or through the `serve` fixture.
 
     `models` fills its models folder: each value is a ModelProto, a file's bytes, or a path to link
-    to. A key is a model's name, or a file's path in the folder if it ends in .onnx, .ini, .data or
-    .labels.
+    to. A key is a model's name, or a file's path in the folder if it has a slash or ends in .onnx,
+    .ini, .data or .labels.
     `flags` are added to the command line and `env` to the environment; `root` replaces $OPD_PREFIX.
+    `launcher` goes before the command, and must end by executing it.
     With `wait`, every model is ready or failed on return; without, the socket answers.
 
     Attributes: `url`, `client` (connected), `process`, `folder` (scratch) and `models` (in it).
@@ -96,6 +97,7 @@ class Daemon:
         env: Mapping[str, str] | None = None,
         root: Path | None = None,
         wait: bool = True,
+        launcher: Sequence[str | Path] = (),
     ) -> None:
         program = (root or prefix()) / "bin/opd"
         # pytest's own temporary folders can be too long for a socket's address.
@@ -108,7 +110,8 @@ class Daemon:
         self.models.mkdir()
         for name, source in (models or {}).items():
             self._add_model(name, source)
-        command: list[str | Path] = [program, "--listen", self.url, "--models", self.models]
+        command: list[str | Path] = [*launcher, program, "--listen", self.url]
+        command += ["--models", self.models]
         command += ["--state-dir", self.folder / "state", *map(str, flags)]
         with (self.folder / "log").open("wb") as log:
             environment = {**os.environ, **(env or {})}
@@ -123,7 +126,7 @@ class Daemon:
             raise
 
     def _add_model(self, name: str, source: ModelSource) -> None:
-        is_file = name.endswith((".onnx", ".ini", ".data", ".labels"))
+        is_file = "/" in name or name.endswith((".onnx", ".ini", ".data", ".labels"))
         path = self.models / (name if is_file else f"{name}.onnx")
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(source, Path):

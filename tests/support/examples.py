@@ -1,6 +1,6 @@
 """Finds the fenced examples of a page of the manual, and runs them in order.
 
-docs/testing.md tells how a page marks them.
+docs/design/testing.md tells how a page marks them.
 """
 
 import contextlib
@@ -34,7 +34,8 @@ class Example:
 def examples_of(page: Path) -> Iterator[Example]:
     text = page.read_text()
     blocks = list(_BLOCK.finditer(text))
-    if sum(block[1] is not None for block in blocks) != text.count("<!-- example:"):
+    marks = re.findall(r"(?<!`)<!-- example:", text)
+    if sum(block[1] is not None for block in blocks) != len(marks):
         raise AssertionError(f"{page}: a mark is not on the line before a fence")
     for block in blocks:
         yield Example(text.count("\n", 0, block.start(3)), block[1] or "", block[2], block[3])
@@ -120,7 +121,8 @@ class Reader:
         shell = self._start(text)
 
         def answers() -> bool:
-            return opctl("--url", url, "status", check=False).returncode == 0
+            done = opctl("--url", url, "--json", "status", check=False)
+            return done.returncode == 0 or "permission_denied" in done.stdout
 
         try:
             wait_until(lambda: shell.poll() is not None or answers())

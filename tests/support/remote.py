@@ -16,6 +16,7 @@ import msgpack
 from support.daemon import SANITIZER_REPORT, Argument, prefix, wait_until
 
 NEW_KEY = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+PAIR_GREETING = b"\0SP\0\0\x10\0\0"
 
 
 class Authority:
@@ -39,11 +40,13 @@ class Authority:
             command, cwd=self.folder, input=stdin, capture_output=True, check=True
         ).stdout
 
-    def sign(self, name: str, use: str, host: str | None = None, days: int = 30) -> None:
+    def sign(
+        self, name: str, use: str, host: str | None = None, days: int = 30, kind: str = "DNS"
+    ) -> None:
         request = self.openssl(
             *("req", *NEW_KEY, "-subj", f"/CN={name}", "-keyout", f"{name}.key"),
             *("-addext", f"extendedKeyUsage={use}"),
-            *("-addext", f"subjectAltName=DNS:{host or self.host}"),
+            *("-addext", f"subjectAltName={kind}:{host or self.host}"),
         )
         self.openssl(
             *("x509", "-req", "-CA", self.ca, "-CAkey", "ca.key", "-days", days),
@@ -127,12 +130,12 @@ class RemoteWorker:
 
 
 def message(frame: bytes) -> dict[str, Any]:
-    """The map in a frame of the trunk; empty for a frame of another kind."""
-    return dict(msgpack.unpackb(frame[1:])) if frame[:1] == b"M" else {}
+    """The map in a frame of the link; empty for a heartbeat."""
+    return dict(msgpack.unpackb(frame)) if frame else {}
 
 
 def frame_of(fields: dict[str, Any]) -> bytes:
-    return b"M" + bytes(msgpack.packb(fields))
+    return bytes(msgpack.packb(fields))
 
 
 Filter = Callable[[bytes], list[bytes]]
@@ -146,7 +149,7 @@ class Wire:
     """Stands between a daemon and a worker, with both their keys. Give the daemon its `url`.
 
     `to_worker` and `to_daemon` turn each frame into those that are passed on. While `cut` is set,
-    nothing passes, not even the end of a connection.
+    nothing passes, not even the end of a connection. As with TCP, it arrives afterwards.
     """
 
     def __init__(self, authority: Authority, worker: RemoteWorker) -> None:
@@ -175,9 +178,7 @@ class Wire:
 
     async def _join(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
-            opening = await reader.readexactly(1)
             far = await asyncio.open_connection("127.0.0.1", self._port, ssl=self._as_daemon)
-            far[1].write(opening)
             await asyncio.gather(
                 self._pass(reader, far[1], lambda frame: self.to_worker(frame)),
                 self._pass(far[0], writer, lambda frame: self.to_daemon(frame)),
@@ -188,15 +189,20 @@ class Wire:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, change: Filter
     ) -> None:
         with contextlib.suppress(OSError, EOFError):
+            writer.write(await reader.readexactly(len(PAIR_GREETING)))
             while True:
-                kind, size = struct.unpack(">cI", await reader.readexactly(5))
-                frame = kind + await reader.readexactly(size)
-                for passed in [] if self.cut else change(frame):
-                    writer.write(struct.pack(">cI", passed[:1], len(passed) - 1) + passed[1:])
+                (size,) = struct.unpack(">Q", await reader.readexactly(8))
+                frame = await reader.readexactly(size)
+                await self._await_mending()
+                for passed in change(frame):
+                    writer.write(struct.pack(">Q", len(passed)) + passed)
                 await writer.drain()
+        await self._await_mending()
+        writer.transport.abort()
+
+    async def _await_mending(self) -> None:
         while self.cut:
             await asyncio.sleep(0.02)
-        writer.transport.abort()
 
     def __enter__(self) -> Self:
         return self

@@ -42,7 +42,8 @@ def read_answer(connection: socket.socket) -> Answer:
 
 
 def head(method: str, path: str, headers: Mapping[str, object]) -> bytes:
-    lines = [f"{method} {path} HTTP/1.1", "Host: opd", *(f"{k}: {v}" for k, v in headers.items())]
+    headers = {"Host": "localhost", **headers}
+    lines = [f"{method} {path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode()
 
 

@@ -14,9 +14,10 @@
 #include "daemon/base/cpu.h"
 #include "daemon/base/map.h"
 #include "daemon/base/memory.h"
+#include "daemon/base/memory_limit.h"
 #include "daemon/base/pool.h"
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 static void map_agrees_with_an_array(void **state)
 {
@@ -72,7 +73,7 @@ static void memory_is_aligned_and_padded(void **state)
     assert_int_equal(memory_balance(), before);
 }
 
-static void cgroup_quotas_limit_threads(void **state)
+static void cgroups_limit_threads_and_memory(void **state)
 {
     /* A name with no text is a folder. */
     static const char *const files[][2] = {
@@ -80,6 +81,17 @@ static void cgroup_quotas_limit_threads(void **state)
         {"a/cpu.max", "350000 100000\n"},
         {"a/b", NULL},
         {"a/b/cpu.max", "max 100000\n"},
+        {"a/memory.max", "1600\n"},
+        {"a/memory.current", "1000\n"},
+        {"a/memory.stat", "anon 600\nfile 400\nshmem 100\ninactive_file 200\nactive_file 100\n"},
+        {"a/b/memory.max", "1280\n"},
+        {"a/b/memory.current", "100\n"},
+        {"memory", NULL},
+        {"memory/memory.limit_in_bytes", "9223372036854771712\n"},
+        {"memory/x", NULL},
+        {"memory/x/memory.limit_in_bytes", "3200\n"},
+        {"memory/x/memory.usage_in_bytes", "3200\n"},
+        {"memory/x/memory.stat", "active_file 7\ntotal_inactive_file 300\ntotal_active_file 200\n"},
         {"small", NULL},
         {"small/cpu.max", "20000 100000\n"},
         {"cpu", NULL},
@@ -87,8 +99,8 @@ static void cgroup_quotas_limit_threads(void **state)
         {"cpu/cpu.cfs_period_us", "100000\n"},
         {"inherits", "0::/a/b\n"},
         {"fraction", "0::/small\n"},
-        {"legacy", "3:cpuset:/x\n2:cpu,cpuacct:/seen/from/outside\n"},
-        {"free", "3:cpuset:/\n0::/\n"},
+        {"legacy", "4:memory:/x/y\n3:cpuset:/x\n2:cpu,cpuacct:/seen/from/outside\n"},
+        {"free", "4:memory:/\n3:cpuset:/\n0::/\n"},
     };
     char folder[] = "/tmp/opd-cgroup-XXXXXX";
 
@@ -110,10 +122,26 @@ static void cgroup_quotas_limit_threads(void **state)
     assert_int_equal(cpu_quota("legacy", "."), 2);
     assert_int_equal(cpu_quota("free", "."), SIZE_MAX);
     assert_int_equal(cpu_quota("missing", "."), SIZE_MAX);
+    assert_int_equal(memory_cgroup_limit("inherits", "."), 1280);
+    assert_int_equal(memory_cgroup_available("inherits", "."), 1600 - 700 - 100);
+    assert_int_equal(memory_cgroup_limit("legacy", "."), 3200);
+    assert_int_equal(memory_cgroup_available("legacy", "."), 500 - 200);
+    assert_int_equal(memory_cgroup_limit("free", "."), SIZE_MAX);
+    assert_int_equal(memory_cgroup_available("free", "."), SIZE_MAX);
     for (size_t i = COUNT_OF(files); i-- > 0;) {
         assert_int_equal(remove(files[i][0]), 0);
     }
     assert_int_equal(rmdir(folder), 0);
+}
+
+static void more_than_is_available_is_refused_once(void **state)
+{
+    opd_error error;
+
+    (void)state;
+    assert_null(memory_allocate(memory_available() + memory_limit()));
+    assert_int_equal(FAIL_NO_MEMORY(&error), OPD_TOO_LARGE);
+    assert_int_equal(FAIL_NO_MEMORY(&error), OPD_OVERLOADED);
 }
 
 static void escaping_keeps_text_and_disarms_the_rest(void **state)
@@ -134,7 +162,8 @@ int main(void)
         cmocka_unit_test(map_agrees_with_an_array),
         cmocka_unit_test(allocators_refuse_sizes_that_overflow),
         cmocka_unit_test(memory_is_aligned_and_padded),
-        cmocka_unit_test(cgroup_quotas_limit_threads),
+        cmocka_unit_test(cgroups_limit_threads_and_memory),
+        cmocka_unit_test(more_than_is_available_is_refused_once),
         cmocka_unit_test(escaping_keeps_text_and_disarms_the_rest),
     };
 

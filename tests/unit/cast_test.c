@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "daemon/engine/cast.h"
+#include "daemon/engine/graph/cast.h"
 #include "plugins/common/element.h"
 
 enum {
@@ -23,7 +23,7 @@ static void cast_all(const opd_tensor *to, const opd_tensor *from, size_t parts)
 
     cast_init(&cast, to, from);
     for (size_t part = 0; part < parts; part++) {
-        cast_run(&cast, part, parts);
+        cast_run(&cast, to->data, from->data, part, parts);
     }
 }
 

@@ -1,5 +1,5 @@
-#include "proto/copy.h"
-#include "proto/copy_plane.h"
+#include "proto/tensor/copy.h"
+#include "proto/tensor/copy_plane.h"
 #include "tests/unit/views.h"
 
 #include <setjmp.h>

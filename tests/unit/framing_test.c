@@ -8,9 +8,9 @@
 #include <cmocka.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/clients/framing.h"
+#include "daemon/server/frontends/native/framing.h"
 
-#define GREETING "\0SP\0\0\x30\0\0"
+#define HANDSHAKE "\0SP\0\0\x30\0\0"
 
 enum {
     FRAMES = 20
@@ -19,7 +19,7 @@ enum {
 static void a_header_is_as_nng_writes_it(void **state)
 {
     static const char expected[] = "\1\0\0\0\1\0\0\0\6\x80\0\0\7";
-    const struct route route = {{0x80, 0, 0, 7}, 4};
+    const struct reply_address route = {{0x80, 0, 0, 7}, 4};
     char header[FRAMING_MAX_HEADER];
     struct framing framing;
 
@@ -35,9 +35,9 @@ static void frames_survive_any_cutting(void **state)
 {
     (void)state;
     for (unsigned round = 0; round < 300; round++) {
-        char stream[FRAMES * (FRAMING_MAX_HEADER + 8)] = GREETING;
-        size_t size = FRAMING_GREETING_SIZE;
-        struct route routes[FRAMES] = {0};
+        char stream[FRAMES * (FRAMING_MAX_HEADER + 8)] = HANDSHAKE;
+        size_t size = FRAMING_HANDSHAKE_SIZE;
+        struct reply_address routes[FRAMES] = {0};
         size_t ends[FRAMES];
         struct framing framing;
         unsigned seed = round;
@@ -60,7 +60,7 @@ static void frames_survive_any_cutting(void **state)
             if (framing.state != FRAMING_BODY) {
                 at += framing_feed(&framing, stream + at, piece);
                 assert_int_not_equal(framing.state, FRAMING_BROKEN);
-                assert_int_equal(framing_is_partway(&framing), at != FRAMING_GREETING_SIZE);
+                assert_int_equal(framing_is_partway(&framing), at != FRAMING_HANDSHAKE_SIZE);
                 continue;
             }
             piece = size_min(piece, framing.left);
@@ -84,10 +84,10 @@ static void a_broken_stream_says_why(void **state)
     } cases[] = {
         {"GET /", "greeting"},
         {"\0SP\0\0\x31\0\0", "greeting"},
-        {GREETING "\2", "byte 01"},
-        {GREETING "\1\0\0\0\0\0\0\0\3", "before its request id"},
-        {GREETING "\1\0\0\0\0\0\0\0\7", "before its request id"},
-        {GREETING "\1\0\0\0\0\0\0\1\0", "routing words"},
+        {HANDSHAKE "\2", "byte 01"},
+        {HANDSHAKE "\1\0\0\0\0\0\0\0\3", "before its request id"},
+        {HANDSHAKE "\1\0\0\0\0\0\0\0\7", "before its request id"},
+        {HANDSHAKE "\1\0\0\0\0\0\0\1\0", "routing words"},
     };
 
     (void)state;
@@ -98,7 +98,7 @@ static void a_broken_stream_says_why(void **state)
         (void)framing_feed(&framing, cases[i].bytes, sizeof cases[i].bytes);
         assert_int_equal(framing.state, FRAMING_BROKEN);
         assert_non_null(strstr(framing.fault, cases[i].fault));
-        assert_int_equal(framing_feed(&framing, GREETING, FRAMING_GREETING_SIZE), 0);
+        assert_int_equal(framing_feed(&framing, HANDSHAKE, FRAMING_HANDSHAKE_SIZE), 0);
     }
 }
 

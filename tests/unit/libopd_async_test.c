@@ -1,7 +1,7 @@
 /* libopd's asynchronous calls. The test plays the daemon by hand, on the client's own thread, and
  * drives the client only when its descriptor is readable, as an event loop would. */
-#include "proto/address.h"
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
+#include "proto/util/address.h"
 
 #include <arpa/inet.h>
 #include <endian.h>
@@ -192,6 +192,24 @@ static void refuse(int peer, struct question question, opd_status status)
     reply_with(peer, question, &pack);
 }
 
+/* Refuses it, as a daemon that lacks the method does. */
+static void expect_cancel(int peer, struct question request)
+{
+    static const char opening[] = "\xdf\0\0\0\x03\xa1v\x01\xa6method\xa6"
+                                  "cancel\xa3ids\x91\xce";
+    char message[sizeof opening - 1 + sizeof request.id];
+    struct question cancel = {0};
+    uint64_t length = 0;
+
+    assert_true(receive(peer, &length, sizeof length));
+    assert_int_equal(be64toh(length), sizeof cancel.id + sizeof message);
+    assert_true(receive(peer, &cancel.id, sizeof cancel.id));
+    assert_true(receive(peer, message, sizeof message));
+    assert_memory_equal(message, opening, sizeof opening - 1);
+    assert_memory_equal(message + sizeof opening - 1, &request.id, sizeof request.id);
+    refuse(peer, cancel, OPD_NOT_FOUND);
+}
+
 static void record(void *context, opd_reply *reply, const opd_error *error)
 {
     struct outcome *outcome = context;
@@ -359,6 +377,7 @@ static void a_time_limit_ends_one_call(void **state)
     (void)submit(2, &hurried);
     struct question late = next_question(peer);
     expect_failure(&hurried, OPD_DEADLINE_EXCEEDED, "within 20 ms");
+    expect_cancel(peer, late);
     answer(peer, late);
     answer(peer, first);
     expect_answer(&patient, 1);
@@ -379,7 +398,9 @@ static void cancelling_in_the_middle_of_a_frame_spares_the_rest(void **state)
     assert_true(opd_client_cancel(client, unsent));
     assert_false(opd_client_cancel(client, unsent));
     assert_int_equal(opd_client_pending(client), 1);
-    refuse(peer, next_question(peer), OPD_TOO_LARGE);
+    struct question late = next_question(peer);
+    expect_cancel(peer, late);
+    refuse(peer, late, OPD_TOO_LARGE);
     answer(peer, next_question(peer));
     expect_answer(&outcomes[2], 2);
     assert_false(opd_client_cancel(client, kept));

@@ -1,7 +1,7 @@
 /* libopd against a stand-in that reads requests with the daemon's own parser, and answers with a
  * dense copy of each input. The model's name can make it misbehave. */
-#include "proto/pack.h"
-#include "proto/request.h"
+#include "proto/messages/request.h"
+#include "proto/msgpack/pack.h"
 #include "tests/unit/views.h"
 
 #include <endian.h>
@@ -74,6 +74,9 @@ static bool answer(int peer, char *head, const char *message, size_t size)
     pack_init(&pack);
     if (request_parse(&request, message, size, 1 << 24, &error) != OPD_OK) {
         pack_failure(&pack, &error);
+    } else if (request.method == METHOD_CANCEL) {
+        pack_success(&pack);
+        pack_end(&pack);
     } else if (strcmp(request.model, "hang up") == 0) {
         open = false;
     } else if (strcmp(request.model, "silent") != 0) {

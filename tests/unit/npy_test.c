@@ -1,4 +1,4 @@
-#include "client/opctl/npy.h"
+#include "client/opctl/io/npy.h"
 #include "tests/unit/views.h"
 
 #include <setjmp.h>

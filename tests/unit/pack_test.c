@@ -7,8 +7,8 @@
 
 #include <cmocka.h>
 
-#include "proto/pack.h"
-#include "proto/unpack.h"
+#include "proto/msgpack/pack.h"
+#include "proto/msgpack/unpack.h"
 
 enum {
     MANY_ITEMS = 1 << 20

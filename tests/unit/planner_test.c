@@ -18,7 +18,7 @@ enum {
     KERNELS = 3,
     INPUTS = 2,
     LAYOUTS = 3,
-    PLACES = LAYOUTS * SITE_COUNT, /* place p has layout p % LAYOUTS and site p / LAYOUTS */
+    PLACES = LAYOUTS * STORAGE_COUNT, /* place p has layout p % LAYOUTS and storage p / LAYOUTS */
 };
 
 static const opd_format formats[LAYOUTS] = {OPD_CONTIGUOUS, OPD_CHANNELS_LAST, OPD_COLUMN_MAJOR};
@@ -210,7 +210,7 @@ static void make_graph(struct toy *toy)
 
 /* ---- Exhaustive search ---- */
 
-/* A kernel with its layouts and sites settled. */
+/* A kernel with its layouts and storages settled. */
 struct pick {
     const struct toy_kernel *kernel;
     struct offer offer;
@@ -224,7 +224,7 @@ struct assignment {
     double cost;
 };
 
-static unsigned site_of(int place)
+static unsigned storage_of(int place)
 {
     return (unsigned)place / LAYOUTS;
 }
@@ -241,15 +241,15 @@ static bool is_sensitive(const opd_node *node)
 
 static unsigned places_of(const struct pick *pick, const opd_operand *operand, bool sensitive)
 {
-    int wide = layout_of(pick, operand) + (pick->kernel->on_device ? SITE_DEVICE * LAYOUTS : 0);
+    int wide = layout_of(pick, operand) + (pick->kernel->on_device ? STORAGE_DEVICE * LAYOUTS : 0);
 
     return (!operand->held || (operand->held & OPD_BIT(OPD_FLOAT32)) ? 1U << wide : 0) |
-           (operand->held && !sensitive ? 1U << (wide + SITE_NARROW * LAYOUTS) : 0);
+           (operand->held && !sensitive ? 1U << (wide + STORAGE_NARROW * LAYOUTS) : 0);
 }
 
 static unsigned without_rounded(unsigned places)
 {
-    unsigned wide = places & (7U | 7U << (SITE_DEVICE * LAYOUTS));
+    unsigned wide = places & (7U | 7U << (STORAGE_DEVICE * LAYOUTS));
 
     return wide ? wide : places;
 }
@@ -259,14 +259,14 @@ static double hop(const struct toy *toy, const struct value *value, int from, in
     bool rearranges = from % LAYOUTS != to % LAYOUTS;
 
     if (!value->base.producer && from == toy->input_layouts[value->id]) {
-        return edge_cost(&toy->policy, value, site_of(to), rearranges);
+        return edge_cost(&toy->policy, value, storage_of(to), rearranges);
     }
-    if (!((site_of(from) ^ site_of(to)) & SITE_DEVICE)) {
-        return move_cost(&toy->policy, value, site_of(from), site_of(to), rearranges);
+    if (!((storage_of(from) ^ storage_of(to)) & STORAGE_DEVICE)) {
+        return move_cost(&toy->policy, value, storage_of(from), storage_of(to), rearranges);
     }
-    return rearranges || (site_of(from) ^ site_of(to)) != SITE_DEVICE
+    return rearranges || (storage_of(from) ^ storage_of(to)) != STORAGE_DEVICE
                ? INFINITY
-               : transfer_cost(&toy->policy, value, site_of(to));
+               : transfer_cost(&toy->policy, value, storage_of(to));
 }
 
 /* The cheapest way to one of the wanted places, directly or by way of any other. */
@@ -279,17 +279,18 @@ static double reach(const struct toy *toy, const struct value *value, unsigned *
 
     for (; best > 0 && wanted; wanted &= wanted - 1) {
         int to = __builtin_ctz(wanted);
-        unsigned sources = site_of(to) & SITE_NARROW ? *places : without_rounded(*places);
+        unsigned sources = storage_of(to) & STORAGE_NARROW ? *places : without_rounded(*places);
 
-        if (!value->base.producer && !(site_of(to) & SITE_DEVICE)) {
+        if (!value->base.producer && !(storage_of(to) & STORAGE_DEVICE)) {
             sources = 1U << toy->input_layouts[value->id];
         }
         for (; sources; sources &= sources - 1) {
             int from = __builtin_ctz(sources);
 
             for (int via = 0; via < count; via++) {
-                bool crosses = (site_of(from) ^ site_of(to)) & SITE_DEVICE;
-                bool rounds = site_of(via) & ~site_of(from) & ~site_of(to) & SITE_NARROW;
+                bool crosses = (storage_of(from) ^ storage_of(to)) & STORAGE_DEVICE;
+                bool rounds =
+                    storage_of(via) & ~storage_of(from) & ~storage_of(to) & STORAGE_NARROW;
                 double cost = via == to ? hop(toy, value, from, to)
                               : crosses && !rounds && !(*places >> via & 1)
                                   ? hop(toy, value, from, via) + hop(toy, value, via, to)
@@ -313,13 +314,13 @@ static double deliver(const struct toy *toy, const struct value *value, unsigned
 
     for (places = without_rounded(places); places; places &= places - 1) {
         int place = __builtin_ctz(places);
-        unsigned site = site_of(place);
+        unsigned storage = storage_of(place);
         bool rearranges = wanted != OPD_FORMAT_ANY && wanted != formats[place % LAYOUTS];
 
-        best = fmin(best, edge_cost(&toy->policy, value, site, rearranges));
-        if (rearranges && (site & SITE_DEVICE)) {
-            best = fmin(best, move_cost(&toy->policy, value, site, site, true) +
-                                  edge_cost(&toy->policy, value, site, false));
+        best = fmin(best, edge_cost(&toy->policy, value, storage, rearranges));
+        if (rearranges && (storage & STORAGE_DEVICE)) {
+            best = fmin(best, move_cost(&toy->policy, value, storage, storage, true) +
+                                  edge_cost(&toy->policy, value, storage, false));
         }
     }
     return best;
@@ -355,17 +356,17 @@ static void pass_node(const struct toy *toy, const struct node *node, struct ass
 }
 
 static double cost_of_kernel(const struct toy *toy, const struct toy_kernel *kernel,
-                             const opd_region *region, unsigned site)
+                             const opd_region *region, unsigned storage)
 {
     const struct node *last = region_last(region);
     bool either = (kernel->output.held & OPD_BIT(OPD_FLOAT32)) && !is_sensitive(&last->base);
     struct candidate candidate = {ACTION_KERNEL,      &(struct kernel){.usable = true},
                                   &kernel->signature, region,
-                                  .site = site,       .estimate.cost = kernel->cost};
+                                  .storage = storage, .estimate.cost = kernel->cost};
 
     return candidate_cost(&toy->policy, &candidate) +
-           (either && !(site & SITE_NARROW)
-                ? traffic_cost(&toy->policy, site, value_bytes(node_out(last, 0)) / 2)
+           (either && !(storage & STORAGE_NARROW)
+                ? traffic_cost(&toy->policy, storage, value_bytes(node_out(last, 0)) / 2)
                 : 0);
 }
 
@@ -402,7 +403,8 @@ static void complete(const struct toy *toy, size_t index, struct assignment assi
 
             pick.output = __builtin_ctz(places);
             next.picks[index] = next.picks[last->index] = &pick;
-            next.cost += cost_of_kernel(toy, pick.kernel, &pick.offer.region, site_of(pick.output));
+            next.cost +=
+                cost_of_kernel(toy, pick.kernel, &pick.offer.region, storage_of(pick.output));
             complete(toy, index, next, best);
         }
     }
@@ -424,12 +426,12 @@ static void assert_operands_fit(const struct step *step)
 
     for (size_t i = 0; i <= step->input_count; i++) {
         bool output = i == step->input_count;
-        const struct operand *operand = output ? step->outputs : &step->inputs[i];
-        const struct slot *slot = operand->slot;
+        const struct plan_operand *operand = output ? step->outputs : &step->inputs[i];
+        const struct plan_slot *slot = operand->slot;
         uint32_t held = output ? kernel->output.held : kernel->inputs[i].held;
 
         assert_true(need_met(operand->need, &slot->value->base, slot->strides));
-        assert_int_equal((slot->site & SITE_DEVICE) != 0, kernel->on_device);
+        assert_int_equal((slot->storage & STORAGE_DEVICE) != 0, kernel->on_device);
         assert_true((held ? held : OPD_BIT(OPD_FLOAT32)) & OPD_BIT(slot->dtype));
         for (size_t j = 0; j < region->node_count; j++) {
             const opd_node *node = region->nodes[j];
@@ -444,8 +446,8 @@ static void assert_operands_fit(const struct step *step)
 /* From the step, not from the search's own sum. */
 static double cost_of_step(const struct toy *toy, const struct step *step, struct census *census)
 {
-    const struct slot *from = (step->input_count ? step->inputs : step->outputs)->slot;
-    const struct slot *to = (step->output_count ? step->outputs : step->inputs)->slot;
+    const struct plan_slot *from = (step->input_count ? step->inputs : step->outputs)->slot;
+    const struct plan_slot *to = (step->output_count ? step->outputs : step->inputs)->slot;
     bool rearranges = memcmp(from->strides, to->strides, sizeof to->strides) != 0;
 
     switch (step->action) {
@@ -453,33 +455,35 @@ static double cost_of_step(const struct toy *toy, const struct step *step, struc
         assert_operands_fit(step);
         census->fused += step->candidate.region->node_count - 1;
         return cost_of_kernel(toy, step->candidate.kernel->table.data, step->candidate.region,
-                              to->site);
+                              to->storage);
     case ACTION_MOVE:
-        assert_false((from->site ^ to->site) & SITE_DEVICE);
+        assert_false((from->storage ^ to->storage) & STORAGE_DEVICE);
         assert_int_equal(step->conversion, rearranges);
         census->casts += from->dtype != to->dtype;
-        return move_cost(&toy->policy, to->value, from->site, to->site, rearranges);
+        return move_cost(&toy->policy, to->value, from->storage, to->storage, rearranges);
     case ACTION_TRANSFER:
-        assert_true((from->site ^ to->site) == SITE_DEVICE && !rearranges && !step->conversion);
+        assert_true((from->storage ^ to->storage) == STORAGE_DEVICE && !rearranges &&
+                    !step->conversion);
         census->transfers++;
-        return transfer_cost(&toy->policy, to->value, to->site);
+        return transfer_cost(&toy->policy, to->value, to->storage);
     default:
-        return edge_cost(&toy->policy, to->value, to->site, step->conversion);
+        return edge_cost(&toy->policy, to->value, to->storage, step->conversion);
     }
 }
 
 static void assert_no_overlap(const struct plan *plan)
 {
     for (size_t i = 0; i < plan->slot_count; i++) {
-        const struct slot *a = plan->slots[i];
+        const struct plan_slot *a = plan->slots[i];
 
         assert_true(a->position + slot_bytes(a) <=
-                    (a->site & SITE_DEVICE ? plan->bytes.device : plan->bytes.host));
+                    (a->storage & STORAGE_DEVICE ? plan->bytes.device : plan->bytes.host));
         for (size_t j = 0; j < i; j++) {
-            const struct slot *b = plan->slots[j];
+            const struct plan_slot *b = plan->slots[j];
 
-            assert_true(((a->site ^ b->site) & SITE_DEVICE) || a->dies < b->born ||
-                        b->dies < a->born || a->position + slot_bytes(a) <= b->position ||
+            assert_true(((a->storage ^ b->storage) & STORAGE_DEVICE) ||
+                        a->last_use < b->first_use || b->last_use < a->first_use ||
+                        a->position + slot_bytes(a) <= b->position ||
                         b->position + slot_bytes(b) <= a->position);
         }
     }
@@ -499,8 +503,9 @@ static struct census compare_with_exhaustive_search(struct policy policy, int no
 
         make_registry(&toy, &host);
         make_graph(&toy);
-        struct problem problem = {&host, NULL, policy, toy.input_orders, toy.output_formats};
-        assert_int_equal(plan_make(&toy.plan, &problem, NULL, (struct reviser){0}, &error), OPD_OK);
+        struct plan_problem problem = {&host, NULL, policy, toy.input_orders, toy.output_formats};
+        assert_int_equal(plan_make(&toy.plan, &problem, NULL, (struct plan_hook){0}, &error),
+                         OPD_OK);
         for (int i = 0; i < INPUTS; i++) {
             start.places[i] = 1U << toy.input_layouts[i];
         }

@@ -7,8 +7,8 @@
 
 #include <cmocka.h>
 
-#include "proto/fit.h"
-#include "proto/unpack.h"
+#include "proto/messages/request_check.h"
+#include "proto/msgpack/unpack.h"
 
 #define LIST(...) ((const int64_t[]){__VA_ARGS__})
 
@@ -261,6 +261,8 @@ static void a_shape_that_fits_in_another_order_gets_advice(void **state)
                          OPD_INVALID_ARGUMENT);
         const char *text = message.error.message;
         assert_string_equal(text + strlen(text) - strlen(cases[i].ending), cases[i].ending);
+        assert_int_equal(message.request.fault == REQUEST_FAULT_CHANNELS_LAST,
+                         strstr(cases[i].ending, "channels_last") != NULL);
         finish(&message);
     }
 }
@@ -291,7 +293,7 @@ static opd_status check_pair(const struct interface *original, const int64_t *a,
     return status;
 }
 
-static void named_axes_agree_and_unnamed_ones_need_not(void **state)
+static void free_axes_need_not_agree_whatever_their_names(void **state)
 {
     const int64_t *shape = LIST(PORT_FREE, PORT_FREE);
     struct port ports[] = {port_of("a", 2, shape), port_of("b", 2, shape)};
@@ -299,7 +301,7 @@ static void named_axes_agree_and_unnamed_ones_need_not(void **state)
 
     (void)state;
     assert_int_equal(check_pair(&interface, LIST(2, 3), LIST(2, 4)), OPD_OK);
-    assert_int_equal(check_pair(&interface, LIST(2, 3), LIST(1, 3)), OPD_INVALID_ARGUMENT);
+    assert_int_equal(check_pair(&interface, LIST(2, 3), LIST(1, 3)), OPD_OK);
     ports[1].rank = PORT_FREE;
     assert_int_equal(check_pair(&interface, LIST(2, 3), LIST(1, 3)), OPD_OK);
 }
@@ -359,7 +361,7 @@ int main(void)
         cmocka_unit_test(a_broadcast_may_reach_the_limit_and_not_pass_it),
         cmocka_unit_test(run_op_keeps_nil_inputs_and_drops_nil_attributes),
         cmocka_unit_test(a_shape_that_fits_in_another_order_gets_advice),
-        cmocka_unit_test(named_axes_agree_and_unnamed_ones_need_not),
+        cmocka_unit_test(free_axes_need_not_agree_whatever_their_names),
         cmocka_unit_test(any_batch_frees_the_first_axis),
         cmocka_unit_test(requests_merge_across_sizes_and_formats_only),
     };

@@ -11,7 +11,7 @@
 static void names_go_both_ways(void **state)
 {
     (void)state;
-    for (opd_status status = OPD_OK; status <= OPD_INTERNAL; status++) {
+    for (opd_status status = OPD_OK; status <= OPD_CANCELLED; status++) {
         assert_int_equal(opd_status_from_name(opd_status_name(status)), status);
     }
     for (opd_format format = OPD_FORMAT_NONE; format <= OPD_CHANNELS_LAST_3D; format++) {

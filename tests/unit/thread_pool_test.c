@@ -6,7 +6,7 @@
 #include <cmocka.h>
 
 #include "daemon/registry/host.h"
-#include "daemon/registry/team.h"
+#include "daemon/registry/thread_pool.h"
 
 enum {
     MOST_TASKS = 40,
@@ -24,10 +24,11 @@ static void count_call(void *context, size_t index)
     ((struct tally *)context)->calls[index]++;
 }
 
-static void post_many(void *context)
+static void post_many(void *context, size_t unused)
 {
     struct tally *tally = context;
 
+    (void)unused;
     for (size_t posting = 0; posting < POSTINGS; posting++) {
         size_t count = posting * 7 % (MOST_TASKS + 1);
 
@@ -48,7 +49,7 @@ static void every_task_has_run_once_when_parallel_returns(void **state)
         struct tally tally = {.host = &host};
 
         assert_int_equal(host_init(&host, threads, 0, &error), OPD_OK);
-        team_run(&host, post_many, &tally, true);
+        thread_pool_run(&host, post_many, &tally, true);
         assert_int_equal(tally.mistakes, 0);
         host_fini(&host);
     }

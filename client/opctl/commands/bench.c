@@ -1,10 +1,12 @@
-#include "client/opctl/commands.h"
+/* bench: the latency of requests that are sent one at a time. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/bench_load.h"
-#include "client/opctl/inputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
-#include "client/opctl/timing.h"
+#include "client/opctl/commands/bench_load.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 #include <math.h>
 
@@ -30,7 +32,7 @@ struct bench {
 };
 
 /* The biggest input stands for all. */
-static const opd_tensor *main_input(const struct inputs *inputs)
+static const opd_tensor *main_input(const struct opctl_inputs *inputs)
 {
     static const opd_tensor none = {.dtype = OPD_FLOAT32};
     const opd_tensor *biggest = &none;
@@ -43,57 +45,55 @@ static const opd_tensor *main_input(const struct inputs *inputs)
     return biggest;
 }
 
-static void add_case(struct bench *bench, const struct session *session,
-                     const struct inputs *inputs)
+static void add_case(struct bench *bench, const struct cli *cli, const struct opctl_inputs *inputs)
 {
     bench->cases[bench->count++] = (struct bench_case){
         .format = opd_tensor_format(main_input(inputs)),
-        .request = inputs_request(inputs, session, "infer"),
+        .request = inputs_request(inputs, cli, "infer"),
     };
 }
 
-static void add_each_format(struct bench *bench, const struct session *session,
-                            const struct inputs *inputs)
+static void add_each_format(struct bench *bench, const struct cli *cli,
+                            const struct opctl_inputs *inputs)
 {
     int rank = main_input(inputs)->rank;
     opd_format formats[] = {OPD_CONTIGUOUS, opd_format_channels_last(rank), OPD_COLUMN_MAJOR};
 
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         if (opd_format_fits(formats[i], rank)) {
-            struct inputs converted = inputs_in_format(inputs, formats[i]);
+            struct opctl_inputs converted = inputs_in_format(inputs, formats[i]);
 
-            add_case(bench, session, &converted);
+            add_case(bench, cli, &converted);
         }
     }
 }
 
-static void run_once(struct session *session, struct bench_case *item, size_t run)
+static void run_once(struct cli *cli, struct bench_case *item, size_t run)
 {
     double start = now_us();
-    opd_reply *reply = session_call(session, item->request);
+    opd_reply *reply = daemon_call(cli, item->request);
 
     item->latencies[run] = now_us() - start;
-    const opd_item *info = opd_item_find(opd_reply_root(reply), "info");
-    item->compute_times[run] = opd_item_double(opd_item_find(info, "compute_us"), 0);
-    item->conversions = opd_item_int(opd_item_find(info, "conversions"), 0);
+    item->compute_times[run] = opd_item_double(reply_info(reply, "compute_us"), 0);
+    item->conversions = opd_item_int(reply_info(reply, "conversions"), 0);
     opd_reply_free(reply);
 }
 
 /* The cases take turns, so that a change in the machine's load falls on all alike. */
-static void measure(struct bench *bench, struct session *session, size_t fixed_runs)
+static void measure(struct bench *bench, struct cli *cli, size_t fixed_runs)
 {
     size_t most = fixed_runs ? fixed_runs : MOST_DEFAULT_RUNS;
     size_t least = fixed_runs ? fixed_runs : LEAST_DEFAULT_RUNS;
 
     for (size_t i = 0; i < bench->count; i++) {
-        bench->cases[i].latencies = scratch_array(most, sizeof(double));
-        bench->cases[i].compute_times = scratch_array(most, sizeof(double));
-        warm_up(session, bench->cases[i].request);
+        bench->cases[i].latencies = arena_array(most, sizeof(double));
+        bench->cases[i].compute_times = arena_array(most, sizeof(double));
+        warm_up(cli, bench->cases[i].request);
     }
     double end = now_us() + (double)bench->count * DEFAULT_US_PER_CASE;
     for (; bench->runs < least || (bench->runs < most && now_us() < end); bench->runs++) {
         for (size_t i = 0; i < bench->count; i++) {
-            run_once(session, &bench->cases[i], bench->runs);
+            run_once(cli, &bench->cases[i], bench->runs);
         }
     }
 }
@@ -119,13 +119,11 @@ static void print_results(const json_t *results)
     struct table table = TABLE("FORMAT", ">CONVERSIONS", ">RUNS", ">MIN", ">P50", ">P90", ">P99",
                                ">COMPUTE P50", ">VS BEST");
     double best = INFINITY;
-    json_t *result;
-    size_t index;
 
-    json_array_foreach (results, index, result) {
+    FOR_EACH_JSON (result, index, results) {
         best = fmin(best, field_double(result, "p50_us"));
     }
-    json_array_foreach (results, index, result) {
+    FOR_EACH_JSON (result, index, results) {
         double median = field_double(result, "p50_us");
 
         TABLE_ROW(&table, field_text(result, "format"), field_text(result, "conversions"),
@@ -133,14 +131,14 @@ static void print_results(const json_t *results)
                   time_text(median), time_text(field_double(result, "p90_us")),
                   time_text(field_double(result, "p99_us")),
                   time_text(field_double(result, "compute_p50_us")),
-                  json_array_size(results) > 1 ? scratch_text("%.2fx", median / best) : "");
+                  json_array_size(results) > 1 ? arena_text("%.2fx", median / best) : "");
     }
     table_print(&table);
 }
 
-static void bench_latency(struct session *session)
+static void bench_latency(struct cli *cli)
 {
-    const struct options *options = session->options;
+    const struct options *options = cli->options;
     int64_t runs = option_int(options, OPTION_RUNS, 0, 1, MOST_RUNS);
     bool compare = option_is_set(options, OPTION_COMPARE_FORMATS);
     struct bench bench = {0};
@@ -148,9 +146,9 @@ static void bench_latency(struct session *session)
     if (compare && option_is_set(options, OPTION_FORMAT)) {
         fail_usage("--compare-formats tries every format; leave out --format");
     }
-    struct inputs inputs = inputs_for_model(session, MISSING_IS_RANDOM);
-    (compare ? add_each_format : add_case)(&bench, session, &inputs);
-    measure(&bench, session, (size_t)runs);
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_IS_RANDOM);
+    (compare ? add_each_format : add_case)(&bench, cli, &inputs);
+    measure(&bench, cli, (size_t)runs);
 
     json_auto_t *result = report_new();
     json_t *results = json_array();
@@ -165,7 +163,7 @@ static void bench_latency(struct session *session)
     report_json(result);
 }
 
-void command_bench(struct session *session)
+void command_bench(struct cli *cli)
 {
-    (bench_wants_load(session->options) ? bench_load : bench_latency)(session);
+    (bench_wants_load(cli->options) ? bench_load : bench_latency)(cli);
 }

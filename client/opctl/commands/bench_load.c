@@ -1,10 +1,11 @@
-#include "client/opctl/bench_load.h"
+#include "client/opctl/commands/bench_load.h"
 
-#include "client/opctl/inputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
-#include "client/opctl/timing.h"
-#include "client/opctl/traffic.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/io/load_generator.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 #include <math.h>
 
@@ -36,13 +37,13 @@ bool bench_wants_load(const struct options *options)
     return closed || open;
 }
 
-static struct traffic read_traffic(const struct options *options)
+static struct load_pattern read_pattern(const struct options *options)
 {
     int64_t concurrency = option_int(options, OPTION_CONCURRENCY, 0, 1, MOST_CONCURRENCY);
     int64_t runs = option_int(options, OPTION_RUNS, 0, 1, MOST_RUNS);
     int64_t usual = concurrency < MOST_DEFAULT_CONNECTIONS ? concurrency : MOST_DEFAULT_CONNECTIONS;
 
-    return (struct traffic){
+    return (struct load_pattern){
         .concurrency = (size_t)concurrency,
         .rate = option_positive(options, OPTION_RATE, 0, MOST_RATE),
         .connections =
@@ -74,32 +75,32 @@ static json_t *outcome_json(const struct outcome *outcome)
     return json;
 }
 
-static json_t *summarise(const struct traffic *traffic, const struct tally *tally)
+static json_t *summarise(const struct load_pattern *pattern, const struct load_results *results)
 {
     json_t *outcomes = json_object();
     json_t *batches = json_array();
-    double successes = (double)tally->outcomes[OPD_OK].count;
+    double successes = (double)results->outcomes[OPD_OK].count;
 
-    for (size_t status = 0; status < COUNT_OF(tally->outcomes); status++) {
-        if (tally->outcomes[status].count > 0) {
+    for (size_t status = 0; status < COUNT_OF(results->outcomes); status++) {
+        if (results->outcomes[status].count > 0) {
             json_object_set_new(outcomes, opd_status_name((opd_status)status),
-                                outcome_json(&tally->outcomes[status]));
+                                outcome_json(&results->outcomes[status]));
         }
     }
-    for (size_t batch = 0; batch < tally->batch_limit; batch++) {
-        if (tally->batches[batch] > 0) {
+    for (size_t batch = 0; batch < results->batch_limit; batch++) {
+        if (results->batches[batch] > 0) {
             json_array_append_new(batches,
                                   json_pack("{s:I, s:I}", "batch", (json_int_t)batch, "requests",
-                                            (json_int_t)tally->batches[batch]));
+                                            (json_int_t)results->batches[batch]));
         }
     }
     return must_have(json_pack(
         "{s:o, s:o, s:I, s:f, s:I, s:I, s:f, s:o, s:o}", "concurrency",
-        traffic->concurrency ? json_integer((json_int_t)traffic->concurrency) : json_null(), "rate",
-        traffic->concurrency ? json_null() : json_real(traffic->rate), "connections",
-        (json_int_t)traffic->connections, "seconds", tally->seconds, "sent",
-        (json_int_t)tally->sent, "unsent", (json_int_t)tally->unsent, "throughput",
-        tally->seconds > 0 ? successes / tally->seconds : 0, "outcomes", outcomes, "batches",
+        pattern->concurrency ? json_integer((json_int_t)pattern->concurrency) : json_null(), "rate",
+        pattern->concurrency ? json_null() : json_real(pattern->rate), "connections",
+        (json_int_t)pattern->connections, "seconds", results->seconds, "sent",
+        (json_int_t)results->sent, "unsent", (json_int_t)results->unsent, "throughput",
+        results->seconds > 0 ? successes / results->seconds : 0, "outcomes", outcomes, "batches",
         batches));
 }
 
@@ -125,67 +126,65 @@ static void print_outcomes(json_t *outcomes)
 }
 
 /* In the groups 1, 2, 3-4, 5-8 and so on. */
-static void print_batches(const struct tally *tally)
+static void print_batches(const struct load_results *results)
 {
     struct table table = TABLE(">BATCH", ">REQUESTS", ">SHARE");
 
-    for (size_t first = 0, last = 0; first < tally->batch_limit; first = last + 1) {
+    for (size_t first = 0, last = 0; first < results->batch_limit; first = last + 1) {
         size_t count = 0;
 
         last = first < 2 ? first : 2 * (first - 1);
-        for (size_t batch = first; batch <= last && batch < tally->batch_limit; batch++) {
-            count += tally->batches[batch];
+        for (size_t batch = first; batch <= last && batch < results->batch_limit; batch++) {
+            count += results->batches[batch];
         }
         if (count > 0) {
             TABLE_ROW(&table,
-                      first == last ? scratch_text("%zu", first)
-                                    : scratch_text("%zu-%zu", first, last),
-                      scratch_text("%zu", count),
-                      scratch_text("%.1f%%",
-                                   100.0 * (double)count / (double)tally->outcomes[OPD_OK].count));
+                      first == last ? arena_text("%zu", first) : arena_text("%zu-%zu", first, last),
+                      arena_text("%zu", count),
+                      arena_text("%.1f%%",
+                                 100.0 * (double)count / (double)results->outcomes[OPD_OK].count));
         }
     }
-    if (table_has_rows(&table)) {
-        say_gap();
-    }
+    table.gap_before = true;
     table_print(&table);
 }
 
-static void print_load(const struct traffic *traffic, const struct tally *tally, const json_t *load)
+static void print_load(const struct load_pattern *pattern, const struct load_results *results,
+                       const json_t *load)
 {
-    const char *pace = traffic->concurrency ? scratch_text("%zu at a time", traffic->concurrency)
-                                            : scratch_text("%g a second", traffic->rate);
+    const char *pace = pattern->concurrency ? arena_text("%zu at a time", pattern->concurrency)
+                                            : arena_text("%g a second", pattern->rate);
 
-    say("%s in %.2f s, %s on %s", count_text((int64_t)tally->sent, "request"), tally->seconds, pace,
-        count_text((int64_t)traffic->connections, "connection"));
-    if (tally->unsent > 0) {
-        say("%zu more were due, but could not be sent in time", tally->unsent);
+    say("%s in %.2f s, %s on %s", count_text((int64_t)results->sent, "request"), results->seconds,
+        pace, count_text((int64_t)pattern->connections, "connection"));
+    if (results->unsent > 0) {
+        say("%zu more were due, but could not be sent in time", results->unsent);
     }
     say("Throughput: %.1f successes a second", field_double(load, "throughput"));
     say_gap();
     print_outcomes(json_object_get(load, "outcomes"));
-    print_batches(tally);
+    print_batches(results);
 }
 
-void bench_load(struct session *session)
+void bench_load(struct cli *cli)
 {
-    struct traffic traffic = read_traffic(session->options);
-    struct inputs inputs = inputs_for_model(session, MISSING_IS_RANDOM);
-    opd_request *request = inputs_request(&inputs, session, "infer");
+    struct load_pattern pattern = read_pattern(cli->options);
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_IS_RANDOM);
+    opd_request *request = inputs_request(&inputs, cli, "infer");
 
     for (size_t i = 0; i < inputs.names.count; i++) {
-        traffic.request_bytes += opd_tensor_bytes(&inputs.items[i].tensor);
+        pattern.request_bytes += opd_tensor_bytes(&inputs.items[i].tensor);
     }
-    warm_up(session, request);
-    struct tally tally = traffic_run(&traffic, session, request);
+    warm_up(cli, request);
+    struct load_results results = load_generator_run(&pattern, cli, request);
     opd_request_free(request);
 
     json_auto_t *result = report_new();
-    json_t *load = summarise(&traffic, &tally);
+    json_t *load = summarise(&pattern, &results);
     json_object_set_new(result, "inputs", inputs_json(&inputs));
     json_object_set_new(result, "load", load);
     inputs_print(&inputs);
-    print_load(&traffic, &tally, load);
-    tally_fini(&tally);
+    print_load(&pattern, &results, load);
+    load_results_fini(&results);
     report_json(result);
 }

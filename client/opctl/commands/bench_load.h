@@ -1,12 +1,12 @@
 /* `bench` with --concurrency or --rate. */
-#ifndef OPCTL_BENCH_LOAD_H
-#define OPCTL_BENCH_LOAD_H
+#ifndef OPCTL_COMMANDS_BENCH_LOAD_H
+#define OPCTL_COMMANDS_BENCH_LOAD_H
 
-#include "client/opctl/session.h"
+#include "client/opctl/io/daemon.h"
 
 /* Fails if the options of a load test are mixed with others. */
 bool bench_wants_load(const struct options *options);
 
-void bench_load(struct session *session);
+void bench_load(struct cli *cli);
 
 #endif

@@ -1,8 +1,10 @@
-#include "client/opctl/commands.h"
+/* check-model: whether a model will run, and on which plugins. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/offline.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
+#include "client/opctl/io/checker.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
 
 static json_t *member(json_t *object, const char *key)
 {
@@ -16,10 +18,8 @@ static json_t *member(json_t *object, const char *key)
 static json_t *count_steps(const json_t *plan)
 {
     json_t *plugins = json_object();
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (json_object_get(plan, "steps"), index, step) {
+    FOR_EACH_JSON (step, index, json_object_get(plan, "steps")) {
         field_add(member(plugins, field_text(step, "plugin")), field_text(step, "op"), 1);
     }
     return plugins;
@@ -38,10 +38,10 @@ static void print_plugins(json_t *plugins)
         json_t *count;
 
         json_object_foreach (operators, name, count) {
-            text = scratch_join(text, ", ", scratch_text("%s %s", json_text(count), name));
+            text = arena_join(text, ", ", arena_text("%s %s", json_text(count), name));
             steps += json_integer_value(count);
         }
-        TABLE_ROW(&table, plugin, scratch_text("%" JSON_INTEGER_FORMAT, steps), text);
+        TABLE_ROW(&table, plugin, arena_text("%" JSON_INTEGER_FORMAT, steps), text);
     }
     table_print(&table);
 }
@@ -49,22 +49,20 @@ static void print_plugins(json_t *plugins)
 static const char *inputs_text(const json_t *plan)
 {
     const char *text = "";
-    json_t *input;
-    size_t index;
 
-    json_array_foreach (json_object_get(plan, "inputs"), index, input) {
-        text = scratch_join(
+    FOR_EACH_JSON (input, index, json_object_get(plan, "inputs")) {
+        text = arena_join(
             text, " and ",
-            scratch_text("%s %s", field_shape(input, "shape"), field_text(input, "format")));
+            arena_text("%s %s", field_shape(input, "shape"), field_text(input, "format")));
     }
     return text[0] != '\0' ? text : "no input";
 }
 
-void command_check_model(struct session *session)
+void command_check_model(struct cli *cli)
 {
-    const char *file = session->subject;
+    const char *file = cli->subject;
     const char *task[] = {"--check-model", file};
-    json_auto_t *reply = offline_ask(session->options, (struct words){COUNT_OF(task), task});
+    json_auto_t *reply = checker_run(cli->options, (struct words){COUNT_OF(task), task});
     const json_t *plan = json_object_get(reply, "explain");
 
     print_interface(reply);

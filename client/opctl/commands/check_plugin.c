@@ -1,31 +1,30 @@
-#include "client/opctl/commands.h"
+/* check-plugin: prints what opd-check found of a plugin's kernels. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/cases.h"
-#include "client/opctl/offline.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
+#include "client/opctl/io/checker.h"
+#include "client/opctl/io/plugin_cases.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
 
 #include <string.h>
 
 static const char *operator_text(const json_t *entry)
 {
-    return scratch_join(field_text(entry, "domain"), "::", field_text(entry, "op"));
+    return arena_join(field_text(entry, "domain"), "::", field_text(entry, "op"));
 }
 
 static void print_signatures(const json_t *signatures)
 {
     struct table table =
         TABLE("OPERATOR", "KERNEL", ">SIGNATURE", "LAYOUT", "VERDICT", "AGAINST", "FAULT");
-    json_t *entry;
-    size_t index;
 
-    json_array_foreach (signatures, index, entry) {
+    FOR_EACH_JSON (entry, index, signatures) {
         bool failed = field_text(entry, "fault")[0] != '\0';
 
         TABLE_ROW(&table, operator_text(entry), field_text(entry, "kernel"),
                   field_text(entry, "signature"),
-                  scratch_text("%s%s", field_text(entry, "layout"),
-                               field_is_true(entry, "pitched") ? ", pitched" : ""),
+                  arena_text("%s%s", field_text(entry, "layout"),
+                             field_is_true(entry, "pitched") ? ", pitched" : ""),
                   field_text(entry, "verdict"), failed ? "" : field_text(entry, "against"),
                   field_text(entry, "fault"));
     }
@@ -39,7 +38,7 @@ static void print_message(const json_t *entry)
     say_gap();
     say("%s, kernel %s, signature %s: %s", operator_text(entry), field_text(entry, "kernel"),
         field_text(entry, "signature"), field_text(entry, "message"));
-    for (char *line = strtok_r(scratch_text("%s", field_text(entry, "sample")), "\n", &rest); line;
+    for (char *line = strtok_r(arena_text("%s", field_text(entry, "sample")), "\n", &rest); line;
          line = strtok_r(NULL, "\n", &rest)) {
         say("%s", line);
     }
@@ -49,10 +48,8 @@ static void print_message(const json_t *entry)
 static int64_t print_bad_cases(const json_t *cases, bool kernels_failed)
 {
     int64_t count = 0;
-    json_t *entry;
-    size_t index;
 
-    json_array_foreach (cases, index, entry) {
+    FOR_EACH_JSON (entry, index, cases) {
         const char *error = field_text(entry, "error");
 
         if (error[0] != '\0' || (field_int(entry, "runs") == 0 && !kernels_failed)) {
@@ -65,16 +62,14 @@ static int64_t print_bad_cases(const json_t *cases, bool kernels_failed)
     return count;
 }
 
-void command_check_plugin(struct session *session)
+void command_check_plugin(struct cli *cli)
 {
-    const char *folder = option_text(session->options, OPTION_CASES);
-    const char *words[] = {"--check-plugin", session->subject, "--cases",
-                           folder ? cases_pack(folder) : NULL};
-    json_auto_t *reply = offline_ask(session->options, (struct words){folder ? 4 : 2, words});
+    const char *folder = option_text(cli->options, OPTION_CASES);
+    const char *words[] = {"--check-plugin", cli->subject, "--cases",
+                           folder ? plugin_cases_pack(folder) : NULL};
+    json_auto_t *reply = checker_run(cli->options, (struct words){folder ? 4 : 2, words});
     const json_t *signatures = json_object_get(reply, "signatures");
     json_t *counts = json_pack("{s:i, s:i, s:i}", "passed", 0, "unchecked", 0, "failed", 0);
-    json_t *entry;
-    size_t index;
 
     json_object_set_new(reply, "counts", counts);
     say("%s %s, for %s: its tables are valid, with %s and %s.", field_text(reply, "name"),
@@ -83,7 +78,7 @@ void command_check_plugin(struct session *session)
         count_text((int64_t)json_array_size(signatures), "signature"));
     say_gap();
     print_signatures(signatures);
-    json_array_foreach (signatures, index, entry) {
+    FOR_EACH_JSON (entry, index, signatures) {
         field_add(counts, field_text(entry, "verdict"), 1);
         if (field_text(entry, "message")[0] != '\0') {
             print_message(entry);
@@ -93,12 +88,11 @@ void command_check_plugin(struct session *session)
               print_bad_cases(json_object_get(reply, "cases"), field_int(counts, "failed") > 0));
 
     const char *summary =
-        scratch_text("%s passed, %s unchecked, %s failed", field_text(counts, "passed"),
-                     field_text(counts, "unchecked"), field_text(counts, "failed"));
+        arena_text("%s passed, %s unchecked, %s failed", field_text(counts, "passed"),
+                   field_text(counts, "unchecked"), field_text(counts, "failed"));
     say_gap();
     if (field_int(counts, "failed") > 0) {
-        fail_with_report(reply, OPD_INVALID_ARGUMENT,
-                         scratch_text("%s: %s", session->subject, summary));
+        fail_with_report(reply, OPD_INVALID_ARGUMENT, arena_text("%s: %s", cli->subject, summary));
     }
     say("%s", summary);
     report_json(reply);

@@ -1,12 +1,12 @@
-/* classify. Several files are in flight, so that the daemon can batch them, and results are printed
- * in the files' order. */
-#include "client/opctl/commands.h"
+/* classify: the best classes of image files. Several files are in flight, so that the daemon can
+ * batch them, and results are printed in the files' order. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/assign.h"
-#include "client/opctl/photos.h"
-#include "client/opctl/progress.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/io/image_files.h"
+#include "client/opctl/output/progress.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/assign.h"
+#include "client/opctl/util/report.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +16,7 @@ enum {
     DEFAULT_TOP_K = 5,
     MOST_IN_FLIGHT = 64,
     MOST_BYTES_IN_FLIGHT = 64 << 20,
-    PAUSE_MS = 50, /* before a loading model or an overloaded daemon is asked again */
+    PAUSE_US = 50000, /* before a loading model or an overloaded daemon is asked again */
 };
 
 struct task {
@@ -30,7 +30,7 @@ struct task {
 };
 
 struct classifier {
-    struct session *session;
+    struct cli *cli;
     const char *input;
     const char *output; /* NULL if --select names it */
     size_t most_bytes;
@@ -42,19 +42,17 @@ struct classifier {
     size_t window; /* how many may be in flight; it shrinks when the daemon is overloaded */
     size_t bytes_in_flight;
     opd_error fatal; /* a failure that every other file would meet too */
-    struct progress progress;
+    struct opctl_progress progress;
     json_t *results;
 };
 
-static bool is_loading(struct session *session)
+static bool is_loading(struct cli *cli)
 {
-    json_auto_t *reply = session_ask(session, opd_request_new("list_models"));
+    json_auto_t *reply = daemon_ask(cli, opd_request_new("list_models"));
     bool loading = false;
-    json_t *model;
-    size_t index;
 
-    json_array_foreach (json_object_get(reply, "models"), index, model) {
-        if (strcmp(field_text(model, "name"), session->subject) == 0) {
+    FOR_EACH_JSON (model, index, json_object_get(reply, "models")) {
+        if (strcmp(field_text(model, "name"), cli->subject) == 0) {
             if (strcmp(field_text(model, "state"), "ready") == 0) {
                 return false;
             }
@@ -64,31 +62,26 @@ static bool is_loading(struct session *session)
     return loading;
 }
 
-static bool has_time(const struct session *session, double seconds_spent)
+static bool has_time(const struct cli *cli, double seconds_spent)
 {
-    int64_t limit_ms = option_timeout_ms(session->options);
+    int64_t limit_ms = option_timeout_ms(cli->options);
 
     return limit_ms == 0 || seconds_spent * 1000 < (double)limit_ms;
 }
 
-static void pause_briefly(void)
-{
-    (void)usleep(PAUSE_MS * 1000);
-}
-
-static const char *choose_input(const struct session *session, const json_t *inputs)
+static const char *choose_input(const struct cli *cli, const json_t *inputs)
 {
     const json_t *input = json_array_get(inputs, 0);
 
     if (json_array_size(inputs) != 1) {
         fail(OPD_INVALID_ARGUMENT, "model \"%s\" has %zu inputs, and classify can fill only one",
-             session->subject, json_array_size(inputs));
+             cli->subject, json_array_size(inputs));
     }
     if (!json_is_object(json_object_get(input, "preprocess"))) {
         fail(OPD_INVALID_ARGUMENT,
              "model \"%s\" takes tensors and no images; an [input] section in %s.ini says how to "
              "make its input from an image",
-             session->subject, session->subject);
+             cli->subject, cli->subject);
     }
     return field_text(input, "name");
 }
@@ -106,20 +99,18 @@ static bool holds_scores(const json_t *output)
 }
 
 /* The one output with scores, or the one of those that has labels. */
-static const char *choose_output(const struct session *session, const json_t *outputs)
+static const char *choose_output(const struct cli *cli, const json_t *outputs)
 {
     const char *names[2] = {NULL, NULL};
     size_t counts[2] = {0, 0};
     const char *all = "";
-    json_t *output;
-    size_t index;
 
-    json_array_foreach (outputs, index, output) {
+    FOR_EACH_JSON (output, index, outputs) {
         bool labelled = field_int(output, "label_count") > 0;
 
-        all = scratch_join(
+        all = arena_join(
             all, ", ",
-            scratch_text("%s %s", field_text(output, "name"), field_shape(output, "shape")));
+            arena_text("%s %s", field_text(output, "name"), field_shape(output, "shape")));
         if (holds_scores(output)) {
             names[labelled] = field_text(output, "name");
             counts[labelled]++;
@@ -130,37 +121,31 @@ static const char *choose_output(const struct session *session, const json_t *ou
         fail(OPD_INVALID_ARGUMENT, "%s; the outputs of \"%s\" are: %s",
              counts[labelled] ? "name one output with --select"
                               : "classify needs an output of scores, shaped [N,C]",
-             session->subject, all);
+             cli->subject, all);
     }
     return names[labelled];
 }
 
-static void study_model(struct classifier *classifier)
+static void describe_model(struct classifier *classifier)
 {
-    struct session *session = classifier->session;
-    struct progress wait = progress_start(0);
+    struct cli *cli = classifier->cli;
+    struct opctl_progress wait = progress_start(0);
 
     /* A daemon that has just been started is the usual case of a first try. */
-    while (is_loading(session) && has_time(session, progress_seconds(&wait))) {
-        pause_briefly();
+    while (is_loading(cli) && has_time(cli, progress_seconds(&wait))) {
+        (void)usleep(PAUSE_US);
     }
-    json_auto_t *model = session_ask(session, session_model_request(session, "describe"));
-    json_auto_t *daemon = session_ask(session, opd_request_new("describe"));
+    json_auto_t *model = daemon_ask(cli, model_request(cli, "describe"));
+    json_auto_t *daemon = daemon_ask(cli, opd_request_new("describe"));
     const json_t *limits = json_object_get(daemon, "limits");
     int64_t allowed = field_int(limits, "max_in_flight");
 
-    classifier->input = choose_input(session, json_object_get(model, "inputs"));
-    if (!option_is_set(session->options, OPTION_SELECT)) {
-        classifier->output = choose_output(session, json_object_get(model, "outputs"));
+    classifier->input = choose_input(cli, json_object_get(model, "inputs"));
+    if (!option_is_set(cli->options, OPTION_SELECT)) {
+        classifier->output = choose_output(cli, json_object_get(model, "outputs"));
     }
     classifier->most_bytes = (size_t)field_int(limits, "max_message_bytes");
     classifier->window = allowed > 0 && allowed < MOST_IN_FLIGHT ? (size_t)allowed : MOST_IN_FLIGHT;
-}
-
-static json_t *json_from_error(const opd_error *error)
-{
-    return json_pack("{s:s, s:o}", "code", opd_status_name(error->status), "message",
-                     json_from_text(error->message));
 }
 
 static void finish(struct task *task, const char *key, json_t *value)
@@ -170,19 +155,18 @@ static void finish(struct task *task, const char *key, json_t *value)
     task->bytes = NULL;
 }
 
-static bool goes_again(struct task *task, const opd_error *error)
+static bool will_retry(struct task *task, const opd_error *error)
 {
     struct classifier *classifier = task->classifier;
-    size_t others = opd_client_pending(session_client(classifier->session));
+    size_t others = opd_client_pending(daemon_client(classifier->cli));
 
     if (error->status != OPD_OVERLOADED ||
-        !has_time(classifier->session,
-                  progress_seconds(&classifier->progress) - task->first_sent)) {
+        !has_time(classifier->cli, progress_seconds(&classifier->progress) - task->first_sent)) {
         return false;
     }
     classifier->window = others > 0 ? others : 1;
     if (others == 0) {
-        pause_briefly();
+        (void)usleep(PAUSE_US);
     }
     return true;
 }
@@ -198,8 +182,8 @@ static void on_reply(void *context, opd_reply *reply, const opd_error *error)
 
         finish(task, "classes", json_from_item(opd_item_at(classes, 0)));
         opd_reply_free(reply);
-    } else if (!goes_again(task, error)) {
-        finish(task, "error", json_from_error(error));
+    } else if (!will_retry(task, error)) {
+        finish(task, "error", json_from_error(error->status, error->message));
         if (error->status != OPD_INVALID_ARGUMENT && error->status != OPD_TOO_LARGE &&
             error->status != OPD_WORKER_CRASHED) {
             task->classifier->fatal = *error;
@@ -209,26 +193,25 @@ static void on_reply(void *context, opd_reply *reply, const opd_error *error)
 
 static opd_status send_task(struct classifier *classifier, struct task *task, opd_error *error)
 {
-    struct session *session = classifier->session;
+    struct cli *cli = classifier->cli;
 
     if (!task->bytes) {
         task->first_sent = progress_seconds(&classifier->progress);
-        if (photo_read(task->path, classifier->most_bytes, &task->bytes, &task->size, error)) {
+        if (image_file_read(task->path, classifier->most_bytes, &task->bytes, &task->size, error)) {
             return error->status;
         }
     }
-    opd_request *request = session_model_request(session, "infer");
-    session_add_run_options(session, request);
+    opd_request *request = model_request(cli, "infer");
+    add_run_options(cli, request);
     opd_request_add_int(request, "top_k",
-                        option_int(session->options, OPTION_TOP_K, DEFAULT_TOP_K, 1, INT32_MAX));
+                        option_int(cli->options, OPTION_TOP_K, DEFAULT_TOP_K, 1, INT32_MAX));
     if (classifier->output) {
         opd_request_begin_list(request, "outputs");
         opd_request_add_string(request, NULL, classifier->output);
         opd_request_end(request);
     }
     opd_request_add_image(request, classifier->input, task->bytes, task->size, NULL, 0);
-    opd_status status =
-        opd_client_submit(session_client(session), request, on_reply, task, NULL, error);
+    opd_status status = opd_client_submit(daemon_client(cli), request, on_reply, task, NULL, error);
     opd_request_free(request);
     task->in_flight = !status;
     classifier->bytes_in_flight += status ? 0 : task->size;
@@ -237,7 +220,7 @@ static opd_status send_task(struct classifier *classifier, struct task *task, op
 
 static void send_more(struct classifier *classifier)
 {
-    opd_client *client = session_client(classifier->session);
+    opd_client *client = daemon_client(classifier->cli);
     opd_error error;
 
     for (struct task *task = classifier->tasks + classifier->printed;
@@ -246,7 +229,7 @@ static void send_more(struct classifier *classifier)
          classifier->bytes_in_flight < MOST_BYTES_IN_FLIGHT;
          task++) {
         if (!task->result && !task->in_flight && send_task(classifier, task, &error)) {
-            finish(task, "error", json_from_error(&error));
+            finish(task, "error", json_from_error(error.status, error.message));
         }
     }
 }
@@ -254,8 +237,6 @@ static void send_more(struct classifier *classifier)
 static void print_result(const struct task *task)
 {
     const json_t *error = json_object_get(task->result, "error");
-    json_t *class;
-    size_t index;
 
     if (error) {
         (void)fflush(stdout);
@@ -264,12 +245,12 @@ static void print_result(const struct task *task)
         return;
     }
     say("%s", task->path);
-    json_array_foreach (json_object_get(task->result, "classes"), index, class) {
+    FOR_EACH_JSON (class, index, json_object_get(task->result, "classes")) {
         const json_t *score = json_object_get(class, "score");
         const char *label = field_text(class, "label");
 
-        say("%9s  %s", json_is_number(score) ? scratch_text("%.4f", json_number_value(score)) : "-",
-            label[0] ? label : scratch_text("class %s", field_text(class, "index")));
+        say("%9s  %s", json_is_number(score) ? arena_text("%.4f", json_number_value(score)) : "-",
+            label[0] ? label : arena_text("class %s", field_text(class, "index")));
     }
 }
 
@@ -287,7 +268,7 @@ static void report_task(struct classifier *classifier, const struct task *task)
 
 static void run_tasks(struct classifier *classifier)
 {
-    opd_client *client = session_client(classifier->session);
+    opd_client *client = daemon_client(classifier->cli);
 
     do {
         send_more(classifier);
@@ -310,19 +291,20 @@ static void run_tasks(struct classifier *classifier)
             continue;
         }
         if (!task->result) {
-            finish(task, "error", json_from_error(&classifier->fatal));
+            finish(task, "error",
+                   json_from_error(classifier->fatal.status, classifier->fatal.message));
         }
         report_task(classifier, task);
     }
     progress_clear(&classifier->progress);
 }
 
-static void conclude(const struct classifier *classifier, size_t passed_over)
+static void print_summary(const struct classifier *classifier, size_t passed_over)
 {
     json_auto_t *report = report_new();
     const char *others =
-        scratch_text("; passed over %s that %s not named .jpg or .png",
-                     count_text((int64_t)passed_over, "file"), passed_over == 1 ? "is" : "are");
+        arena_text("; passed over %s that %s not named .jpg or .png",
+                   count_text((int64_t)passed_over, "file"), passed_over == 1 ? "is" : "are");
     opd_status status = classifier->fatal.status ? classifier->fatal.status : OPD_INVALID_ARGUMENT;
     opd_error error;
 
@@ -332,7 +314,7 @@ static void conclude(const struct classifier *classifier, size_t passed_over)
                   progress_seconds(&classifier->progress), passed_over ? others : "");
     if (classifier->failures > 0) {
         json_object_set_new(report, "ok", json_false());
-        json_object_set_new(report, "error", json_from_error(&error));
+        json_object_set_new(report, "error", json_from_error(error.status, error.message));
     }
     json_object_set_new(report, "files", classifier->results);
     json_object_set_new(report, "passed_over", json_integer((json_int_t)passed_over));
@@ -346,22 +328,22 @@ static void conclude(const struct classifier *classifier, size_t passed_over)
     }
 }
 
-void command_classify(struct session *session)
+void command_classify(struct cli *cli)
 {
-    struct photos photos = photos_find(&session->operands);
-    struct classifier classifier = {.session = session, .count = photos.paths.count};
+    struct image_files images = image_files_find(&cli->operands);
+    struct classifier classifier = {.cli = cli, .count = images.paths.count};
 
     if (classifier.count == 0) {
-        fail(OPD_NOT_FOUND, "found no .jpg or .png file in %s", words_text(&session->operands));
+        fail(OPD_NOT_FOUND, "found no .jpg or .png file in %s", words_text(&cli->operands));
     }
-    study_model(&classifier);
-    classifier.tasks = scratch_array(classifier.count, sizeof *classifier.tasks);
+    describe_model(&classifier);
+    classifier.tasks = arena_array(classifier.count, sizeof *classifier.tasks);
     for (size_t i = 0; i < classifier.count; i++) {
         classifier.tasks[i] =
-            (struct task){.classifier = &classifier, .path = photos.paths.items[i]};
+            (struct task){.classifier = &classifier, .path = images.paths.items[i]};
     }
     classifier.results = json_array();
     classifier.progress = progress_start(classifier.count);
     run_tasks(&classifier);
-    conclude(&classifier, photos.passed_over);
+    print_summary(&classifier, images.passed_over);
 }

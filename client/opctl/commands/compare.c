@@ -1,19 +1,18 @@
-/* compare. A case is what one request carries. It goes to each twin in turn, so that both meet the
- * same load on the machine. */
-#include "client/opctl/commands.h"
+/* compare: a model's error and speed in a lower precision. A case is what one request carries. It
+ * goes to each daemon in turn, so that both meet the same load on the machine. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/assign.h"
-#include "client/opctl/difference.h"
-#include "client/opctl/inputs.h"
-#include "client/opctl/photos.h"
-#include "client/opctl/progress.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
-#include "client/opctl/timing.h"
-#include "client/opctl/twins.h"
+#include "client/opctl/io/image_files.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/io/private_daemons.h"
+#include "client/opctl/output/difference.h"
+#include "client/opctl/output/progress.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/assign.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 #include <opd/tensor.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -22,7 +21,7 @@ enum {
 };
 
 struct comparison {
-    struct twins twins;
+    struct private_daemons daemons;
     const char *precision;
     json_t *model;
     size_t most_bytes;
@@ -32,7 +31,7 @@ struct comparison {
     const char *cause; /* if none did */
     size_t runs;       /* of each case */
     size_t timings;
-    double *times[TWIN_COUNT];
+    double *times[SIDE_COUNT];
     double *ratios;
 };
 
@@ -56,16 +55,16 @@ static bool is_tensor_file(const char *word)
 
 static opd_request *tensor_request(struct comparison *comparison, struct words files)
 {
-    struct session *wide = &comparison->twins.sessions[TWIN_WIDE];
+    struct cli *full = &comparison->daemons.clis[SIDE_FLOAT32];
 
-    wide->operands = files;
-    struct inputs inputs = inputs_for_model(wide, MISSING_FAILS);
-    return inputs_request(&inputs, wide, "infer");
+    full->operands = files;
+    struct opctl_inputs inputs = inputs_for_model(full, MISSING_FAILS);
+    return inputs_request(&inputs, full, "infer");
 }
 
 static opd_request *image_request(struct comparison *comparison, const char *file)
 {
-    struct session *wide = &comparison->twins.sessions[TWIN_WIDE];
+    struct cli *full = &comparison->daemons.clis[SIDE_FLOAT32];
     const json_t *input = json_array_get(json_object_get(comparison->model, "inputs"), 0);
     char *bytes;
     size_t size;
@@ -75,87 +74,80 @@ static opd_request *image_request(struct comparison *comparison, const char *fil
         fail(OPD_INVALID_ARGUMENT,
              "%s: model \"%s\" takes .npy files and no images; an [input] section in %s.ini says "
              "how to make its input from an image",
-             file, wide->subject, wide->subject);
+             file, full->subject, full->subject);
     }
-    fail_unless_ok(photo_read(file, comparison->most_bytes, &bytes, &size, &error), &error, file);
-    opd_request *request = session_model_request(wide, "infer");
-    session_add_run_options(wide, request);
-    opd_request_add_image(request, field_text(input, "name"), scratch_adopt(bytes), size, NULL, 0);
+    fail_unless_ok(image_file_read(file, comparison->most_bytes, &bytes, &size, &error), &error,
+                   file);
+    opd_request *request = model_request(full, "infer");
+    add_run_options(full, request);
+    opd_request_add_image(request, field_text(input, "name"), arena_adopt(bytes), size, NULL, 0);
     return request;
 }
 
-static opd_reply *ask(struct session *session, const opd_request *request, const char *file)
+static opd_reply *ask(struct cli *cli, const opd_request *request, const char *file)
 {
     opd_reply *reply;
     opd_error error;
-    opd_status status = opd_client_call(session->client, request, &reply, &error);
+    opd_status status = opd_client_call(cli->client, request, &reply, &error);
 
-    if (status == OPD_INVALID_ARGUMENT && session->advice) {
-        fail(status, "%s: %s; %s", file, error.message, session->advice);
+    if (status == OPD_INVALID_ARGUMENT && cli->hint) {
+        fail(status, "%s: %s; %s", file, error.message, cli->hint);
     }
     fail_unless_ok(status, &error, file);
     return reply;
 }
 
-static const opd_item *info_of(const opd_reply *reply, const char *key)
-{
-    return opd_item_find(opd_item_find(opd_reply_root(reply), "info"), key);
-}
-
-static void compare_outputs(struct comparison *comparison, opd_reply *const replies[TWIN_COUNT],
+static void compare_outputs(struct comparison *comparison, opd_reply *const replies[SIDE_COUNT],
                             const char *file)
 {
-    json_t *output;
-    size_t index;
-
-    json_array_foreach (json_object_get(comparison->model, "outputs"), index, output) {
+    FOR_EACH_JSON (output, index, json_object_get(comparison->model, "outputs")) {
         const char *name = json_string_value(json_object_get(output, "name"));
-        const opd_tensor *wide = opd_reply_find_output(replies[TWIN_WIDE], name);
-        const opd_tensor *narrow = opd_reply_find_output(replies[TWIN_NARROW], name);
+        const opd_tensor *full = opd_reply_find_output(replies[SIDE_FLOAT32], name);
+        const opd_tensor *reduced = opd_reply_find_output(replies[SIDE_REDUCED], name);
 
-        if (wide && narrow) {
-            difference_add(&comparison->differences[index], wide, narrow, file,
+        if (full && reduced) {
+            difference_add(&comparison->differences[index], full, reduced, file,
                            json_array_get(comparison->changes, index));
         }
     }
-    comparison->rounded |= strcmp(opd_item_string(info_of(replies[TWIN_NARROW], "precision"), ""),
-                                  comparison->precision) == 0;
+    comparison->rounded |=
+        strcmp(opd_item_string(reply_info(replies[SIDE_REDUCED], "precision"), ""),
+               comparison->precision) == 0;
 }
 
 static void run_case(struct comparison *comparison, const opd_request *request, const char *file)
 {
     for (size_t run = 0; run < comparison->runs; run++) {
         size_t at = comparison->timings++;
-        opd_reply *replies[TWIN_COUNT];
+        opd_reply *replies[SIDE_COUNT];
 
-        for (int twin = 0; twin < TWIN_COUNT; twin++) {
-            replies[twin] = ask(&comparison->twins.sessions[twin], request, file);
-            comparison->times[twin][at] = opd_item_double(info_of(replies[twin], "compute_us"), 0);
+        for (int side = 0; side < SIDE_COUNT; side++) {
+            replies[side] = ask(&comparison->daemons.clis[side], request, file);
+            comparison->times[side][at] =
+                opd_item_double(reply_info(replies[side], "compute_us"), 0);
         }
         comparison->ratios[at] =
-            (comparison->times[TWIN_WIDE][at] + 1) / (comparison->times[TWIN_NARROW][at] + 1);
+            (comparison->times[SIDE_FLOAT32][at] + 1) / (comparison->times[SIDE_REDUCED][at] + 1);
         if (run == 0) {
             compare_outputs(comparison, replies, file);
         }
-        opd_reply_free(replies[TWIN_WIDE]);
-        opd_reply_free(replies[TWIN_NARROW]);
+        opd_reply_free(replies[SIDE_FLOAT32]);
+        opd_reply_free(replies[SIDE_REDUCED]);
     }
 }
 
-static void study_model(struct comparison *comparison)
+static void describe_model(struct comparison *comparison)
 {
-    struct session *wide = &comparison->twins.sessions[TWIN_WIDE];
-    json_auto_t *daemon = session_ask(wide, opd_request_new("describe"));
-    json_t *output;
-    size_t index;
+    struct cli *full = &comparison->daemons.clis[SIDE_FLOAT32];
+    json_auto_t *daemon = daemon_ask(full, opd_request_new("describe"));
 
     comparison->most_bytes =
         (size_t)field_int(json_object_get(daemon, "limits"), "max_message_bytes");
-    comparison->model = session_ask(wide, session_model_request(wide, "describe"));
+    comparison->model = daemon_ask(full, model_request(full, "describe"));
     const json_t *outputs = json_object_get(comparison->model, "outputs");
-    comparison->differences = scratch_array(json_array_size(outputs), sizeof(struct difference));
+    comparison->differences = arena_array(json_array_size(outputs), sizeof(struct difference));
     comparison->changes = json_array();
-    json_array_foreach (outputs, index, output) {
+    FOR_EACH_JSON (output, index, outputs) {
         const char *last = field_text(output, "postprocess");
 
         comparison->differences[index].probabilities =
@@ -170,15 +162,15 @@ static size_t run_cases(struct comparison *comparison, const struct options *opt
 {
     bool apart = json_array_size(json_object_get(comparison->model, "inputs")) == 1;
     size_t count = apart ? files.count : 1;
-    struct progress progress = progress_start(count);
+    struct opctl_progress progress = progress_start(count);
 
     comparison->runs = (size_t)option_int(
         options, OPTION_RUNS, (int64_t)((LEAST_TIMINGS + count - 1) / count), 1, MOST_RUNS);
-    comparison->times[TWIN_WIDE] = scratch_array(count * comparison->runs, sizeof(double));
-    comparison->times[TWIN_NARROW] = scratch_array(count * comparison->runs, sizeof(double));
-    comparison->ratios = scratch_array(count * comparison->runs, sizeof(double));
+    comparison->times[SIDE_FLOAT32] = arena_array(count * comparison->runs, sizeof(double));
+    comparison->times[SIDE_REDUCED] = arena_array(count * comparison->runs, sizeof(double));
+    comparison->ratios = arena_array(count * comparison->runs, sizeof(double));
     for (size_t i = 0; i < count; i++) {
-        const struct block *mark = scratch_mark();
+        const struct arena_block *mark = arena_mark();
         const char *file = files.items[i];
         opd_request *request = !apart ? tensor_request(comparison, files)
                                : is_tensor_file(file)
@@ -187,8 +179,8 @@ static size_t run_cases(struct comparison *comparison, const struct options *opt
 
         run_case(comparison, request, file);
         opd_request_free(request);
-        comparison->twins.sessions[TWIN_WIDE].advice = NULL;
-        scratch_release(mark);
+        comparison->daemons.clis[SIDE_FLOAT32].hint = NULL;
+        arena_release(mark);
         progress_show(&progress, i + 1);
     }
     progress_clear(&progress);
@@ -198,16 +190,14 @@ static size_t run_cases(struct comparison *comparison, const struct options *opt
 static const char *why_not_rounded(struct comparison *comparison)
 {
     json_auto_t *stats =
-        session_ask(&comparison->twins.sessions[TWIN_NARROW], opd_request_new("stats"));
+        daemon_ask(&comparison->daemons.clis[SIDE_REDUCED], opd_request_new("stats"));
     bool is_bfloat16 = strcmp(comparison->precision, "bfloat16") == 0;
-    json_t *worker;
-    size_t index;
 
-    json_array_foreach (json_object_get(stats, "workers"), index, worker) {
+    FOR_EACH_JSON (worker, index, json_object_get(stats, "workers")) {
         if (strcmp(field_text(worker, "device"), "cpu") != 0 ||
             (is_bfloat16 && strstr(field_text(worker, "cpu_features"), "avx512_bf16"))) {
-            return scratch_text("No kernel here gains from %s on these layers",
-                                comparison->precision);
+            return arena_text("No kernel here gains from %s on these layers",
+                              comparison->precision);
         }
     }
     return is_bfloat16 ? "This CPU lacks AVX512-BF16, which bfloat16 needs"
@@ -219,10 +209,8 @@ static json_t *make_report(struct comparison *comparison, size_t cases, size_t p
     json_t *report = report_new();
     json_t *outputs = json_array();
     size_t count = comparison->timings;
-    json_t *port;
-    size_t index;
 
-    json_array_foreach (json_object_get(comparison->model, "outputs"), index, port) {
+    FOR_EACH_JSON (port, index, json_object_get(comparison->model, "outputs")) {
         const struct difference *difference = &comparison->differences[index];
 
         if (difference->elements > 0 || difference->other_shapes > 0) {
@@ -238,8 +226,8 @@ static json_t *make_report(struct comparison *comparison, size_t cases, size_t p
                           comparison->rounded ? comparison->precision : "float32", "cases",
                           (json_int_t)cases, "passed_over", (json_int_t)passed_over, "runs",
                           (json_int_t)count, "float32_compute_us",
-                          quantile(comparison->times[TWIN_WIDE], count, 0.5), "compute_us",
-                          quantile(comparison->times[TWIN_NARROW], count, 0.5), "speedup",
+                          quantile(comparison->times[SIDE_FLOAT32], count, 0.5), "compute_us",
+                          quantile(comparison->times[SIDE_REDUCED], count, 0.5), "speedup",
                           comparison->rounded ? json_real(quantile(comparison->ratios, count, 0.5))
                                               : json_null(),
                           "outputs", outputs));
@@ -250,15 +238,15 @@ static const char *agreement_text(const json_t *output, const char *key)
 {
     const json_t *agreement = json_object_get(output, key);
 
-    return json_is_object(agreement) ? scratch_text("%s of %s", field_text(agreement, "same"),
-                                                    field_text(agreement, "samples"))
+    return json_is_object(agreement) ? arena_text("%s of %s", field_text(agreement, "same"),
+                                                  field_text(agreement, "samples"))
                                      : "";
 }
 
 static const char *share_text(const json_t *output, const char *key)
 {
     return json_is_number(json_object_get(output, key))
-               ? scratch_text("%.2f%%", 100 * field_double(output, key))
+               ? arena_text("%.2f%%", 100 * field_double(output, key))
                : "-";
 }
 
@@ -278,7 +266,7 @@ static void print_changes(const json_t *output, const char *precision)
 
         TABLE_ROW(&table, field_text(change, "file"), field_text(change, "sample"),
                   field_text(change, "float32_class"),
-                  scratch_text("%.4f", field_double(change, "float32_score")),
+                  arena_text("%.4f", field_double(change, "float32_score")),
                   field_text(change, "class"));
     }
     if (count > 0) {
@@ -286,22 +274,18 @@ static void print_changes(const json_t *output, const char *precision)
             count_text((int64_t)count, "sample"),
             count > MOST_CHANGES_SHOWN ? "; --json lists them all" : "");
     }
+    table.gap_after = true;
     table_print(&table);
-    if (count > 0) {
-        say_gap();
-    }
 }
 
 static void print_report(const json_t *report, const struct comparison *comparison)
 {
     struct table table = TABLE("OUTPUT", ">MAX ERROR", ">OF LARGEST", ">RMS", ">SAME TOP CLASS",
                                ">WHERE OVER 0.5", ">NOT FINITE", ">OTHER SHAPES");
-    json_t *output;
-    size_t index;
 
-    json_array_foreach (json_object_get(report, "outputs"), index, output) {
+    FOR_EACH_JSON (output, index, json_object_get(report, "outputs")) {
         TABLE_ROW(&table, field_text(output, "name"),
-                  scratch_text("%.3g", field_double(output, "max_error")),
+                  arena_text("%.3g", field_double(output, "max_error")),
                   share_text(output, "max_relative_error"),
                   share_text(output, "rms_relative_error"), agreement_text(output, "top_class"),
                   agreement_text(output, "confident_top_class"), count_if_any(output, "not_finite"),
@@ -309,7 +293,7 @@ static void print_report(const json_t *report, const struct comparison *comparis
     }
     table_print(&table);
     say_gap();
-    json_array_foreach (json_object_get(report, "outputs"), index, output) {
+    FOR_EACH_JSON (output, index, json_object_get(report, "outputs")) {
         print_changes(output, comparison->precision);
     }
     if (field_int(report, "passed_over") > 0) {
@@ -328,19 +312,20 @@ static void print_report(const json_t *report, const struct comparison *comparis
         count_text(field_int(report, "cases"), "case"));
 }
 
-void command_compare(struct session *session)
+void command_compare(struct cli *cli)
 {
-    struct comparison comparison = {.precision = read_precision(session->options)};
-    struct photos files = photos_find(&session->operands);
+    struct comparison comparison = {.precision = read_precision(cli->options)};
+    struct image_files files = image_files_find(&cli->operands);
 
     if (files.paths.count == 0) {
-        fail(OPD_NOT_FOUND, "found no .jpg or .png file in %s", words_text(&session->operands));
+        fail(OPD_NOT_FOUND, "found no .jpg or .png file in %s", words_text(&cli->operands));
     }
-    comparison.twins = twins_start(session, (const char *[]){"float32", comparison.precision});
-    study_model(&comparison);
-    size_t cases = run_cases(&comparison, session->options, files.paths);
+    comparison.daemons =
+        private_daemons_start(cli, (const char *[]){"float32", comparison.precision});
+    describe_model(&comparison);
+    size_t cases = run_cases(&comparison, cli->options, files.paths);
     comparison.cause = comparison.rounded ? NULL : why_not_rounded(&comparison);
-    twins_stop(&comparison.twins);
+    private_daemons_stop(&comparison.daemons);
 
     json_auto_t *report = make_report(&comparison, cases, files.passed_over);
     print_report(report, &comparison);

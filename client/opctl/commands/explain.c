@@ -1,21 +1,22 @@
-#include "client/opctl/commands.h"
+/* explain: a plan's steps, and the cause of each conversion. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/inputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/steps.h"
-#include "client/opctl/table.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/output/dot.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/steps.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
 
 static void print_steps(const json_t *steps)
 {
     struct table table = TABLE(">STEP", "OPERATORS", "PLUGIN", "KERNEL", "DEVICE", ">THREADS",
                                "FORMATS", "DTYPE", "OUTPUT", "NODE", "NOTE");
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (steps, index, step) {
+    FOR_EACH_JSON (step, index, steps) {
         const json_t *output = step_tensor(step, "outputs");
 
-        TABLE_ROW(&table, scratch_text("%zu", index + 1), step_operators(step),
+        TABLE_ROW(&table, arena_text("%zu", index + 1), step_operators(step),
                   field_text(step, "plugin"), field_text(step, "kernel"), step_device(steps, step),
                   field_text(step, "threads"), step_formats(step), step_dtype(steps, step),
                   output ? field_shape(output, "shape") : "", step_node(step),
@@ -29,14 +30,14 @@ static void print_conversion(const json_t *step, size_t index)
     const json_t *tensor = step_tensor(step, "inputs");
     const json_t *cause = json_object_get(step, "forced_by");
     const char *node = field_text(cause, "node");
-    const char *culprit = field_text(cause, "op");
+    const char *forcing_op = field_text(cause, "op");
 
     say_gap();
     say("Step %zu converts \"%s\": %s", index + 1, field_text(tensor, "name"), step_formats(step));
     say("  tensor     %s %s, strides %s, %s bytes", field_text(tensor, "dtype"),
         field_shape(tensor, "shape"), field_shape(tensor, "strides"), field_text(step, "bytes"));
-    if (culprit[0] != '\0') {
-        say("  forced by  %s%s", culprit, node[0] != '\0' ? scratch_text(" \"%s\"", node) : "");
+    if (forcing_op[0] != '\0') {
+        say("  forced by  %s%s", forcing_op, node[0] != '\0' ? arena_text(" \"%s\"", node) : "");
     }
     if (json_is_string(json_object_get(step, "reason"))) {
         say("  because    %s", field_text(step, "reason"));
@@ -47,11 +48,9 @@ static void print_plan(const json_t *plan)
 {
     const json_t *steps = json_object_get(plan, "steps");
     int64_t conversions = field_int(plan, "conversions");
-    json_t *step;
-    size_t index;
 
     print_steps(steps);
-    json_array_foreach (steps, index, step) {
+    FOR_EACH_JSON (step, index, steps) {
         if (field_is_true(step, "conversion")) {
             print_conversion(step, index);
         }
@@ -59,7 +58,7 @@ static void print_plan(const json_t *plan)
     say_gap();
     say("%s, %s%s, an arena of %s.", count_text((int64_t)json_array_size(steps), "step"),
         count_text(conversions, "conversion"),
-        conversions ? scratch_text(" of %s", bytes_text(field_int(plan, "conversion_bytes"))) : "",
+        conversions ? arena_text(" of %s", bytes_text(field_int(plan, "conversion_bytes"))) : "",
         bytes_text(field_int(plan, "arena_bytes")));
     if (field_int(plan, "device_arena_bytes") > 0) {
         say("On %s, an arena of %s.", field_text(plan, "device"),
@@ -73,18 +72,18 @@ static void print_plan(const json_t *plan)
     }
 }
 
-void command_explain(struct session *session)
+void command_explain(struct cli *cli)
 {
-    struct inputs inputs = inputs_for_model(session, MISSING_HAS_NO_DATA);
-    json_auto_t *plan = session_ask(session, inputs_request(&inputs, session, "explain"));
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_HAS_NO_DATA);
+    json_auto_t *plan = daemon_ask(cli, inputs_request(&inputs, cli, "explain"));
 
-    if (!option_is_set(session->options, OPTION_DOT)) {
+    if (!option_is_set(cli->options, OPTION_DOT)) {
         inputs_print(&inputs);
         print_plan(plan);
     } else if (report_is_json()) {
-        json_object_set_new(plan, "dot", json_from_text(plan_as_dot(session->subject, plan)));
+        json_object_set_new(plan, "dot", json_from_text(plan_as_dot(cli->subject, plan)));
     } else {
-        (void)fputs(plan_as_dot(session->subject, plan), stdout);
+        (void)fputs(plan_as_dot(cli->subject, plan), stdout);
     }
     report_json(plan);
 }

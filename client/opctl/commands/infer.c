@@ -1,11 +1,11 @@
-/* infer and run-op. */
-#include "client/opctl/commands.h"
+/* infer and run-op: one request from .npy files. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/files.h"
-#include "client/opctl/inputs.h"
-#include "client/opctl/outputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/commands/infer_outputs.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,11 +14,11 @@ enum {
     TOP_K_WITH_LABELS = 5,
 };
 
-static void run_and_report(struct session *session, opd_request *request)
+static void run_and_report(struct cli *cli, opd_request *request)
 {
-    opd_reply *reply = session_call(session, request);
+    opd_reply *reply = daemon_call(cli, request);
 
-    outputs_report(session, reply);
+    outputs_report(cli, reply);
     opd_reply_free(reply);
     opd_request_free(request);
 }
@@ -33,14 +33,14 @@ static void add_count(opd_request *request, const char *key, const struct option
     }
 }
 
-void command_infer(struct session *session)
+void command_infer(struct cli *cli)
 {
-    struct inputs inputs = inputs_for_model(session, MISSING_FAILS);
-    opd_request *request = inputs_request(&inputs, session, "infer");
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_FAILS);
+    opd_request *request = inputs_request(&inputs, cli, "infer");
 
-    add_count(request, "top_k", session->options, OPTION_TOP_K,
-              option_is_set(session->options, OPTION_LABELS) ? TOP_K_WITH_LABELS : 0);
-    run_and_report(session, request);
+    add_count(request, "top_k", cli->options, OPTION_TOP_K,
+              option_is_set(cli->options, OPTION_LABELS) ? TOP_K_WITH_LABELS : 0);
+    run_and_report(cli, request);
 }
 
 /* A number if it reads as one, and else text. Quotes make it text in any case. */
@@ -57,7 +57,7 @@ static void add_scalar(opd_request *request, const char *key, const char *text)
     } else if (length > 0 && *real_end == '\0') {
         opd_request_add_double(request, key, real);
     } else if (length >= 2 && text[0] == '"' && text[length - 1] == '"') {
-        opd_request_add_string(request, key, scratch_text("%.*s", (int)length - 2, text + 1));
+        opd_request_add_string(request, key, arena_text("%.*s", (int)length - 2, text + 1));
     } else {
         opd_request_add_string(request, key, text);
     }
@@ -65,7 +65,7 @@ static void add_scalar(opd_request *request, const char *key, const char *text)
 
 static void add_attribute(opd_request *request, const char *word)
 {
-    char *name = scratch_text("%s", word);
+    char *name = arena_text("%s", word);
     char *value = strchr(name, '=');
 
     if (!value || value == name || (value[1] == '[' && word[strlen(word) - 1] != ']')) {
@@ -90,19 +90,19 @@ static void add_attribute(opd_request *request, const char *word)
     }
 }
 
-void command_run_op(struct session *session)
+void command_run_op(struct cli *cli)
 {
-    const struct options *options = session->options;
+    const struct options *options = cli->options;
     const struct words *attributes = &options->values[OPTION_ATTR];
-    struct inputs inputs = inputs_for_operator(session);
+    struct opctl_inputs inputs = inputs_for_operator(cli);
     opd_request *request = opd_request_new("run_op");
 
-    opd_request_add_string(request, "op", session->subject);
+    opd_request_add_string(request, "op", cli->subject);
     opd_request_add_string(request, "domain", option_text(options, OPTION_DOMAIN));
     opd_request_add_string(request, "plugin", option_text(options, OPTION_PLUGIN));
     add_count(request, "opset", options, OPTION_OPSET, 0);
     add_count(request, "num_outputs", options, OPTION_NUM_OUTPUTS, 0);
-    session_add_run_options(session, request);
+    add_run_options(cli, request);
 
     opd_request_begin_list(request, "inputs");
     for (size_t i = 0; i < inputs.names.count; i++) {
@@ -117,5 +117,5 @@ void command_run_op(struct session *session)
         add_attribute(request, attributes->items[i]);
     }
     opd_request_end(request);
-    run_and_report(session, request);
+    run_and_report(cli, request);
 }

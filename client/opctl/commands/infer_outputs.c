@@ -1,100 +1,22 @@
-#include "client/opctl/outputs.h"
+#include "client/opctl/commands/infer_outputs.h"
 
-#include "client/opctl/assign.h"
-#include "client/opctl/axes.h"
-#include "client/opctl/files.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/assign.h"
+#include "client/opctl/util/axes.h"
+#include "client/opctl/util/element.h"
+#include "client/opctl/util/report.h"
+#include "proto/util/textfile.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 enum {
     PREVIEW = 8, /* values */
 };
-
-static double from_float16(uint16_t bits)
-{
-    int exponent = bits >> 10 & 31;
-    int fraction = bits & 1023;
-    double magnitude = ldexp(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
-
-    if (exponent == 31) {
-        magnitude = fraction ? NAN : INFINITY;
-    }
-    return bits >> 15 ? -magnitude : magnitude;
-}
-
-static double from_bfloat16(uint16_t bits)
-{
-    uint32_t wide = (uint32_t)bits << 16;
-    float value;
-
-    memcpy(&value, &wide, sizeof value);
-    return value;
-}
-
-static double element_at(const opd_tensor *tensor, int64_t offset)
-{
-    switch (tensor->dtype) {
-    case OPD_FLOAT32:
-        return ((const float *)tensor->data)[offset];
-    case OPD_FLOAT16:
-        return from_float16(((const uint16_t *)tensor->data)[offset]);
-    case OPD_BFLOAT16:
-        return from_bfloat16(((const uint16_t *)tensor->data)[offset]);
-    case OPD_FLOAT64:
-        return ((const double *)tensor->data)[offset];
-    case OPD_INT8:
-        return ((const int8_t *)tensor->data)[offset];
-    case OPD_INT16:
-        return ((const int16_t *)tensor->data)[offset];
-    case OPD_INT32:
-        return ((const int32_t *)tensor->data)[offset];
-    case OPD_INT64:
-        return (double)((const int64_t *)tensor->data)[offset];
-    default:
-        return ((const uint8_t *)tensor->data)[offset];
-    }
-}
-
-static json_t *element_json(const opd_tensor *tensor, int64_t offset)
-{
-    switch (tensor->dtype) {
-    case OPD_FLOAT32:
-    case OPD_FLOAT16:
-    case OPD_BFLOAT16:
-    case OPD_FLOAT64:
-        return json_from_double(element_at(tensor, offset));
-    case OPD_INT64:
-        return json_integer(((const int64_t *)tensor->data)[offset]);
-    case OPD_BOOL:
-        return json_boolean(element_at(tensor, offset) != 0);
-    default:
-        return json_integer((json_int_t)element_at(tensor, offset));
-    }
-}
-
-/* Where the element lies that is at `index` in logical order. */
-static int64_t offset_of(const opd_tensor *tensor, int64_t index)
-{
-    int64_t offset = 0;
-
-    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        offset += index % tensor->shape[axis] * tensor->strides[axis];
-        index /= tensor->shape[axis];
-    }
-    return offset;
-}
-
-double output_value(const opd_tensor *tensor, int64_t index)
-{
-    return element_at(tensor, offset_of(tensor, index));
-}
 
 static void add_statistics(json_t *output, const opd_tensor *tensor)
 {
@@ -125,7 +47,7 @@ static void add_values(json_t *output, const opd_tensor *tensor)
     json_t *values = json_array();
 
     for (int64_t i = 0; i < opd_shape_count(tensor->rank, tensor->shape); i++) {
-        json_array_append_new(values, element_json(tensor, offset_of(tensor, i)));
+        json_array_append_new(values, element_json(tensor, element_offset(tensor, i)));
     }
     json_object_set_new(output, "values", values);
 }
@@ -136,28 +58,27 @@ static const char *preview(const opd_tensor *tensor)
     const char *text = "";
 
     for (int64_t i = 0; i < count && i < PREVIEW; i++) {
-        int64_t offset = offset_of(tensor, i);
+        int64_t offset = element_offset(tensor, i);
         json_auto_t *value = element_json(tensor, offset);
 
-        text =
-            scratch_join(text, " ",
-                         json_is_integer(value) ? json_text(value)
-                                                : scratch_text("%.4g", element_at(tensor, offset)));
+        text = arena_join(text, " ",
+                          json_is_integer(value) ? json_text(value)
+                                                 : arena_text("%.4g", element_at(tensor, offset)));
     }
-    return count > PREVIEW ? scratch_join(text, " ", "...") : text;
+    return count > PREVIEW ? arena_join(text, " ", "...") : text;
 }
 
 /* The name comes from the model, and must not lead out of the folder. */
 static const char *path_in_folder(const char *folder, const char *name)
 {
-    char *safe = scratch_text("%s", name);
+    char *safe = arena_text("%s", name);
 
     for (char *at = safe; *at != '\0'; at++) {
         if (!isalnum((unsigned char)*at) && *at != '-' && (*at != '.' || at == safe)) {
             *at = '_';
         }
     }
-    return scratch_text("%s/%s.npy", folder, safe);
+    return arena_text("%s/%s.npy", folder, safe);
 }
 
 /* For each output, its file or NULL. */
@@ -194,7 +115,7 @@ static void save(const struct options *options, const opd_reply *reply, const ch
 {
     const char *axes = option_text(options, OPTION_OUTPUT_AXES);
     size_t count = opd_reply_output_count(reply);
-    opd_tensor *arrays = scratch_array(count, sizeof *arrays);
+    opd_tensor *arrays = arena_array(count, sizeof *arrays);
     bool used = false;
 
     for (size_t i = 0; i < count; i++) {
@@ -214,49 +135,36 @@ static void save(const struct options *options, const opd_reply *reply, const ch
     }
 }
 
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
-static json_t *read_labels(const char *path)
+/* Empty lines at the end are no labels. Nor are lines of spaces there, unless the classes need
+ * them: an alphabet may end in the space. */
+static json_t *read_labels(const char *path, size_t classes)
 {
-    FILE *file = file_open(path, "r");
     json_t *labels = json_array();
-    size_t capacity = 0;
-    char *line = NULL;
+    size_t count = 0;
 
-    for (ssize_t size; (size = getline(&line, &capacity, file)) >= 0;) {
-        size_t mark =
-            strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
-
-        if (strlen(line) < (size_t)size) {
-            fail(OPD_INVALID_ARGUMENT, "%s holds a zero byte; save it as UTF-8 text", path);
+    for (char *rest = file_load_text(path), *line; (line = textfile_line(&rest));) {
+        json_array_append_new(labels, json_from_text(line));
+        if (line[0] && (line[0] != ' ' || json_array_size(labels) <= classes)) {
+            count = json_array_size(labels);
         }
-        line[strcspn(line, "\r\n")] = '\0';
-        json_array_append_new(labels, json_from_text(line + mark));
     }
-    for (size_t count = json_array_size(labels);
-         count > 0 && json_string_length(json_array_get(labels, count - 1)) == 0; count--) {
-        (void)json_array_remove(labels, count - 1);
+    while (json_array_size(labels) > count) {
+        (void)json_array_remove(labels, json_array_size(labels) - 1);
     }
-    free(line);
-    file_close(file, path);
     return labels;
 }
 
 static void add_labels(const json_t *samples, const char *path, const opd_tensor *scores)
 {
-    json_auto_t *labels = read_labels(path);
-    json_t *classes;
-    json_t *class;
-    size_t sample;
-    size_t place;
+    json_auto_t *labels = read_labels(path, scores ? (size_t)scores->shape[1] : SIZE_MAX);
 
     if (scores && (int64_t)json_array_size(labels) != scores->shape[1]) {
         fail(OPD_INVALID_ARGUMENT, "%s has %s; expected one for each of the %s", path,
              count_text((int64_t)json_array_size(labels), "line"),
              count_text(scores->shape[1], "score"));
     }
-    json_array_foreach (samples, sample, classes) {
-        json_array_foreach (classes, place, class) {
+    FOR_EACH_JSON (classes, sample, samples) {
+        FOR_EACH_JSON (class, place, classes) {
             json_object_set(class, "label",
                             json_array_get(labels, (size_t)field_int(class, "index")));
         }
@@ -266,18 +174,14 @@ static void add_labels(const json_t *samples, const char *path, const opd_tensor
 static void print_classes(const json_t *samples)
 {
     struct table table = TABLE(">SAMPLE", ">RANK", ">CLASS", ">SCORE", "LABEL");
-    json_t *classes;
-    json_t *class;
-    size_t sample;
-    size_t place;
 
-    json_array_foreach (samples, sample, classes) {
-        json_array_foreach (classes, place, class) {
+    FOR_EACH_JSON (classes, sample, samples) {
+        FOR_EACH_JSON (class, place, classes) {
             bool finite = json_is_number(json_object_get(class, "score"));
 
-            TABLE_ROW(&table, scratch_text("%zu", sample), scratch_text("%zu", place + 1),
+            TABLE_ROW(&table, arena_text("%zu", sample), arena_text("%zu", place + 1),
                       field_text(class, "index"),
-                      finite ? scratch_text("%.4f", field_double(class, "score")) : "not finite",
+                      finite ? arena_text("%.4f", field_double(class, "score")) : "not finite",
                       field_text(class, "label"));
         }
     }
@@ -310,31 +214,29 @@ static void describe_outputs(json_t *outputs, const opd_reply *reply, const stru
                       field_text(output, "file"), files[i] ? "" : preview(tensor));
         }
     }
-    if (!print && table_has_rows(&table)) {
-        say_gap();
-    }
+    table.gap_before = !print;
     table_print(&table);
 }
 
-void outputs_report(const struct session *session, const opd_reply *reply)
+void outputs_report(const struct cli *cli, const opd_reply *reply)
 {
     json_auto_t *result = json_from_item(opd_reply_root(reply));
     const json_t *classes = json_object_get(result, "classes");
     const json_t *info = json_object_get(result, "info");
-    const char *labels = option_text(session->options, OPTION_LABELS);
+    const char *labels = option_text(cli->options, OPTION_LABELS);
     struct words names = {.count = opd_reply_output_count(reply)};
 
-    names.items = scratch_array(names.count, sizeof *names.items);
+    names.items = arena_array(names.count, sizeof *names.items);
     for (size_t i = 0; i < names.count; i++) {
         const char *name = opd_reply_output_name(reply, i);
 
-        names.items[i] = name ? name : scratch_text("%zu", i);
+        names.items[i] = name ? name : arena_text("%zu", i);
     }
     if (labels) {
         add_labels(classes, labels, opd_reply_output(reply, 0));
     }
-    const char **files = choose_files(session->options, &names);
-    save(session->options, reply, files);
+    const char **files = choose_files(cli->options, &names);
+    save(cli->options, reply, files);
     print_classes(classes);
     describe_outputs(json_object_get(result, "outputs"), reply, &names, files,
                      !json_is_array(classes));

@@ -1,7 +1,8 @@
-#include "client/opctl/commands.h"
+/* list-ops: the plugins, operators and kernels. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,7 @@ static const opd_format formats[] = {
 
 static const char *operator_name(const json_t *entry)
 {
-    return scratch_join(field_text(entry, "domain"), ".", field_text(entry, "op"));
+    return arena_join(field_text(entry, "domain"), ".", field_text(entry, "op"));
 }
 
 static bool is_named(const json_t *entry, const char *name)
@@ -24,10 +25,7 @@ static bool is_named(const json_t *entry, const char *name)
 
 static bool has_operator(const json_t *entries, const char *name)
 {
-    json_t *entry;
-    size_t index;
-
-    json_array_foreach (entries, index, entry) {
+    FOR_EACH_JSON (entry, index, entries) {
         if (is_named(entry, name)) {
             return true;
         }
@@ -49,21 +47,19 @@ static int compare_keys(const void *a, const void *b)
 static void arrange(json_t *reply, const char *list, const struct words *names)
 {
     const json_t *entries = json_object_get(reply, list);
-    struct sortable *kept = scratch_array(json_array_size(entries), sizeof *kept);
+    struct sortable *kept = arena_array(json_array_size(entries), sizeof *kept);
     json_t *sorted = json_array();
     size_t count = 0;
-    json_t *entry;
-    size_t index;
 
-    json_array_foreach (entries, index, entry) {
+    FOR_EACH_JSON (entry, index, entries) {
         bool wanted = names->count == 0;
 
         for (size_t i = 0; i < names->count; i++) {
             wanted |= is_named(entry, names->items[i]);
         }
         if (wanted) {
-            kept[count].key = scratch_text("%s %s %020zu", operator_name(entry),
-                                           field_text(entry, "plugin"), index);
+            kept[count].key = arena_text("%s %s %020zu", operator_name(entry),
+                                         field_text(entry, "plugin"), index);
             kept[count++].entry = entry;
         }
     }
@@ -74,7 +70,7 @@ static void arrange(json_t *reply, const char *list, const struct words *names)
     json_object_set_new(reply, list, sorted);
 }
 
-static int merit(const char *support)
+static int support_rank(const char *support)
 {
     return strcmp(support, "native") == 0 ? 2 : strcmp(support, "strided") == 0;
 }
@@ -84,10 +80,8 @@ static json_t *best_support(const json_t *kernels)
 {
     json_t *rows = json_array();
     json_t *row = NULL;
-    json_t *kernel;
-    size_t index;
 
-    json_array_foreach (kernels, index, kernel) {
+    FOR_EACH_JSON (kernel, index, kernels) {
         if (!row || strcmp(operator_name(row), operator_name(kernel)) != 0 ||
             strcmp(field_text(row, "plugin"), field_text(kernel, "plugin")) != 0) {
             row = json_pack("{s:s, s:s, s:s, s:{}}", "op", field_text(kernel, "op"), "domain",
@@ -100,7 +94,7 @@ static json_t *best_support(const json_t *kernels)
             const char *format = opd_format_name(formats[i]);
             const char *support = field_text(json_object_get(kernel, "support"), format);
 
-            if (merit(support) >= merit(field_text(best, format))) {
+            if (support_rank(support) >= support_rank(field_text(best, format))) {
                 json_object_set_new(best, format, json_string(support));
             }
         }
@@ -111,14 +105,12 @@ static json_t *best_support(const json_t *kernels)
 static void print_support(const json_t *rows)
 {
     const char *headings[2 + COUNT_OF(formats)] = {"OPERATOR", "PLUGIN"};
-    json_t *row;
-    size_t index;
 
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         headings[2 + i] = opd_format_name(formats[i]);
     }
     struct table table = table_make(COUNT_OF(headings), headings);
-    json_array_foreach (rows, index, row) {
+    FOR_EACH_JSON (row, index, rows) {
         TABLE_ROW(&table, operator_name(row), field_text(row, "plugin"));
         for (size_t i = 0; i < COUNT_OF(formats); i++) {
             TABLE_ROW(&table, field_text(json_object_get(row, "support"), headings[2 + i]));
@@ -138,10 +130,8 @@ static const char *dtypes_text(const json_t *dtypes)
 static void print_kernels(const json_t *kernels)
 {
     struct table table = TABLE("OPERATOR", "PLUGIN", "KERNEL", "DEVICE", "DTYPES", "FUSES");
-    json_t *kernel;
-    size_t index;
 
-    json_array_foreach (kernels, index, kernel) {
+    FOR_EACH_JSON (kernel, index, kernels) {
         TABLE_ROW(&table, operator_name(kernel), field_text(kernel, "plugin"),
                   field_text(kernel, "kernel"), field_text(kernel, "device"),
                   dtypes_text(json_object_get(kernel, "dtypes")), field_text(kernel, "fuses"));
@@ -152,37 +142,30 @@ static void print_kernels(const json_t *kernels)
 static void print_plugins(const json_t *plugins, bool unavailable_only)
 {
     struct table table = TABLE("PLUGIN", "VERSION", "DEVICE", "AVAILABLE", "REASON");
-    json_t *plugin;
-    size_t index;
 
-    json_array_foreach (plugins, index, plugin) {
+    FOR_EACH_JSON (plugin, index, plugins) {
         if (!unavailable_only || !field_is_true(plugin, "available")) {
             TABLE_ROW(&table, field_text(plugin, "name"), field_text(plugin, "version"),
                       field_text(plugin, "device"), field_text(plugin, "available"),
                       field_text(plugin, "reason"));
         }
     }
-    bool any = table_has_rows(&table);
+    table.gap_after = true;
     table_print(&table);
-    if (any) {
-        say_gap();
-    }
 }
 
 static void print_kernelless(const json_t *operators, const json_t *kernels)
 {
     json_auto_t *seen = json_object();
     const char *names = "";
-    json_t *entry;
-    size_t index;
 
-    json_array_foreach (kernels, index, entry) {
+    FOR_EACH_JSON (entry, index, kernels) {
         json_object_set_new(seen, operator_name(entry), json_true());
     }
-    json_array_foreach (operators, index, entry) {
+    FOR_EACH_JSON (entry, index, operators) {
         if (!json_object_get(seen, operator_name(entry))) {
             json_object_set_new(seen, operator_name(entry), json_true());
-            names = scratch_join(names, ", ", operator_name(entry));
+            names = arena_join(names, ", ", operator_name(entry));
         }
     }
     if (names[0] != '\0') {
@@ -191,12 +174,12 @@ static void print_kernelless(const json_t *operators, const json_t *kernels)
     }
 }
 
-void command_list_ops(struct session *session)
+void command_list_ops(struct cli *cli)
 {
-    const struct words *arguments = &session->options->arguments;
+    const struct words *arguments = &cli->options->arguments;
     struct words names = {arguments->count - 1, arguments->items + 1};
-    bool matrix = option_is_set(session->options, OPTION_FORMAT_SUPPORT);
-    json_auto_t *reply = session_ask(session, opd_request_new("list_ops"));
+    bool matrix = option_is_set(cli->options, OPTION_FORMAT_SUPPORT);
+    json_auto_t *reply = daemon_ask(cli, opd_request_new("list_ops"));
 
     arrange(reply, "operators", &names);
     arrange(reply, "kernels", &names);

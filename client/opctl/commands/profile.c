@@ -1,11 +1,13 @@
-#include "client/opctl/commands.h"
+/* profile: each step's time, as a table and as a trace. */
+#include "client/opctl/commands/commands.h"
 
-#include "client/opctl/files.h"
-#include "client/opctl/inputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/steps.h"
-#include "client/opctl/table.h"
-#include "client/opctl/timing.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/steps.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 enum {
     DEFAULT_RUNS = 10,
@@ -13,19 +15,18 @@ enum {
 };
 
 /* A run is the `info` of its reply, with `sent_us` added. */
-static json_t *collect_runs(struct session *session, const opd_request *request, int64_t count)
+static json_t *collect_runs(struct cli *cli, const opd_request *request, int64_t count)
 {
     json_t *runs = json_array();
     double origin = now_us();
 
     for (int64_t i = 0; i < count; i++) {
         double sent = now_us() - origin;
-        opd_reply *reply = session_call(session, request);
-        json_t *run = json_from_item(opd_item_find(opd_reply_root(reply), "info"));
+        json_auto_t *reply = json_from_reply(daemon_call(cli, request));
+        json_t *run = json_object_get(reply, "info");
 
         json_object_set_new(run, "sent_us", json_real(sent));
-        json_array_append_new(runs, run);
-        opd_reply_free(reply);
+        json_array_append(runs, run);
     }
     return runs;
 }
@@ -39,16 +40,12 @@ static json_t *steps_of(const json_t *run)
 static json_t *median_steps(const json_t *runs)
 {
     json_t *steps = json_deep_copy(steps_of(json_array_get(runs, 0)));
-    double *times = scratch_array(json_array_size(runs), sizeof *times);
-    json_t *step;
-    json_t *run;
-    size_t index;
-    size_t i;
+    double *times = arena_array(json_array_size(runs), sizeof *times);
 
-    json_array_foreach (steps, index, step) {
+    FOR_EACH_JSON (step, index, steps) {
         size_t count = 0;
 
-        json_array_foreach (runs, i, run) {
+        FOR_EACH_JSON (run, i, runs) {
             if (json_array_size(steps_of(run)) == json_array_size(steps)) {
                 times[count++] = field_double(json_array_get(steps_of(run), index), "time_us");
             }
@@ -69,10 +66,8 @@ static void add_totals(json_t *result)
     double conversion_time = 0;
     int64_t conversions = 0;
     int64_t conversion_bytes = 0;
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (steps_of(result), index, step) {
+    FOR_EACH_JSON (step, index, steps_of(result)) {
         time += field_double(step, "time_us");
         flops += field_double(step, "flops");
         if (field_is_true(step, "conversion")) {
@@ -91,12 +86,12 @@ static void add_totals(json_t *result)
 /* Billions per second. */
 static const char *rate_text(double amount, double microseconds)
 {
-    return amount > 0 && microseconds > 0 ? scratch_text("%.1f", amount / microseconds / 1e3) : "";
+    return amount > 0 && microseconds > 0 ? arena_text("%.1f", amount / microseconds / 1e3) : "";
 }
 
 static const char *share_text(double part, double whole)
 {
-    return scratch_text("%.1f%%", whole > 0 ? 100 * part / whole : 0);
+    return arena_text("%.1f%%", whole > 0 ? 100 * part / whole : 0);
 }
 
 static void print_profile(const json_t *result)
@@ -105,14 +100,12 @@ static void print_profile(const json_t *result)
                                "OUTPUT", ">TIME", ">SHARE", ">GFLOP/S", ">GB/S", "NODE");
     double total = field_double(result, "time_us");
     double converting = field_double(result, "conversion_us");
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (steps_of(result), index, step) {
+    FOR_EACH_JSON (step, index, steps_of(result)) {
         const json_t *output = step_tensor(step, "outputs");
         double time = field_double(step, "time_us");
 
-        TABLE_ROW(&table, scratch_text("%zu", index + 1), step_operators(step),
+        TABLE_ROW(&table, arena_text("%zu", index + 1), step_operators(step),
                   field_text(step, "plugin"), field_text(step, "kernel"),
                   step_device(steps_of(result), step), step_dtype(steps_of(result), step),
                   output ? field_shape(output, "shape") : "", time_text(time),
@@ -140,10 +133,8 @@ static void trace_run(json_t *events, const json_t *run, size_t number)
     double origin = field_double(run, "sent_us");
     double end = origin;
     size_t place = json_array_size(events);
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (steps_of(run), index, step) {
+    FOR_EACH_JSON (step, index, steps_of(run)) {
         double start = origin + field_double(step, "start_us");
         const char *category = field_is_true(step, "conversion") ? "conversion" : "kernel";
 
@@ -160,8 +151,8 @@ static void trace_run(json_t *events, const json_t *run, size_t number)
         json_array_append_new(events, event);
         end = start + field_double(step, "time_us") + 0.001; /* viewers round to nanoseconds */
     }
-    json_array_insert_new(
-        events, place, trace_event(scratch_text("run %zu", number), "run", origin, end - origin));
+    json_array_insert_new(events, place,
+                          trace_event(arena_text("run %zu", number), "run", origin, end - origin));
 }
 
 /* Chrome's trace event format. */
@@ -171,26 +162,24 @@ static void write_trace(const char *path, const char *model, const json_t *runs)
                                "pid", 1, "args", "name", json_from_text(model));
     json_auto_t *trace = json_pack("{s:s, s:o}", "displayTimeUnit", "ms", "traceEvents", events);
     FILE *file = file_open(path, "w");
-    json_t *run;
-    size_t index;
 
-    json_array_foreach (runs, index, run) {
+    FOR_EACH_JSON (run, index, runs) {
         trace_run(events, run, index + 1);
     }
     (void)json_dumpf(trace, file, JSON_COMPACT | JSON_REAL_PRECISION(15));
     file_close(file, path);
 }
 
-void command_profile(struct session *session)
+void command_profile(struct cli *cli)
 {
-    int64_t count = option_int(session->options, OPTION_RUNS, DEFAULT_RUNS, 1, MOST_PROFILED_RUNS);
-    const char *trace = option_text(session->options, OPTION_TRACE);
-    struct inputs inputs = inputs_for_model(session, MISSING_IS_RANDOM);
-    opd_request *request = inputs_request(&inputs, session, "infer");
+    int64_t count = option_int(cli->options, OPTION_RUNS, DEFAULT_RUNS, 1, MOST_PROFILED_RUNS);
+    const char *trace = option_text(cli->options, OPTION_TRACE);
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_IS_RANDOM);
+    opd_request *request = inputs_request(&inputs, cli, "infer");
 
     opd_request_add_bool(request, "profile", true);
-    warm_up(session, request);
-    json_auto_t *runs = collect_runs(session, request, count);
+    warm_up(cli, request);
+    json_auto_t *runs = collect_runs(cli, request, count);
     opd_request_free(request);
 
     json_auto_t *result = report_new();
@@ -199,7 +188,7 @@ void command_profile(struct session *session)
     json_object_set_new(result, "steps", median_steps(runs));
     add_totals(result);
     if (trace) {
-        write_trace(trace, session->subject, runs);
+        write_trace(trace, cli->subject, runs);
     }
     inputs_print(&inputs);
     print_profile(result);

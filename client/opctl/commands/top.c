@@ -1,9 +1,10 @@
 /* opctl top: the daemon's rates, live on a terminal and otherwise as reports. */
-#include "client/opctl/commands.h"
-#include "client/opctl/rates.h"
-#include "client/opctl/report.h"
-#include "client/opctl/screen.h"
-#include "client/opctl/table.h"
+#include "client/opctl/commands/commands.h"
+#include "client/opctl/output/rates.h"
+#include "client/opctl/output/screen.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -12,14 +13,16 @@
 
 enum {
     LIVE_TIMEOUT_MS = 2000, /* keys wait meanwhile */
-    FIRST_FRAME_MS = 250,
-    FIGURE_COLUMNS = 60, /* of a model's row */
+    FIRST_FRAME_US = 250000,
+    FIGURE_COLUMNS = 66, /* of a model's row */
+    LOAD_COLUMNS = 18,   /* more, where the terminal is wide enough */
+    WIDE_COLUMNS = 100,
     SHORTEST_NAME = 8,
 };
 
 struct top {
-    struct session *session;
-    int64_t interval_ms;
+    struct cli *cli;
+    double interval_us;
     int64_t count;   /* of reports; 0 for no end */
     json_t *stats;   /* the last that came */
     json_t *rates;   /* up to then */
@@ -33,7 +36,7 @@ static const char *number_cell(const json_t *object, const char *key)
     if (!json_is_number(json_object_get(object, key))) {
         return "-";
     }
-    return scratch_text("%.*f", value > 0 && value < 99.95, value);
+    return arena_text("%.*f", value > 0 && value < 99.95, value);
 }
 
 static const char *duration_cell(const json_t *object, const char *key)
@@ -43,46 +46,59 @@ static const char *duration_cell(const json_t *object, const char *key)
     if (!json_is_number(json_object_get(object, key))) {
         return "-";
     }
-    return scratch_text("%.*f", (ms < 9.995) + (ms < 99.95), ms);
+    return arena_text("%.*f", (ms < 9.995) + (ms < 99.95), ms);
 }
 
 /* The name gives way so that the figures fit. */
-static const char *name_cell(const json_t *lane, int columns)
+static const char *name_cell(const json_t *model, int columns)
 {
-    const char *state = field_text(lane, "state");
-    const char *name = field_text(lane, "name");
+    const char *state = field_text(model, "state");
+    const char *name = field_text(model, "name");
 
-    if (!json_object_get(lane, "name")) {
+    if (!json_object_get(model, "name")) {
         return "(run-op)";
     }
     bool ready = strcmp(state, "ready") == 0;
-    const char *tail =
-        scratch_text("/%s%s%s", field_text(lane, "version"), ready ? "" : " ", ready ? "" : state);
-    int room = columns - FIGURE_COLUMNS - (int)strlen(tail);
+    int figures = FIGURE_COLUMNS + (columns >= WIDE_COLUMNS ? LOAD_COLUMNS : 0);
+    const char *suffix =
+        arena_text("/%s%s%s", field_text(model, "version"), ready ? "" : " ", ready ? "" : state);
+    int room = columns - figures - (int)strlen(suffix);
     int kept = (room > SHORTEST_NAME ? room : SHORTEST_NAME) - 1;
 
     if ((int)strlen(name) - 1 <= kept) {
-        return scratch_text("%s%s", name, tail);
+        return arena_text("%s%s", name, suffix);
     }
     while ((name[kept] & 0xc0) == 0x80) {
         kept--;
     }
-    return scratch_text("%.*s~%s", kept, name, tail);
+    return arena_text("%.*s~%s", kept, name, suffix);
 }
 
-static void add_lane(struct table *table, const json_t *lane, int columns)
+static const char *memory_cell(const json_t *model)
 {
-    const char *largest = field_text(lane, "largest_batch");
+    if (field_is_true(model, "resident")) {
+        return arena_text("%.0f", field_double(model, "bytes") / (1 << 20));
+    }
+    return json_object_get(model, "resident") && strcmp(field_text(model, "state"), "ready") == 0
+               ? "idle"
+               : "-";
+}
 
-    TABLE_ROW(table, name_cell(lane, columns), number_cell(lane, "requests_per_s"),
-              number_cell(lane, "failures_per_s"), field_text(lane, "queued"),
-              largest[0] ? scratch_text("%s/%s", number_cell(lane, "mean_batch"), largest) : "-",
-              duration_cell(lane, "mean_run_us"), duration_cell(lane, "p50_us"),
-              duration_cell(lane, "p90_us"), duration_cell(lane, "p99_us"));
+static void add_model(struct table *table, const json_t *model, int columns)
+{
+    const char *largest = field_text(model, "largest_batch");
+    bool wide = columns >= WIDE_COLUMNS;
+
+    TABLE_ROW(table, name_cell(model, columns), number_cell(model, "requests_per_s"),
+              number_cell(model, "failures_per_s"), field_text(model, "queued"),
+              largest[0] ? arena_text("%s/%s", number_cell(model, "mean_batch"), largest) : "-",
+              duration_cell(model, "mean_run_us"), duration_cell(model, "p50_us"),
+              duration_cell(model, "p90_us"), duration_cell(model, "p99_us"), memory_cell(model),
+              wide ? field_text(model, "loads") : "", wide ? field_text(model, "evictions") : "");
 }
 
 struct ranked {
-    const json_t *lane;
+    const json_t *model;
     double activity;
     size_t place;
 };
@@ -99,30 +115,30 @@ static int busiest_first(const void *left, const void *right)
 }
 
 /* `rows` includes the headings. */
-static void print_lanes(const json_t *rates, int rows, int columns)
+static void print_models(const json_t *rates, int rows, int columns)
 {
     const json_t *models = json_object_get(rates, "models");
     size_t total = json_array_size(models);
-    struct ranked *ranked = scratch_array(total + 1, sizeof *ranked);
-    struct table table =
-        TABLE("MODEL", ">REQ/S", ">FAIL/S", ">QUEUED", ">BATCH", ">RUN", ">P50", ">P90", ">P99");
+    struct ranked *ranked = arena_array(total + 1, sizeof *ranked);
+    struct table table = TABLE("MODEL", ">REQ/S", ">FAIL/S", ">QUEUED", ">BATCH", ">RUN", ">P50",
+                               ">P90", ">P99", ">MIB", ">LOADS", ">EVICTIONS");
 
     for (size_t i = 0; i <= total; i++) {
-        const json_t *lane =
+        const json_t *model =
             i < total ? json_array_get(models, i) : json_object_get(rates, "run_op");
 
         ranked[i] = (struct ranked){
-            lane, field_double(lane, "requests_per_s") + field_double(lane, "queued"), i};
+            model, field_double(model, "requests_per_s") + field_double(model, "queued"), i};
     }
     total += ranked[total].activity > 0;
     qsort(ranked, total, sizeof *ranked, busiest_first);
     size_t shown = (int64_t)total < rows ? total : rows > 2 ? (size_t)rows - 2 : 0;
     for (size_t i = 0; i < shown; i++) {
-        add_lane(&table, ranked[i].lane, columns);
+        add_model(&table, ranked[i].model, columns);
     }
     table_print(&table);
     if (shown < total || total == 0) {
-        say("%s", total ? scratch_text("and %zu more", total - shown) : "No models.");
+        say("%s", total ? arena_text("and %zu more", total - shown) : "No models.");
     }
 }
 
@@ -140,7 +156,7 @@ static int print_workers(const json_t *workers, int rows)
         TABLE_ROW(&table, field_text(worker, "id"), field_text(worker, "pid"),
                   field_text(worker, "device"), field_text(worker, "state"),
                   field_text(worker, "models"), number_cell(worker, "jobs_per_s"),
-                  scratch_text("%.0f%%", 100 * field_double(worker, "busy")),
+                  arena_text("%.0f%%", 100 * field_double(worker, "busy")),
                   field_text(worker, "restarts"));
     }
     table_print(&table);
@@ -164,33 +180,20 @@ static void print_rates(const json_t *rates, int rows, int columns)
     rows -= 4; /* those, and the gap below */
     rows -= print_workers(json_object_get(rates, "workers"), rows / 2);
     say_gap();
-    print_lanes(rates, rows, columns);
-}
-
-/* Unlike session_ask(), this outlasts the daemon. NULL on failure. */
-static json_t *try_to_ask(struct top *top, const char *method)
-{
-    opd_request *request = opd_request_new(method);
-    opd_reply *reply = NULL;
-
-    top->fault.status = opd_client_call(top->session->client, request, &reply, &top->fault);
-    json_t *json = reply ? json_from_item(opd_reply_root(reply)) : NULL;
-    opd_reply_free(reply);
-    opd_request_free(request);
-    return json;
+    print_models(rates, rows, columns);
 }
 
 static void sample(struct top *top)
 {
-    json_auto_t *health = try_to_ask(top, "health");
-    json_t *stats = health ? try_to_ask(top, "stats") : NULL;
+    json_auto_t *health = daemon_try(top->cli, "health", &top->fault);
+    json_t *stats = health ? daemon_try(top->cli, "stats", &top->fault) : NULL;
 
     if (!stats) {
         return;
     }
     json_decref(top->rates);
     top->rates = rates_between(top->stats, stats);
-    json_object_set_new(top->rates, "url", json_from_text(opd_client_url(top->session->client)));
+    json_object_set_new(top->rates, "url", json_from_text(opd_client_url(top->cli->client)));
     json_object_set(top->rates, "ready", json_object_get(health, "ready"));
     json_decref(top->stats);
     top->stats = stats;
@@ -211,32 +214,32 @@ static void draw(const struct top *top)
 
 static void show_live(struct top *top)
 {
-    int64_t due_ms = screen_now_ms() + FIRST_FRAME_MS;
-    const struct block *mark = scratch_mark();
+    double due_us = now_us() + FIRST_FRAME_US;
+    const struct arena_block *mark = arena_mark();
     int64_t frames = 0;
 
-    opd_client_set_timeout(top->session->client, LIVE_TIMEOUT_MS);
+    opd_client_set_timeout(top->cli->client, LIVE_TIMEOUT_MS);
     screen_open();
-    for (enum screen_event event; (event = screen_wait(due_ms)) != SCREEN_QUIT;) {
+    for (enum screen_event event; (event = screen_wait(due_us)) != SCREEN_QUIT;) {
         if (event == SCREEN_TIME_IS_UP) {
             if (top->count > 0 && frames++ == top->count) {
                 break;
             }
             sample(top);
-            due_ms = screen_now_ms() + top->interval_ms;
+            due_us = now_us() + top->interval_us;
         }
         draw(top);
-        scratch_release(mark);
+        arena_release(mark);
     }
     screen_close();
 }
 
 static void show_reports(struct top *top)
 {
-    const struct block *mark = scratch_mark();
+    const struct arena_block *mark = arena_mark();
 
     for (int64_t done = 0; top->count == 0 || done < top->count; done++) {
-        (void)screen_wait(screen_now_ms() + top->interval_ms);
+        (void)screen_wait(now_us() + top->interval_us);
         sample(top);
         fail_unless_ok(top->fault.status, &top->fault, NULL);
         if (done > 0) {
@@ -245,20 +248,20 @@ static void show_reports(struct top *top)
         print_rates(top->rates, INT_MAX, INT_MAX);
         report_json(top->rates);
         report_fini();
-        scratch_release(mark);
+        arena_release(mark);
     }
 }
 
-void command_top(struct session *session)
+void command_top(struct cli *cli)
 {
     bool live = !report_is_json() && screen_is_usable();
-    double seconds = option_seconds(session->options, OPTION_INTERVAL, 1, 0.01, 86400);
+    double seconds = option_seconds(cli->options, OPTION_INTERVAL, 1, 0.01, 86400);
     struct top top = {
-        .session = session,
-        .interval_ms = (int64_t)(seconds * 1000),
-        .count = option_int(session->options, OPTION_REPORTS, live ? 0 : 1, 0, INT64_MAX),
+        .cli = cli,
+        .interval_us = seconds * 1e6,
+        .count = option_int(cli->options, OPTION_REPORTS, live ? 0 : 1, 0, INT64_MAX),
     };
-    top.stats = session_ask(session, opd_request_new("stats"));
+    top.stats = daemon_ask(cli, opd_request_new("stats"));
     (live ? show_live : show_reports)(&top);
     json_decref(top.stats);
     json_decref(top.rates);

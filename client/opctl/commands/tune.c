@@ -1,12 +1,14 @@
-#include "client/opctl/commands.h"
+/* tune: runs the rounds of tuning, and prints the kernels that changed. */
+#include "client/opctl/commands/commands.h"
 
 #include <string.h>
 #include <unistd.h>
 
-#include "client/opctl/inputs.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "client/opctl/table.h"
+#include "client/opctl/io/inputs.h"
+#include "client/opctl/output/model_info.h"
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 enum {
     BAR_WIDTH = 30
@@ -26,17 +28,15 @@ static void show_progress(int64_t done, int64_t rounds)
                   done > 0 && done == rounds ? "\n" : "");
 }
 
-static void print_verdicts(const json_t *result)
+static void print_choices(const json_t *result)
 {
     struct table table =
         TABLE("OPERATOR", "OUTPUT", ">STEPS", "PLANNED", ">TIME", "TUNED", ">TIME", "NODE");
     double planned = 0;
     double tuned = 0;
     int64_t changed = 0;
-    json_t *step;
-    size_t index;
 
-    json_array_foreach (json_object_get(result, "steps"), index, step) {
+    FOR_EACH_JSON (step, index, json_object_get(result, "steps")) {
         planned += field_double(step, "planned_us");
         tuned += field_double(step, "tuned_us");
         if (strcmp(field_text(step, "planned"), field_text(step, "tuned")) != 0) {
@@ -47,8 +47,8 @@ static void print_verdicts(const json_t *result)
                       time_text(field_double(step, "tuned_us")), field_text(step, "node"));
         }
     }
+    table_print(&table);
     if (changed > 0) {
-        table_print(&table);
         say_gap();
         say("Another kernel is faster for %s: %s in place of %s in all.",
             count_text(changed, "step"), time_text(tuned), time_text(planned));
@@ -59,23 +59,23 @@ static void print_verdicts(const json_t *result)
     say("The daemon keeps the result in %s.", field_text(result, "file"));
 }
 
-void command_tune(struct session *session)
+void command_tune(struct cli *cli)
 {
-    struct inputs inputs = inputs_for_model(session, MISSING_HAS_NO_DATA);
+    struct opctl_inputs inputs = inputs_for_model(cli, MISSING_HAS_NO_DATA);
     json_auto_t *result = NULL;
     int64_t rounds = 0;
 
     show_progress(0, 0);
     for (int64_t round = 1; round == 1 || round <= rounds; round++) {
-        opd_request *request = inputs_request(&inputs, session, "tune");
+        opd_request *request = inputs_request(&inputs, cli, "tune");
 
         opd_request_add_int(request, "round", round);
         json_decref(result);
-        result = session_ask(session, request);
+        result = daemon_ask(cli, request);
         rounds = field_int(result, "rounds");
         show_progress(round < rounds ? round : rounds, rounds);
     }
     inputs_print(&inputs);
-    print_verdicts(result);
+    print_choices(result);
     report_json(result);
 }

@@ -1,9 +1,9 @@
-#include "client/opctl/offline.h"
+#include "client/opctl/io/checker.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "client/opctl/timing.h"
-#include "proto/installed.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
+#include "proto/util/installed.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,18 +19,18 @@ enum {
     MOST_REPLY = 256 << 20,
 };
 
-static const char **worker_arguments(const struct options *options, struct words task)
+static const char **checker_arguments(const struct options *options, struct words task)
 {
     const struct words *folders = &options->values[OPTION_PLUGINS];
-    const char **arguments = scratch_array(2 * folders->count + task.count + 4, sizeof *arguments);
+    const char **arguments = arena_array(2 * folders->count + task.count + 4, sizeof *arguments);
     char path[PATH_MAX];
     size_t count = 0;
 
-    installed_path(INSTALLED_WORKER, path, sizeof path);
-    arguments[count++] = scratch_text("%s", path);
+    installed_path(INSTALLED_CHECK, path, sizeof path);
+    arguments[count++] = arena_text("%s", path);
     installed_path(INSTALLED_PLUGINS, path, sizeof path);
     arguments[count++] = "--plugins";
-    arguments[count++] = scratch_text("%s", path);
+    arguments[count++] = arena_text("%s", path);
     for (size_t i = 0; i < folders->count; i++) {
         arguments[count++] = "--plugins";
         arguments[count++] = folders->items[i];
@@ -63,7 +63,7 @@ static pid_t start(const char **arguments, int *output)
     return pid;
 }
 
-/* Reads until the worker closes its output. */
+/* Reads until opd-check closes its output. */
 static opd_status collect(int output, FILE *collected, int64_t timeout_ms)
 {
     double deadline = now_us() + (double)timeout_ms * 1000;
@@ -87,7 +87,7 @@ static opd_status collect(int output, FILE *collected, int64_t timeout_ms)
     return OPD_TOO_LARGE;
 }
 
-json_t *offline_ask(const struct options *options, struct words task)
+json_t *checker_run(const struct options *options, struct words task)
 {
     const char *file = task.items[1];
     int64_t timeout_ms = option_timeout_ms(options);
@@ -97,7 +97,7 @@ json_t *offline_ask(const struct options *options, struct words task)
     int ending = 0;
     int output;
 
-    pid_t pid = start(worker_arguments(options, task), &output);
+    pid_t pid = start(checker_arguments(options, task), &output);
     opd_status status = collect(output, collected, timeout_ms);
     if (status != OPD_OK) {
         (void)kill(pid, SIGKILL);
@@ -107,29 +107,28 @@ json_t *offline_ask(const struct options *options, struct words task)
     if (fclose(collected) != 0) {
         fail_out_of_memory();
     }
-    scratch_adopt(message);
+    arena_adopt(message);
 
     if (status == OPD_DEADLINE_EXCEEDED) {
-        fail(status, "%s: opd-worker had not finished after %g s; see --timeout", file,
+        fail(status, "%s: opd-check had not finished after %g s; see --timeout", file,
              (double)timeout_ms / 1000);
     }
     if (status != OPD_OK) {
-        fail(status, "%s: opd-worker's answer is past the limit of %s", file,
+        fail(status, "%s: opd-check's answer is past the limit of %s", file,
              bytes_text(MOST_REPLY));
     }
     if (WIFSIGNALED(ending)) {
-        fail(OPD_WORKER_CRASHED, "%s: opd-worker was ended by signal %d (%s)", file,
+        fail(OPD_WORKER_CRASHED, "%s: opd-check was ended by signal %d (%s)", file,
              WTERMSIG(ending), strsignal(WTERMSIG(ending)));
     }
     if (size == 0) {
-        fail(OPD_WORKER_CRASHED, "%s: opd-worker exited with status %d and no answer", file,
+        fail(OPD_WORKER_CRASHED, "%s: opd-check exited with status %d and no answer", file,
              WEXITSTATUS(ending));
     }
     opd_reply *reply;
     opd_error error;
     status = opd_reply_new(&reply, message, size, &error);
-    fail_unless_ok(status, &error, status != OPD_OK && strstr(error.message, file) ? NULL : file);
-    json_t *json = json_from_item(opd_reply_root(reply));
-    opd_reply_free(reply);
-    return json;
+    /* opd-check names the file in its own errors, but a malformed reply has none. */
+    fail_unless_ok(status, &error, status == OPD_INTERNAL ? "opd-check" : NULL);
+    return json_from_reply(reply);
 }

@@ -1,15 +1,17 @@
-#include "client/opctl/files.h"
+#include "client/opctl/io/files.h"
 
-#include "client/opctl/npy.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/io/npy.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
+#include "proto/util/file.h"
+#include "proto/util/textfile.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <string.h>
 
 enum {
-    TOKEN_FILE_SIZE = 1 << 20, /* the most that is read */
+    MOST_TEXT_BYTES = 256 << 20,
 };
 
 FILE *file_open(const char *path, const char *mode)
@@ -34,30 +36,36 @@ void file_close(FILE *file, const char *path)
     }
 }
 
+char *file_load_text(const char *path)
+{
+    FILE *file = file_open(path, "rb");
+    char *text;
+    size_t size;
+    opd_error error;
+
+    fail_unless_ok(file_read_all(fileno(file), MOST_TEXT_BYTES, &text, &size, &error), &error,
+                   path);
+    file_close(file, path);
+    fail_unless_ok(textfile_decode(path, &text, size, &error), &error, NULL);
+    return arena_adopt(text);
+}
+
 /* No message shows the line, which may be most of a secret. */
 const char *file_load_token(const char *path)
 {
-    static const char blanks[] = " \t\r\n";
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char *text = scratch_array(TOKEN_FILE_SIZE + 1, 1);
-    FILE *file = file_open(path, "rb");
-    const char *end = text + fread(text, 1, TOKEN_FILE_SIZE, file);
-
-    file_close(file, path);
-    text += strncmp(text, byte_order_mark, strlen(byte_order_mark)) ? 0 : strlen(byte_order_mark);
-    for (text += strspn(text, blanks); *text == '#'; text += strspn(text, blanks)) {
-        text += strcspn(text, "\n");
-    }
+    char *rest = file_load_text(path);
+    const char *line;
     size_t size = 0;
-    while (isgraph((unsigned char)text[size])) {
+
+    while ((line = textfile_line(&rest)) && strchr(" #", line[0])) {
+    }
+    while (line && isgraph((unsigned char)line[size])) {
         size++;
     }
-    const char *after = text + size + strspn(text + size, " \t\r");
-    if (size == 0 || (after != end && *after != '\n')) {
+    if (!line || line[size]) {
         fail(OPD_INVALID_ARGUMENT, "%s holds no token; expected one word of ASCII on a line", path);
     }
-    text[size] = '\0';
-    return text;
+    return line;
 }
 
 opd_tensor file_load_tensor(const char *path)
@@ -70,7 +78,7 @@ opd_tensor file_load_tensor(const char *path)
     if (file != stdin) {
         file_close(file, path);
     }
-    scratch_adopt(tensor.data);
+    arena_adopt(tensor.data);
     return tensor;
 }
 

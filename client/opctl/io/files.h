@@ -1,17 +1,19 @@
 /* The user's files. Any trouble is a failure that names the file. */
-#ifndef OPCTL_FILES_H
-#define OPCTL_FILES_H
+#ifndef OPCTL_IO_FILES_H
+#define OPCTL_IO_FILES_H
 
 #include <opd/tensor.h>
 
 FILE *file_open(const char *path, const char *mode);
 void file_close(FILE *file, const char *path);
 
-/* "-" is standard input. The elements are scratch memory. */
+/* "-" is standard input. The elements are arena memory. */
 opd_tensor file_load_tensor(const char *path);
 void file_save_tensor(const char *path, const opd_tensor *tensor);
 
-/* The first line that is neither blank nor a comment, as scratch memory. */
+/* UTF-8, in arena memory. The file may be a pipe. */
+char *file_load_text(const char *path);
+/* The first line that is neither blank nor a comment, as arena memory. */
 const char *file_load_token(const char *path);
 
 #endif

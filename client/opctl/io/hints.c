@@ -1,9 +1,9 @@
-#include "client/opctl/advice.h"
+#include "client/opctl/io/hints.h"
 
-#include "client/opctl/axes.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "proto/text.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/axes.h"
+#include "client/opctl/util/report.h"
+#include "proto/util/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -49,8 +49,8 @@ static const char *find_order(const json_t *port, const opd_tensor *tensor)
     return NULL;
 }
 
-const char *advice_for_model(const struct inputs *inputs, const struct session *session,
-                             const json_t *ports)
+const char *hint_for_model(const struct opctl_inputs *inputs, const struct cli *cli,
+                           const json_t *ports)
 {
     for (size_t i = 0; i < inputs->names.count; i++) {
         const json_t *port = json_array_get(ports, i);
@@ -61,20 +61,20 @@ const char *advice_for_model(const struct inputs *inputs, const struct session *
             continue;
         }
         if (dtype[0] != '\0' && opd_dtype_from_name(dtype) != tensor->dtype) {
-            return scratch_text("save the file as %s", dtype);
+            return arena_text("save the file as %s", dtype);
         }
         const char *order = find_order(port, tensor);
-        if (order && !option_is_set(session->options, OPTION_AXES)) {
+        if (order && !option_is_set(cli->options, OPTION_AXES)) {
             bool alone = inputs->names.count == 1;
 
-            return scratch_text("to send this file so, add --axes %s%s%s",
-                                alone ? "" : inputs->names.items[i], alone ? "" : "=", order);
+            return arena_text("to send this file so, add --axes %s%s%s",
+                              alone ? "" : inputs->names.items[i], alone ? "" : "=", order);
         }
     }
     return NULL;
 }
 
-void advice_check_shape(const json_t *port, const opd_tensor *tensor)
+void check_shape_order(const json_t *port, const opd_tensor *tensor)
 {
     const char *order = find_order(port, tensor);
     const char *sizes = "";
@@ -84,7 +84,7 @@ void advice_check_shape(const json_t *port, const opd_tensor *tensor)
     }
     opd_tensor logical = axes_to_logical(tensor, order);
     for (int axis = 0; axis < logical.rank; axis++) {
-        sizes = scratch_join(sizes, "x", scratch_text("%" PRId64, logical.shape[axis]));
+        sizes = arena_join(sizes, "x", arena_text("%" PRId64, logical.shape[axis]));
     }
     fail(OPD_INVALID_ARGUMENT,
          "input \"%s\": shape %s does not fit %s; give the model's axes in its order: --shape %s",
@@ -106,14 +106,14 @@ static int64_t group_of(const struct options *options)
 }
 
 /* The channels that an operator's second input asks of its first, or 0 if it does not tell. */
-static int64_t channels_of(const struct session *session, const opd_tensor *second)
+static int64_t channels_of(const struct cli *cli, const opd_tensor *second)
 {
-    const char *op = session->subject;
+    const char *op = cli->subject;
     int64_t channels = 0;
 
     if (strcmp(op, "Conv") == 0 && second->rank > 1) {
         bool overflows =
-            __builtin_mul_overflow(second->shape[1], group_of(session->options), &channels);
+            __builtin_mul_overflow(second->shape[1], group_of(cli->options), &channels);
 
         return overflows ? 0 : channels;
     }
@@ -125,20 +125,20 @@ static int64_t channels_of(const struct session *session, const opd_tensor *seco
     return channels;
 }
 
-const char *advice_for_operator(const struct inputs *inputs, const struct session *session)
+const char *hint_for_operator(const struct opctl_inputs *inputs, const struct cli *cli)
 {
     static const char *const orders[OPD_MAX_RANK + 1] = {[3] = "nwc", "nhwc", "ndhwc"};
 
-    if (inputs->names.count < 2 || option_is_set(session->options, OPTION_AXES)) {
+    if (inputs->names.count < 2 || option_is_set(cli->options, OPTION_AXES)) {
         return NULL;
     }
     const opd_tensor *first = &inputs->items[0].tensor;
     const opd_tensor *second = &inputs->items[1].tensor;
-    int64_t channels = channels_of(session, second);
+    int64_t channels = channels_of(cli, second);
     if (!orders[first->rank] || (second->rank != 1 && second->rank != first->rank) ||
         channels <= 0 || first->shape[1] == channels || first->shape[first->rank - 1] != channels) {
         return NULL;
     }
-    return scratch_text("input 0 seems to have its channels last; to send it so, add --axes 0=%s",
-                        orders[first->rank]);
+    return arena_text("input 0 seems to have its channels last; to send it so, add --axes 0=%s",
+                      orders[first->rank]);
 }

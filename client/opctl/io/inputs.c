@@ -1,21 +1,21 @@
-#include "client/opctl/inputs.h"
+#include "client/opctl/io/inputs.h"
 
-#include "client/opctl/advice.h"
-#include "client/opctl/assign.h"
-#include "client/opctl/axes.h"
-#include "client/opctl/files.h"
-#include "client/opctl/invent.h"
-#include "client/opctl/report.h"
-#include "client/opctl/table.h"
-#include "proto/text.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/io/hints.h"
+#include "client/opctl/io/synthetic_inputs.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/assign.h"
+#include "client/opctl/util/axes.h"
+#include "client/opctl/util/report.h"
+#include "proto/util/text.h"
 
 #include <string.h>
 
-static struct inputs inputs_make(size_t count)
+static struct opctl_inputs inputs_make(size_t count)
 {
-    struct inputs inputs = {
-        .names = {count, scratch_array(count, sizeof *inputs.names.items)},
-        .items = scratch_array(count, sizeof *inputs.items),
+    struct opctl_inputs inputs = {
+        .names = {count, arena_array(count, sizeof *inputs.names.items)},
+        .items = arena_array(count, sizeof *inputs.items),
     };
 
     for (size_t i = 0; i < count; i++) {
@@ -24,13 +24,13 @@ static struct inputs inputs_make(size_t count)
     return inputs;
 }
 
-static struct assignment assign_option(const struct inputs *inputs, const struct session *session,
+static struct assignment assign_option(const struct opctl_inputs *inputs, const struct cli *cli,
                                        enum option_id id)
 {
-    return assign(&session->options->values[id], &inputs->names, "input");
+    return assign(&cli->options->values[id], &inputs->names, "input");
 }
 
-static void read_input(struct input *input, const char *path)
+static void read_input(struct opctl_input *input, const char *path)
 {
     input->tensor = file_load_tensor(path);
     input->from_file = true;
@@ -48,9 +48,9 @@ static void convert(opd_tensor *tensor, opd_format format, const char *name)
         status = opd_tensor_init(tensor, NULL, tensor->dtype, tensor->rank, tensor->shape, format,
                                  &error);
     }
-    fail_unless_ok(status, &error, scratch_text("input \"%s\"", name));
+    fail_unless_ok(status, &error, arena_text("input \"%s\"", name));
     if (copied) {
-        scratch_adopt(tensor->data);
+        arena_adopt(tensor->data);
     }
 }
 
@@ -67,14 +67,14 @@ static opd_format parse_format(const char *text)
 }
 
 /* A value without a name goes to the inputs whose rank it fits, and must fit one. */
-static void apply_axes(struct inputs *inputs, const struct session *session)
+static void apply_axes(struct opctl_inputs *inputs, const struct cli *cli)
 {
-    struct assignment axes = assign_option(inputs, session, OPTION_AXES);
+    struct assignment axes = assign_option(inputs, cli, OPTION_AXES);
     bool used = axes.unnamed.count == 0;
     const char *shapes = "";
 
     for (size_t i = 0; i < inputs->names.count; i++) {
-        struct input *input = &inputs->items[i];
+        struct opctl_input *input = &inputs->items[i];
         const char *text = assigned(&axes, i);
 
         if (text && input->from_file && input->tensor.rank == axes_count(text)) {
@@ -84,9 +84,9 @@ static void apply_axes(struct inputs *inputs, const struct session *session)
             fail(OPD_INVALID_ARGUMENT, "--axes %s: input \"%s\" has no file of %d axes", text,
                  inputs->names.items[i], axes_count(text));
         } else if (input->from_file) {
-            shapes = scratch_join(
+            shapes = arena_join(
                 shapes, ", ",
-                scratch_text("%s", list_text(input->tensor.rank, input->tensor.shape).text));
+                arena_text("%s", list_text(input->tensor.rank, input->tensor.shape).text));
         }
     }
     if (!used) {
@@ -97,9 +97,9 @@ static void apply_axes(struct inputs *inputs, const struct session *session)
     }
 }
 
-static void apply_formats(struct inputs *inputs, const struct session *session)
+static void apply_formats(struct opctl_inputs *inputs, const struct cli *cli)
 {
-    struct assignment formats = assign_option(inputs, session, OPTION_FORMAT);
+    struct assignment formats = assign_option(inputs, cli, OPTION_FORMAT);
     size_t first_misfit = SIZE_MAX;
     bool used = false;
 
@@ -123,9 +123,9 @@ static void apply_formats(struct inputs *inputs, const struct session *session)
     }
 }
 
-static void read_files(struct inputs *inputs, const struct session *session)
+static void read_files(struct opctl_inputs *inputs, const struct cli *cli)
 {
-    struct assignment files = assign(&session->operands, &inputs->names, "input");
+    struct assignment files = assign(&cli->operands, &inputs->names, "input");
     size_t next = 0;
 
     for (size_t i = 0; i < inputs->names.count; i++) {
@@ -137,20 +137,20 @@ static void read_files(struct inputs *inputs, const struct session *session)
     }
     if (next < files.unnamed.count) {
         fail(OPD_INVALID_ARGUMENT, "no input is left for %s; the inputs of \"%s\" are: %s",
-             files.unnamed.items[next], session->subject, words_text(&inputs->names));
+             files.unnamed.items[next], cli->subject, words_text(&inputs->names));
     }
 }
 
 /* A shape without a name goes to the one input that has none, or to those of its rank. */
-static void apply_shapes(struct inputs *inputs, const struct session *session, const json_t *ports)
+static void apply_shapes(struct opctl_inputs *inputs, const struct cli *cli, const json_t *ports)
 {
-    struct assignment shapes = assign_option(inputs, session, OPTION_SHAPE);
+    struct assignment shapes = assign_option(inputs, cli, OPTION_SHAPE);
     bool used = shapes.unnamed.count == 0;
 
     for (size_t i = 0; i < inputs->names.count; i++) {
         const json_t *port = json_array_get(ports, i);
         const char *text = assigned(&shapes, i);
-        struct input *input = &inputs->items[i];
+        struct opctl_input *input = &inputs->items[i];
 
         if (shapes.named[i] && input->from_file) {
             fail_usage("input \"%s\" has both a file and a --shape", inputs->names.items[i]);
@@ -158,11 +158,11 @@ static void apply_shapes(struct inputs *inputs, const struct session *session, c
         if (!text || input->from_file) {
             continue;
         }
-        opd_tensor tensor = invent_from_shape(port, text);
+        opd_tensor tensor = synthetic_from_shape(port, text);
         const json_t *declared = json_object_get(port, "shape");
         if (shapes.named[i] || inputs->names.count == 1 || !json_is_array(declared) ||
             json_array_size(declared) == (size_t)tensor.rank) {
-            advice_check_shape(port, &tensor);
+            check_shape_order(port, &tensor);
             input->tensor = tensor;
             used |= !shapes.named[i];
         }
@@ -173,15 +173,16 @@ static void apply_shapes(struct inputs *inputs, const struct session *session, c
     }
 }
 
-static void invent_the_rest(struct inputs *inputs, const json_t *ports, enum missing_input missing)
+static void make_missing_inputs(struct opctl_inputs *inputs, const json_t *ports,
+                                enum missing_input missing)
 {
     json_auto_t *sizes = json_object();
 
     for (size_t i = 0; i < inputs->names.count; i++) {
-        invent_learn_sizes(sizes, json_array_get(ports, i), &inputs->items[i].tensor);
+        synthetic_learn_sizes(sizes, json_array_get(ports, i), &inputs->items[i].tensor);
     }
     for (size_t i = 0; i < inputs->names.count; i++) {
-        struct input *input = &inputs->items[i];
+        struct opctl_input *input = &inputs->items[i];
 
         if (input->from_file) {
             continue;
@@ -192,55 +193,55 @@ static void invent_the_rest(struct inputs *inputs, const json_t *ports, enum mis
                  field_shape(json_array_get(ports, i), "shape"));
         }
         if (input->tensor.dtype == OPD_DTYPE_NONE) {
-            input->tensor = invent_from_port(json_array_get(ports, i), sizes, &input->defaults);
+            input->tensor = synthetic_from_port(json_array_get(ports, i), sizes, &input->defaults);
         }
         if (missing == MISSING_IS_RANDOM) {
-            invent_elements(&input->tensor);
+            synthetic_fill(&input->tensor);
         }
     }
 }
 
-struct inputs inputs_for_model(struct session *session, enum missing_input missing)
+struct opctl_inputs inputs_for_model(struct cli *cli, enum missing_input missing)
 {
-    json_auto_t *description = session_ask(session, session_model_request(session, "describe"));
+    json_auto_t *description = daemon_ask(cli, model_request(cli, "describe"));
     const json_t *ports = json_object_get(description, "inputs");
-    struct inputs inputs = inputs_make(json_array_size(ports));
+    struct opctl_inputs inputs = inputs_make(json_array_size(ports));
 
     for (size_t i = 0; i < inputs.names.count; i++) {
         inputs.names.items[i] = field_text(json_array_get(ports, i), "name");
     }
-    read_files(&inputs, session);
-    apply_axes(&inputs, session);
-    apply_shapes(&inputs, session, ports);
-    invent_the_rest(&inputs, ports, missing);
-    apply_formats(&inputs, session);
-    session->advice = advice_for_model(&inputs, session, ports);
+    read_files(&inputs, cli);
+    apply_axes(&inputs, cli);
+    apply_shapes(&inputs, cli, ports);
+    make_missing_inputs(&inputs, ports, missing);
+    apply_formats(&inputs, cli);
+    cli->hint = hint_for_model(&inputs, cli, ports);
     return inputs;
 }
 
-struct inputs inputs_for_operator(struct session *session)
+struct opctl_inputs inputs_for_operator(struct cli *cli)
 {
-    struct inputs inputs = inputs_make(session->operands.count);
+    struct opctl_inputs inputs = inputs_make(cli->operands.count);
 
     for (size_t i = 0; i < inputs.names.count; i++) {
-        const char *word = session->operands.items[i];
+        const char *word = cli->operands.items[i];
 
-        inputs.names.items[i] = scratch_text("%zu", i);
+        inputs.names.items[i] = arena_text("%zu", i);
         if (word[0] == '[') {
-            inputs.items[i].tensor = invent_from_list(word);
+            inputs.items[i].tensor = synthetic_from_list(word);
         } else if (word[0] != '\0' && strcmp(word, "nil") != 0) {
             read_input(&inputs.items[i], word);
         }
     }
-    apply_axes(&inputs, session);
-    apply_formats(&inputs, session);
-    session->advice = advice_for_operator(&inputs, session);
+    apply_axes(&inputs, cli);
+    apply_formats(&inputs, cli);
+    cli->hint = hint_for_operator(&inputs, cli);
     return inputs;
 }
 
-struct inputs inputs_in_format(const struct inputs *inputs, opd_format format)
+struct opctl_inputs inputs_in_format(const struct opctl_inputs *inputs, opd_format format)
 {
-    struct inputs copy = inputs_make(inputs->names.count);
+    struct opctl_inputs copy = inputs_make(inputs->names.count);
 
     copy.names = inputs->names;
     for (size_t i = 0; i < inputs->names.count; i++) {
@@ -252,12 +253,12 @@ struct inputs inputs_in_format(const struct inputs *inputs, opd_format format)
     return copy;
 }
 
-opd_request *inputs_request(const struct inputs *inputs, const struct session *session,
+opd_request *inputs_request(const struct opctl_inputs *inputs, const struct cli *cli,
                             const char *method)
 {
-    opd_request *request = session_model_request(session, method);
+    opd_request *request = model_request(cli, method);
 
-    session_add_run_options(session, request);
+    add_run_options(cli, request);
     for (size_t i = 0; i < inputs->names.count; i++) {
         opd_request_add_input(request, inputs->names.items[i], &inputs->items[i].tensor);
     }
@@ -266,41 +267,4 @@ opd_request *inputs_request(const struct inputs *inputs, const struct session *s
         opd_request_end(request);
     }
     return request;
-}
-
-/* dtype, shape, strides and format. */
-static json_t *json_from_layout(const opd_tensor *tensor)
-{
-    return json_pack("{s:s, s:o, s:o, s:s}", "dtype", opd_dtype_name(tensor->dtype), "shape",
-                     json_from_ints(tensor->rank, tensor->shape), "strides",
-                     json_from_ints(tensor->rank, tensor->strides), "format",
-                     opd_format_name(opd_tensor_format(tensor)));
-}
-
-json_t *inputs_json(const struct inputs *inputs)
-{
-    json_t *list = json_array();
-
-    for (size_t i = 0; i < inputs->names.count; i++) {
-        json_t *input = json_pack("{s:s}", "name", inputs->names.items[i]);
-
-        json_object_update_new(input, json_from_layout(&inputs->items[i].tensor));
-        json_array_append_new(list, input);
-    }
-    return list;
-}
-
-void inputs_print(const struct inputs *inputs)
-{
-    struct table table = TABLE("INPUT", "DTYPE", "SHAPE", "STRIDES", "FORMAT", "ASSUMED");
-
-    for (size_t i = 0; i < inputs->names.count; i++) {
-        json_auto_t *layout = json_from_layout(&inputs->items[i].tensor);
-
-        TABLE_ROW(&table, inputs->names.items[i], field_text(layout, "dtype"),
-                  field_shape(layout, "shape"), field_shape(layout, "strides"),
-                  field_text(layout, "format"), inputs->items[i].defaults);
-    }
-    table_print(&table);
-    say_gap();
 }

@@ -1,20 +1,11 @@
 /* The tensors that a command sends: read from files or made up, then laid out as the options say.
- * All of it is scratch memory. */
-#ifndef OPCTL_INPUTS_H
-#define OPCTL_INPUTS_H
+ * All of it is arena memory. */
+#ifndef OPCTL_IO_INPUTS_H
+#define OPCTL_IO_INPUTS_H
 
-#include "client/opctl/session.h"
+#include "client/opctl/io/daemon.h"
 
-struct input {
-    opd_tensor tensor; /* its dtype is OPD_DTYPE_NONE for one that run-op leaves out */
-    bool from_file;
-    const char *defaults; /* the free axes that nobody gave a size, as "N=1", or empty */
-};
-
-struct inputs {
-    struct words names; /* numbers, for an operator */
-    struct input *items;
-};
+#include "client/opctl/util/input_list.h"
 
 enum missing_input {
     MISSING_FAILS,
@@ -23,17 +14,14 @@ enum missing_input {
 };
 
 /* Asks the daemon what the subject takes. */
-struct inputs inputs_for_model(struct session *session, enum missing_input missing);
-struct inputs inputs_for_operator(struct session *session);
+struct opctl_inputs inputs_for_model(struct cli *cli, enum missing_input missing);
+struct opctl_inputs inputs_for_operator(struct cli *cli);
 
 /* A copy in which every input whose rank fits the format has it. */
-struct inputs inputs_in_format(const struct inputs *inputs, opd_format format);
+struct opctl_inputs inputs_in_format(const struct opctl_inputs *inputs, opd_format format);
 
 /* A request for the subject with these inputs, and the options that say how to run it. */
-opd_request *inputs_request(const struct inputs *inputs, const struct session *session,
+opd_request *inputs_request(const struct opctl_inputs *inputs, const struct cli *cli,
                             const char *method);
-
-void inputs_print(const struct inputs *inputs);
-json_t *inputs_json(const struct inputs *inputs);
 
 #endif

@@ -1,8 +1,8 @@
-#include "client/opctl/traffic.h"
+#include "client/opctl/io/load_generator.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "client/opctl/timing.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
 
 #include <errno.h>
 #include <malloc.h>
@@ -27,24 +27,24 @@ enum {
 };
 
 /* One request that is under way. */
-struct flight {
+struct request_slot {
     struct run *run;
     opd_client *client;
     double due_us;
-    struct flight *next; /* among those that are spare */
+    struct request_slot *next; /* among those that are spare */
 };
 
 struct run {
-    const struct traffic *traffic;
+    const struct load_pattern *pattern;
     const opd_request *request;
-    struct session *sessions; /* one for each connection */
+    struct cli *clis; /* one for each connection */
     int epoll;
-    struct flight *spare;
+    struct request_slot *spare;
     size_t pending;
     double start_us;
     double end_us;  /* of sending */
     double last_us; /* of the last send or success */
-    struct tally tally;
+    struct load_results results;
     opd_error fatal;
 };
 
@@ -58,76 +58,76 @@ static void record(struct outcome *outcome, double latency_us)
     outcome->latencies_us[outcome->count++] = latency_us;
 }
 
-static void record_batch(struct tally *tally, const opd_reply *reply)
+static void record_batch(struct load_results *results, const opd_reply *reply)
 {
-    const opd_item *info = opd_item_find(opd_reply_root(reply), "info");
-    int64_t batch = opd_item_int(opd_item_find(info, "batch"), 0);
+    int64_t batch = opd_item_int(reply_info(reply, "batch"), 0);
 
     if (batch >= 0 && batch <= LARGEST_BATCH) {
-        tally->batches[batch]++;
-        tally->batch_limit =
-            (size_t)batch < tally->batch_limit ? tally->batch_limit : (size_t)batch + 1;
+        results->batches[batch]++;
+        results->batch_limit =
+            (size_t)batch < results->batch_limit ? results->batch_limit : (size_t)batch + 1;
     }
 }
 
 static bool has_more(const struct run *run, double now)
 {
-    return run->tally.sent < run->traffic->requests && now < run->end_us && !run->fatal.status;
+    return run->results.sent < run->pattern->requests && now < run->end_us && !run->fatal.status;
 }
 
 static opd_callback on_end;
 
 static void launch(struct run *run, opd_client *client, double due_us)
 {
-    struct flight *flight = run->spare;
+    struct request_slot *slot = run->spare;
 
-    run->spare = flight->next;
-    *flight = (struct flight){run, client, due_us, NULL};
-    if (opd_client_submit(client, run->request, on_end, flight, NULL, &run->fatal) == OPD_OK) {
+    run->spare = slot->next;
+    *slot = (struct request_slot){run, client, due_us, NULL};
+    if (opd_client_submit(client, run->request, on_end, slot, NULL, &run->fatal) == OPD_OK) {
         run->pending++;
-        run->tally.sent++;
+        run->results.sent++;
         run->last_us = fmax(run->last_us, due_us);
     }
 }
 
 static void on_end(void *context, opd_reply *reply, const opd_error *error)
 {
-    struct flight *flight = context;
-    struct run *run = flight->run;
+    struct request_slot *slot = context;
+    struct run *run = slot->run;
     double now = now_us();
     opd_status status = reply ? OPD_OK : error->status;
-    struct outcome *outcome = &run->tally.outcomes[status <= OPD_INTERNAL ? status : OPD_INTERNAL];
+    struct outcome *outcome =
+        &run->results.outcomes[status <= OPD_INTERNAL ? status : OPD_INTERNAL];
 
-    record(outcome, now - flight->due_us);
+    record(outcome, now - slot->due_us);
     if (reply) {
-        record_batch(&run->tally, reply);
+        record_batch(&run->results, reply);
         run->last_us = now;
         opd_reply_free(reply);
-    } else if (status == OPD_UNAVAILABLE && !opd_client_is_connected(flight->client)) {
+    } else if (status == OPD_UNAVAILABLE && !opd_client_is_connected(slot->client)) {
         run->fatal = run->fatal.status ? run->fatal : *error;
     } else if (!outcome->message) {
-        outcome->message = scratch_text("%s", error->message);
+        outcome->message = arena_text("%s", error->message);
     }
     run->pending--;
-    flight->next = run->spare;
-    run->spare = flight;
-    if (run->traffic->concurrency > 0 && has_more(run, now)) {
-        launch(run, flight->client, now);
+    slot->next = run->spare;
+    run->spare = slot;
+    if (run->pattern->concurrency > 0 && has_more(run, now)) {
+        launch(run, slot->client, now);
     }
 }
 
 static opd_client *next_client(const struct run *run)
 {
-    return run->sessions[run->tally.sent % run->traffic->connections].client;
+    return run->clis[run->results.sent % run->pattern->connections].client;
 }
 
 /* When an open loop's next request should leave, or infinity if none can. */
 static double next_due_us(const struct run *run, double now)
 {
-    if (run->traffic->rate == 0 || !run->spare || !has_more(run, now - GRACE_US)) {
+    if (run->pattern->rate == 0 || !run->spare || !has_more(run, now - GRACE_US)) {
         return INFINITY;
     }
-    double due = run->start_us + (double)run->tally.sent * 1e6 / run->traffic->rate;
+    double due = run->start_us + (double)run->results.sent * 1e6 / run->pattern->rate;
     return due < run->end_us ? due : INFINITY;
 }
 
@@ -164,7 +164,7 @@ static void receive_until(struct run *run, double until_us)
     }
 }
 
-static void connect_all(struct run *run, const struct session *session)
+static void connect_all(struct run *run, const struct cli *cli)
 {
     struct rlimit files;
 
@@ -172,13 +172,13 @@ static void connect_all(struct run *run, const struct session *session)
         files.rlim_cur = files.rlim_max;
         (void)setrlimit(RLIMIT_NOFILE, &files);
     }
-    run->sessions = scratch_array(run->traffic->connections, sizeof *run->sessions);
+    run->clis = arena_array(run->pattern->connections, sizeof *run->clis);
     run->epoll = epoll_create1(EPOLL_CLOEXEC);
-    for (size_t i = 0; i < run->traffic->connections; i++) {
-        struct session *own = &run->sessions[i];
+    for (size_t i = 0; i < run->pattern->connections; i++) {
+        struct cli *own = &run->clis[i];
 
-        *own = (struct session){.options = session->options};
-        json_decref(session_ask(own, opd_request_new("health")));
+        *own = (struct cli){.options = cli->options};
+        json_decref(daemon_ask(own, opd_request_new("health")));
         opd_client_set_retries(own->client, 0);
         struct epoll_event event = {.events = EPOLLIN, .data.ptr = own->client};
         if (run->epoll < 0 ||
@@ -188,34 +188,34 @@ static void connect_all(struct run *run, const struct session *session)
     }
 }
 
-static struct flight *make_flights(const struct traffic *traffic)
+static struct request_slot *make_slots(const struct load_pattern *pattern)
 {
-    size_t fitting = MOST_PENDING_BYTES / (traffic->request_bytes + 1) + 1;
+    size_t fitting = MOST_PENDING_BYTES / (pattern->request_bytes + 1) + 1;
     size_t open = fitting < MOST_PENDING ? fitting : MOST_PENDING;
-    size_t count = traffic->concurrency > 0 ? traffic->concurrency : open;
-    struct flight *flights = scratch_array(count, sizeof *flights);
+    size_t count = pattern->concurrency > 0 ? pattern->concurrency : open;
+    struct request_slot *slots = arena_array(count, sizeof *slots);
 
     for (size_t i = 0; i + 1 < count; i++) {
-        flights[i].next = &flights[i + 1];
+        slots[i].next = &slots[i + 1];
     }
-    return flights;
+    return slots;
 }
 
-struct tally traffic_run(const struct traffic *traffic, struct session *session,
-                         const opd_request *request)
+struct load_results load_generator_run(const struct load_pattern *pattern, struct cli *cli,
+                                       const opd_request *request)
 {
-    struct run run = {.traffic = traffic, .request = request, .spare = make_flights(traffic)};
+    struct run run = {.pattern = pattern, .request = request, .spare = make_slots(pattern)};
 
-    run.tally.batches = scratch_array(LARGEST_BATCH + 1, sizeof *run.tally.batches);
-    connect_all(&run, session);
+    run.results.batches = arena_array(LARGEST_BATCH + 1, sizeof *run.results.batches);
+    connect_all(&run, cli);
     /* A late wake-up would count as the daemon's latency, and so would fresh pages for each frame.
      */
     (void)mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_FRAME);
     (void)mallopt(M_TRIM_THRESHOLD, MOST_PENDING_BYTES);
     (void)prctl(PR_SET_TIMERSLACK, 1UL, 0UL, 0UL, 0UL);
     run.start_us = now_us();
-    run.end_us = run.start_us + traffic->seconds * 1e6;
-    while (run.pending < traffic->concurrency && has_more(&run, run.start_us)) {
+    run.end_us = run.start_us + pattern->seconds * 1e6;
+    while (run.pending < pattern->concurrency && has_more(&run, run.start_us)) {
         launch(&run, next_client(&run), now_us());
     }
     for (;;) {
@@ -226,28 +226,28 @@ struct tally traffic_run(const struct traffic *traffic, struct session *session,
         }
         receive_until(&run, due);
     }
-    for (size_t i = 0; i < traffic->connections; i++) {
-        session_fini(&run.sessions[i]);
+    for (size_t i = 0; i < pattern->connections; i++) {
+        opd_client_free(run.clis[i].client);
     }
     (void)close(run.epoll);
     if (run.fatal.status) {
-        tally_fini(&run.tally);
-        fail(run.fatal.status, "after %s: %s", count_text((int64_t)run.tally.sent, "request"),
+        load_results_fini(&run.results);
+        fail(run.fatal.status, "after %s: %s", count_text((int64_t)run.results.sent, "request"),
              run.fatal.message);
     }
 
     /* Each request of an open loop stands for the interval that follows it. */
-    double scheduled = traffic->rate > 0 ? (double)run.tally.sent / traffic->rate : 0;
-    double planned = traffic->rate > 0 ? floor(traffic->rate * traffic->seconds) : 0;
-    run.tally.seconds = fmax((run.last_us - run.start_us) / 1e6, scheduled);
-    run.tally.unsent =
-        (size_t)fmax(fmin(planned, (double)traffic->requests) - (double)run.tally.sent, 0);
-    return run.tally;
+    double scheduled = pattern->rate > 0 ? (double)run.results.sent / pattern->rate : 0;
+    double planned = pattern->rate > 0 ? floor(pattern->rate * pattern->seconds) : 0;
+    run.results.seconds = fmax((run.last_us - run.start_us) / 1e6, scheduled);
+    run.results.unsent =
+        (size_t)fmax(fmin(planned, (double)pattern->requests) - (double)run.results.sent, 0);
+    return run.results;
 }
 
-void tally_fini(struct tally *tally)
+void load_results_fini(struct load_results *results)
 {
-    for (size_t i = 0; i < COUNT_OF(tally->outcomes); i++) {
-        free(tally->outcomes[i].latencies_us);
+    for (size_t i = 0; i < COUNT_OF(results->outcomes); i++) {
+        free(results->outcomes[i].latencies_us);
     }
 }

@@ -1,11 +1,11 @@
 /* Sends one request over and over on several connections, and records what comes back. */
-#ifndef OPCTL_TRAFFIC_H
-#define OPCTL_TRAFFIC_H
+#ifndef OPCTL_IO_LOAD_GENERATOR_H
+#define OPCTL_IO_LOAD_GENERATOR_H
 
-#include "client/opctl/session.h"
+#include "client/opctl/io/daemon.h"
 
 /* Either `concurrency` or `rate` is set. Sending ends at whichever limit comes first. */
-struct traffic {
+struct load_pattern {
     size_t concurrency; /* a closed loop: each reply sets off the next request */
     double rate;        /* an open loop: requests a second, whatever comes back */
     size_t connections;
@@ -22,7 +22,7 @@ struct outcome {
     const char *message; /* of the first failure */
 };
 
-struct tally {
+struct load_results {
     struct outcome outcomes[OPD_INTERNAL + 1]; /* by status */
     size_t *batches;                           /* successes, by the samples that they ran with */
     size_t batch_limit;
@@ -31,8 +31,8 @@ struct tally {
     double seconds; /* until the last request was sent and the last success had come */
 };
 
-struct tally traffic_run(const struct traffic *traffic, struct session *session,
-                         const opd_request *request);
-void tally_fini(struct tally *tally);
+struct load_results load_generator_run(const struct load_pattern *pattern, struct cli *cli,
+                                       const opd_request *request);
+void load_results_fini(struct load_results *results);
 
 #endif

@@ -1,8 +1,9 @@
 /* A file is a magic string, a version, the header's length, the header and the elements. The header
  * is a Python literal: {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), } */
-#include "client/opctl/npy.h"
+#include "client/opctl/io/npy.h"
+#include "proto/messages/image_header.h"
 
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -146,7 +147,7 @@ static opd_status read_header_size(FILE *file, uint32_t *size, opd_error *error)
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "it is a zip archive, such as .npz; unzip it to get .npy files");
     }
-    if (memcmp(start, "\xff\xd8", 2) == 0 || memcmp(start, "\x89PNG", 4) == 0) {
+    if (image_has_signature(start, sizeof start)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "it is an image, and not a .npy file; `opctl classify` takes images");
     }
@@ -237,19 +238,13 @@ opd_status npy_read(FILE *file, opd_tensor *tensor, opd_error *error)
     opd_tensor layout;
     opd_status status = read_header(file, &header, error);
 
-    if (status == OPD_OK) {
-        status = find_dtype(header.descr, &dtype, error);
-    }
-    if (status == OPD_OK) {
-        status = opd_tensor_init(&layout, NULL, dtype, header.rank, header.shape,
-                                 header.fortran_order ? OPD_COLUMN_MAJOR : OPD_CONTIGUOUS, error);
-    }
-    if (status == OPD_OK) {
-        status = check_length(file, opd_tensor_bytes(&layout), error);
-    }
-    if (status == OPD_OK) {
-        status = opd_tensor_empty_like(tensor, &layout, error);
-    }
+    status = status ? status : find_dtype(header.descr, &dtype, error);
+    opd_format format = header.fortran_order ? OPD_COLUMN_MAJOR : OPD_CONTIGUOUS;
+    status = status
+                 ? status
+                 : opd_tensor_init(&layout, NULL, dtype, header.rank, header.shape, format, error);
+    status = status ? status : check_length(file, opd_tensor_bytes(&layout), error);
+    status = status ? status : opd_tensor_empty_like(tensor, &layout, error);
     if (status != OPD_OK) {
         return status;
     }

@@ -1,6 +1,6 @@
 /* NumPy's .npy files: versions 1 to 3, C or Fortran order, either byte order. */
-#ifndef OPCTL_NPY_H
-#define OPCTL_NPY_H
+#ifndef OPCTL_IO_NPY_H
+#define OPCTL_IO_NPY_H
 
 #include <opd/tensor.h>
 

@@ -1,13 +1,12 @@
-#include "client/opctl/cases.h"
+#include "client/opctl/io/plugin_cases.h"
 
-#include "client/opctl/files.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "proto/pack.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
+#include "proto/msgpack/pack.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -38,7 +37,7 @@ static void pack_file(struct pack *pack, const char *key, const char *path)
 
 static const char *numbered(const char *folder, const char *kind, int number)
 {
-    return scratch_text("%s/%s_%d.npy", folder, kind, number);
+    return arena_text("%s/%s_%d.npy", folder, kind, number);
 }
 
 /* A gap among the inputs is one that is left out. */
@@ -50,7 +49,7 @@ static void pack_files(struct pack *pack, const char *folder, const char *kind)
     while (last >= outputs && !exists(numbered(folder, kind, last))) {
         last--;
     }
-    pack_array(pack, scratch_text("%ss", kind));
+    pack_array(pack, arena_text("%ss", kind));
     for (int number = 0; number <= last; number++) {
         if (outputs || exists(numbered(folder, kind, number))) {
             pack_file(pack, NULL, numbered(folder, kind, number));
@@ -89,7 +88,7 @@ static void pack_json(struct pack *pack, const char *key, json_t *value, const c
     } else if (json_is_integer(value) || json_is_boolean(value)) {
         pack_int(pack, key, json_is_true(value) ? 1 : json_integer_value(value));
     } else if (text && text[0] == '@') {
-        pack_file(pack, key, scratch_text("%s/%s", folder, text + 1));
+        pack_file(pack, key, arena_text("%s/%s", folder, text + 1));
     } else {
         pack_string(pack, key, text);
     }
@@ -97,7 +96,7 @@ static void pack_json(struct pack *pack, const char *key, json_t *value, const c
 
 static void pack_case(struct pack *pack, const char *folder, const char *name)
 {
-    const char *path = scratch_text("%s/case.json", folder);
+    const char *path = arena_text("%s/case.json", folder);
     json_error_t error;
 
     pack_map(pack, NULL);
@@ -124,10 +123,10 @@ static void pack_folder(struct pack *pack, const char *folder)
     if (count < 0) {
         fail(OPD_NOT_FOUND, "cannot read %s: %s", folder, strerror(errno));
     }
-    scratch_adopt(entries);
+    arena_adopt(entries);
     for (int i = 0; i < count; i++) {
-        const char *name = ((struct dirent *)scratch_adopt(entries[i]))->d_name;
-        const char *path = scratch_text("%s/%s", folder, name);
+        const char *name = ((struct dirent *)arena_adopt(entries[i]))->d_name;
+        const char *path = arena_text("%s/%s", folder, name);
         struct stat status;
 
         if (name[0] != '.' && stat(path, &status) == 0 && S_ISDIR(status.st_mode)) {
@@ -141,7 +140,7 @@ static void pack_folder(struct pack *pack, const char *folder)
     }
 }
 
-const char *cases_pack(const char *folder)
+const char *plugin_cases_pack(const char *folder)
 {
     int file = memfd_create("cases", 0);
     struct pack pack;
@@ -156,5 +155,5 @@ const char *cases_pack(const char *folder)
         fail(OPD_TOO_LARGE, "the cases in %s do not fit in memory", folder);
     }
     pack_fini(&pack);
-    return scratch_text("/proc/self/fd/%d", file);
+    return arena_text("/proc/self/fd/%d", file);
 }

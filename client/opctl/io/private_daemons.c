@@ -1,15 +1,15 @@
-#include "client/opctl/twins.h"
+#include "client/opctl/io/private_daemons.h"
 
-#include "client/opctl/files.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "client/opctl/timing.h"
-#include "proto/installed.h"
+#include "client/opctl/io/files.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
+#include "client/opctl/util/timing.h"
+#include "proto/util/folder.h"
+#include "proto/util/inifile.h"
+#include "proto/util/installed.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
-#include <iconv.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -20,7 +20,6 @@
 #include <unistd.h>
 
 enum {
-    MOST_SETTINGS_BYTES = 1 << 20,
     PAUSE_US = 20000,
     CANNOT_RUN = 127,
 };
@@ -42,19 +41,19 @@ static const char *absolute(const char *path)
 {
     char folder[PATH_MAX];
 
-    return path[0] != '/' && getcwd(folder, sizeof folder) ? scratch_text("%s/%s", folder, path)
+    return path[0] != '/' && getcwd(folder, sizeof folder) ? arena_text("%s/%s", folder, path)
                                                            : path;
 }
 
-static const char *served_file(struct session *session)
+static const char *served_file(struct cli *cli)
 {
-    json_auto_t *model = session_ask(session, session_model_request(session, "describe"));
+    json_auto_t *model = daemon_ask(cli, model_request(cli, "describe"));
 
     if (!json_is_string(json_object_get(model, "file"))) {
         fail(OPD_PERMISSION_DENIED,
              "the daemon names the file of \"%s\" only to root and its own user, on a local "
              "socket; give the .onnx file in place of the name",
-             session->subject);
+             cli->subject);
     }
     return field_text(model, "file");
 }
@@ -71,15 +70,14 @@ static char *cut_name(char *path)
     return slash + 1;
 }
 
-static struct source find_source(struct session *session)
+static struct source find_source(struct cli *cli)
 {
-    const char *file =
-        ends_with(session->subject, ".onnx") ? session->subject : served_file(session);
+    const char *file = ends_with(cli->subject, ".onnx") ? cli->subject : served_file(cli);
 
     if (access(file, R_OK) != 0) {
         fail(OPD_NOT_FOUND, "cannot read %s: %s", file, strerror(errno));
     }
-    char *folder = scratch_text("%s", absolute(file));
+    char *folder = arena_text("%s", absolute(file));
     char *name = cut_name(folder);
     const char *parent = strrchr(folder, '/');
 
@@ -93,76 +91,49 @@ static struct source find_source(struct session *session)
     return (struct source){absolute(file), name[0] == '.' ? "model" : name, folder};
 }
 
-static char *read_text(const char *path)
+struct settings_copy {
+    FILE *file;
+    int line;
+};
+
+/* The daemons take their precision and device from their flags, and need no labels. The other lines
+ * keep their numbers, for the daemons' messages. */
+static opd_status copy_entry(void *context, const struct inifile_entry *entry, opd_error *error)
 {
-    FILE *file = file_open(path, "rb");
-    char *text = scratch_array(MOST_SETTINGS_BYTES + 2, 1);
-    size_t size = fread(text, 1, MOST_SETTINGS_BYTES + 1, file);
+    struct settings_copy *copy = context;
+    const char *key = entry->key ? entry->key : "";
 
-    file_close(file, path);
-    if (size > MOST_SETTINGS_BYTES) {
-        fail(OPD_TOO_LARGE, "%s is longer than %s", path, bytes_text(MOST_SETTINGS_BYTES));
+    (void)error;
+    for (; copy->line < entry->line; copy->line++) {
+        (void)fputc('\n', copy->file);
     }
-    if (memcmp(text, "\xff\xfe", 2) != 0 && memcmp(text, "\xfe\xff", 2) != 0) {
-        return text + (memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0);
+    if (strcmp(key, "precision") != 0 && strcmp(key, "device") != 0 && strcmp(key, "labels") != 0) {
+        (void)fputs(entry->text, copy->file);
     }
-    size_t room = 2 * size;
-    char *converted = scratch_array(room + 1, 1);
-    char *end = converted;
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-
-    if ((intptr_t)converter == -1 || iconv(converter, &text, &size, &end, &room) == (size_t)-1) {
-        fail(OPD_INVALID_ARGUMENT, "cannot read %s as UTF-16: %s", path, strerror(errno));
-    }
-    (void)iconv_close(converter);
-    return converted;
+    return OPD_OK;
 }
 
-/* The twins take their precision and device from their flags, and need no labels. */
-static bool is_left_out(const char *line)
-{
-    static const char *const keys[] = {"precision", "device", "labels"};
-
-    line += strspn(line, " \t");
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        size_t length = strcspn(line, " \t=:");
-
-        if (length == strlen(keys[i]) && strncasecmp(line, keys[i], length) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Lines keep their numbers, for the daemon's messages. */
 static void copy_settings(const char *from, const char *to)
 {
-    const char *line = read_text(from);
-    FILE *file = file_open(to, "w");
+    struct settings_copy copy = {file_open(to, "w"), 1};
+    opd_error error;
 
-    while (*line != '\0') {
-        size_t length = strcspn(line, "\r\n");
-
-        (void)fprintf(file, "%.*s\n", is_left_out(line) ? 0 : (int)length, line);
-        line += length;
-        line += line[0] == '\r';
-        line += line[0] == '\n';
-    }
-    file_close(file, to);
+    fail_unless_ok(inifile_read(from, copy_entry, &copy, &error), &error, NULL);
+    file_close(copy.file, to);
 }
 
 static void lay_out_models(const struct source *source, const char *models)
 {
-    const char *settings[] = {scratch_text("%s/%s.ini", source->folder, source->name),
-                              scratch_text("%s/%s/config.ini", source->folder, source->name)};
+    const char *settings[] = {arena_text("%s/%s.ini", source->folder, source->name),
+                              arena_text("%s/%s/config.ini", source->folder, source->name)};
 
     if (mkdir(models, 0700) != 0 ||
-        symlink(source->file, scratch_text("%s/%s.onnx", models, source->name)) != 0) {
+        symlink(source->file, arena_text("%s/%s.onnx", models, source->name)) != 0) {
         fail(OPD_UNAVAILABLE, "cannot link the model into %s: %s", models, strerror(errno));
     }
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         if (access(settings[i], F_OK) == 0) {
-            copy_settings(settings[i], scratch_text("%s/%s.ini", models, source->name));
+            copy_settings(settings[i], arena_text("%s/%s.ini", models, source->name));
             return;
         }
     }
@@ -170,34 +141,28 @@ static void lay_out_models(const struct source *source, const char *models)
 
 /* ---- The processes ---- */
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    (void)remove(path);
-    return 0;
-}
-
-/* The sweeper waits until opctl and the daemons, which all hold the lifeline, have ended. */
-static void start_sweeper(struct twins *twins, const char *folder)
+/* The cleaner waits until opctl and the daemons, which all hold the exit_pipe, have ended. */
+static void start_cleaner(struct private_daemons *daemons, const char *folder)
 {
     int ends[2];
     char byte;
 
-    if (pipe(ends) != 0 || (twins->sweeper = fork()) < 0) {
+    if (pipe(ends) != 0 || (daemons->cleaner = fork()) < 0) {
         int cause = errno;
 
         (void)rmdir(folder);
         fail(OPD_UNAVAILABLE, "cannot start a process: %s", strerror(cause));
     }
-    if (twins->sweeper == 0) {
+    if (daemons->cleaner == 0) {
         (void)setsid();
         (void)close(ends[1]);
         while (read(ends[0], &byte, 1) < 0 && errno == EINTR) {
         }
-        _exit(nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS) != 0);
+        tree_remove(folder);
+        _exit(EXIT_SUCCESS);
     }
     (void)close(ends[0]);
-    twins->lifeline = ends[1];
+    daemons->exit_pipe = ends[1];
 }
 
 static const char **daemon_arguments(const struct options *options, const char *folder,
@@ -209,28 +174,28 @@ static const char **daemon_arguments(const struct options *options, const char *
 
     installed_path(INSTALLED_DAEMON, program, sizeof program);
     const char *fixed[] = {
-        scratch_text("%s", program),
+        arena_text("%s", program),
         "--watch=false",
         "--log-level=error",
-        scratch_text("--models=%s/models", folder),
-        scratch_text("--state-dir=%s/state", folder),
-        scratch_text("--listen=%s", url),
-        scratch_text("--precision=%s", precision),
+        arena_text("--models=%s/models", folder),
+        arena_text("--state-dir=%s/state", folder),
+        arena_text("--listen=%s", url),
+        arena_text("--precision=%s", precision),
         gpu ? "--workers=0" : "--workers=1",
     };
-    const char **arguments = scratch_array(COUNT_OF(fixed) + plugins->count + 3, sizeof *arguments);
+    const char **arguments = arena_array(COUNT_OF(fixed) + plugins->count + 3, sizeof *arguments);
     size_t count = COUNT_OF(fixed);
 
     memcpy(arguments, fixed, sizeof fixed);
     for (size_t i = 0; i < plugins->count; i++) {
-        arguments[count++] = scratch_text("--plugins=%s", plugins->items[i]);
+        arguments[count++] = arena_text("--plugins=%s", plugins->items[i]);
     }
     if (gpu) {
-        arguments[count++] = scratch_text("--gpu=%s", gpu);
+        arguments[count++] = arena_text("--gpu=%s", gpu);
     }
     if (option_is_set(options, OPTION_THREADS)) {
         arguments[count++] =
-            scratch_text("--threads=%d", (int)option_int(options, OPTION_THREADS, 0, 1, INT16_MAX));
+            arena_text("--threads=%d", (int)option_int(options, OPTION_THREADS, 0, 1, INT16_MAX));
     }
     return arguments;
 }
@@ -257,34 +222,25 @@ static pid_t start_daemon(const char **arguments)
     return pid;
 }
 
-static bool serves(struct session *session, const char *file)
+static bool serves(struct cli *cli, const char *file)
 {
-    opd_request *request = opd_request_new("list_models");
-    opd_reply *reply;
     opd_error error;
-    opd_status status = opd_client_call(session->client, request, &reply, &error);
-
-    opd_request_free(request);
-    if (status) {
-        return false;
-    }
-    json_auto_t *json = json_from_item(opd_reply_root(reply));
+    json_auto_t *json = daemon_try(cli, "list_models", &error);
     const json_t *model = json_array_get(json_object_get(json, "models"), 0);
 
-    opd_reply_free(reply);
     if (strcmp(field_text(model, "state"), "failed") == 0) {
         fail(OPD_INVALID_ARGUMENT, "%s does not load: %s", file, field_text(model, "error"));
     }
     return strcmp(field_text(model, "state"), "ready") == 0;
 }
 
-static void await_model(struct session *session, pid_t daemon, const char *file)
+static void await_model(struct cli *cli, pid_t daemon, const char *file)
 {
-    int64_t timeout_ms = option_timeout_ms(session->options);
+    int64_t timeout_ms = option_timeout_ms(cli->options);
     double deadline = now_us() + (double)timeout_ms * 1000;
 
-    opd_client_set_timeout(session->client, timeout_ms);
-    while (!serves(session, file)) {
+    opd_client_set_timeout(cli->client, timeout_ms);
+    while (!serves(cli, file)) {
         if (waitpid(daemon, NULL, WNOHANG) != 0) {
             fail(OPD_UNAVAILABLE, "the daemon that was started for %s has ended", file);
         }
@@ -296,43 +252,43 @@ static void await_model(struct session *session, pid_t daemon, const char *file)
     }
 }
 
-struct twins twins_start(struct session *session, const char *const precisions[TWIN_COUNT])
+struct private_daemons private_daemons_start(struct cli *cli,
+                                             const char *const precisions[SIDE_COUNT])
 {
-    struct source source = find_source(session);
+    struct source source = find_source(cli);
     const char *base = getenv("TMPDIR");
-    char *folder = scratch_text("%s/opctl-XXXXXX", absolute(base && base[0] ? base : "/tmp"));
-    struct options *options = scratch_array(1, sizeof *options);
-    struct twins twins = {0};
+    char *folder = arena_text("%s/opctl-XXXXXX", absolute(base && base[0] ? base : "/tmp"));
+    struct options *options = arena_array(1, sizeof *options);
+    struct private_daemons daemons = {0};
     opd_error error;
 
-    *options = *session->options;
+    *options = *cli->options;
     options->values[OPTION_MODEL_VERSION].count = 0;
     if (!mkdtemp(folder)) {
         fail(OPD_UNAVAILABLE, "cannot make a folder like %s: %s", folder, strerror(errno));
     }
-    start_sweeper(&twins, folder);
-    lay_out_models(&source, scratch_text("%s/models", folder));
-    for (int twin = 0; twin < TWIN_COUNT; twin++) {
-        const char *url = scratch_text("ipc://%s/%d", folder, twin);
+    start_cleaner(&daemons, folder);
+    lay_out_models(&source, arena_text("%s/models", folder));
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        const char *url = arena_text("ipc://%s/%d", folder, side);
 
-        twins.sessions[twin] = (struct session){.options = options, .subject = source.name};
-        fail_unless_ok(opd_client_new(&twins.sessions[twin].client, url, &error), &error, NULL);
-        twins.daemons[twin] =
-            start_daemon(daemon_arguments(options, folder, precisions[twin], url));
+        daemons.clis[side] = (struct cli){.options = options, .subject = source.name};
+        fail_unless_ok(opd_client_new(&daemons.clis[side].client, url, &error), &error, NULL);
+        daemons.pids[side] = start_daemon(daemon_arguments(options, folder, precisions[side], url));
     }
-    for (int twin = 0; twin < TWIN_COUNT; twin++) {
-        await_model(&twins.sessions[twin], twins.daemons[twin], source.file);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        await_model(&daemons.clis[side], daemons.pids[side], source.file);
     }
-    return twins;
+    return daemons;
 }
 
-void twins_stop(struct twins *twins)
+void private_daemons_stop(struct private_daemons *daemons)
 {
-    for (int twin = 0; twin < TWIN_COUNT; twin++) {
-        session_fini(&twins->sessions[twin]);
-        (void)kill(twins->daemons[twin], SIGTERM);
-        (void)waitpid(twins->daemons[twin], NULL, 0);
+    for (int side = 0; side < SIDE_COUNT; side++) {
+        opd_client_free(daemons->clis[side].client);
+        (void)kill(daemons->pids[side], SIGTERM);
+        (void)waitpid(daemons->pids[side], NULL, 0);
     }
-    (void)close(twins->lifeline);
-    (void)waitpid(twins->sweeper, NULL, 0);
+    (void)close(daemons->exit_pipe);
+    (void)waitpid(daemons->cleaner, NULL, 0);
 }

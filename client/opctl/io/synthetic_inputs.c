@@ -1,7 +1,7 @@
-#include "client/opctl/invent.h"
+#include "client/opctl/io/synthetic_inputs.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -24,11 +24,11 @@ static opd_tensor for_port(const json_t *port, int rank, const int64_t *shape)
 
     fail_unless_ok(opd_tensor_init(&tensor, NULL, dtype ? dtype : OPD_FLOAT32, rank, shape,
                                    opd_format_fits(format, rank) ? format : OPD_CONTIGUOUS, &error),
-                   &error, scratch_text("input \"%s\"", field_text(port, "name")));
+                   &error, arena_text("input \"%s\"", field_text(port, "name")));
     return tensor;
 }
 
-opd_tensor invent_from_shape(const json_t *port, const char *text)
+opd_tensor synthetic_from_shape(const json_t *port, const char *text)
 {
     int64_t shape[OPD_MAX_RANK] = {0};
     const char *last = text[0] == '[' ? "]" : "";
@@ -49,14 +49,19 @@ opd_tensor invent_from_shape(const json_t *port, const char *text)
     return for_port(port, rank, shape);
 }
 
-void invent_learn_sizes(json_t *sizes, const json_t *port, const opd_tensor *tensor)
+void synthetic_learn_sizes(json_t *sizes, const json_t *port, const opd_tensor *tensor)
 {
     for (int axis = 0; axis < tensor->rank; axis++) {
         const char *name =
             json_string_value(json_array_get(json_object_get(port, "shape"), (size_t)axis));
 
         if (name && strcmp(name, "?") != 0) {
-            json_object_set_new(sizes, name, json_integer(tensor->shape[axis]));
+            const json_t *known = json_object_get(sizes, name);
+            /* A name that stands for two sizes says nothing of a third axis. */
+            bool agrees = !known || json_integer_value(known) == tensor->shape[axis];
+
+            json_object_set_new(sizes, name,
+                                agrees ? json_integer(tensor->shape[axis]) : json_null());
         }
     }
 }
@@ -69,7 +74,7 @@ static int64_t default_size(int rank, int axis)
     return axis == 1 && rank >= 3 ? DEFAULT_CHANNELS : DEFAULT_SIZE;
 }
 
-opd_tensor invent_from_port(const json_t *port, const json_t *sizes, const char **defaults)
+opd_tensor synthetic_from_port(const json_t *port, const json_t *sizes, const char **defaults)
 {
     const json_t *declared = json_object_get(port, "shape");
     int rank = (int)json_array_size(declared);
@@ -85,12 +90,11 @@ opd_tensor invent_from_port(const json_t *port, const json_t *sizes, const char 
 
         if (!name) {
             shape[axis] = json_integer_value(size);
-        } else if (json_object_get(sizes, name)) {
+        } else if (json_is_integer(json_object_get(sizes, name))) {
             shape[axis] = field_int(sizes, name);
         } else {
             shape[axis] = default_size(rank, axis);
-            *defaults =
-                scratch_join(*defaults, " ", scratch_text("%s=%" PRId64, name, shape[axis]));
+            *defaults = arena_join(*defaults, " ", arena_text("%s=%" PRId64, name, shape[axis]));
         }
     }
     return for_port(port, rank, shape);
@@ -116,7 +120,7 @@ static uint64_t noise_bits(opd_dtype dtype, uint64_t random)
     }
 }
 
-void invent_elements(opd_tensor *tensor)
+void synthetic_fill(opd_tensor *tensor)
 {
     size_t element = opd_dtype_size(tensor->dtype);
     size_t size = opd_tensor_bytes(tensor);
@@ -125,7 +129,7 @@ void invent_elements(opd_tensor *tensor)
     if (size > UINT32_MAX) {
         fail(OPD_TOO_LARGE, "an input of %s is past the limit of 4 GiB", bytes_text((int64_t)size));
     }
-    tensor->data = scratch_array(size, 1);
+    tensor->data = arena_array(size, 1);
     for (size_t at = 0; at < size; at += element) {
         state = state * UINT64_C(6364136223846793005) + 1;
         uint64_t bits = noise_bits(tensor->dtype, state);
@@ -134,19 +138,17 @@ void invent_elements(opd_tensor *tensor)
     }
 }
 
-opd_tensor invent_from_list(const char *text)
+opd_tensor synthetic_from_list(const char *text)
 {
     json_auto_t *list = json_loads(text, 0, NULL);
     int64_t count = (int64_t)json_array_size(list);
-    int64_t *integers = scratch_array((size_t)count, sizeof *integers);
-    float *reals = scratch_array((size_t)count, sizeof *reals);
+    int64_t *integers = arena_array((size_t)count, sizeof *integers);
+    float *reals = arena_array((size_t)count, sizeof *reals);
     bool numbers = json_is_array(list);
     bool whole = true;
     opd_tensor tensor;
-    json_t *item;
-    size_t index;
 
-    json_array_foreach (list, index, item) {
+    FOR_EACH_JSON (item, index, list) {
         numbers &= json_is_number(item);
         whole &= json_is_integer(item);
         integers[index] = json_integer_value(item);

@@ -1,26 +1,31 @@
-#include "client/opctl/difference.h"
+#include "client/opctl/output/difference.h"
 
-#include "client/opctl/outputs.h"
+#include "client/opctl/util/element.h"
 
 #include <math.h>
 #include <string.h>
 
 #define CONFIDENT 0.5
 
-static void add_element(struct difference *difference, double wide, double narrow)
+static double value_at(const opd_tensor *tensor, int64_t index)
 {
-    bool equal = wide == narrow || (isnan(wide) && isnan(narrow));
+    return element_at(tensor, element_offset(tensor, index));
+}
+
+static void add_element(struct difference *difference, double full, double reduced)
+{
+    bool equal = full == reduced || (isnan(full) && isnan(reduced));
 
     difference->elements++;
     difference->unequal += !equal;
-    if (!isfinite(wide) || !isfinite(narrow)) {
+    if (!isfinite(full) || !isfinite(reduced)) {
         difference->not_finite += !equal;
         return;
     }
-    difference->largest_error = fmax(difference->largest_error, fabs(wide - narrow));
-    difference->largest_value = fmax(difference->largest_value, fabs(wide));
-    difference->squared_errors += (wide - narrow) * (wide - narrow);
-    difference->squared_values += wide * wide;
+    difference->largest_error = fmax(difference->largest_error, fabs(full - reduced));
+    difference->largest_value = fmax(difference->largest_value, fabs(full));
+    difference->squared_errors += (full - reduced) * (full - reduced);
+    difference->squared_values += full * full;
 }
 
 /* Floats of shape [N,C] or [N,C,1,...], with classes to choose from. */
@@ -39,7 +44,7 @@ static int64_t top_class(const opd_tensor *scores, int64_t sample, double *best)
 
     *best = -INFINITY;
     for (int64_t class = 0; class < scores->shape[1]; class ++) {
-        double score = output_value(scores, sample * scores->shape[1] + class);
+        double score = value_at(scores, sample * scores->shape[1] + class);
 
         if (score > *best) {
             *best = score;
@@ -49,22 +54,22 @@ static int64_t top_class(const opd_tensor *scores, int64_t sample, double *best)
     return top;
 }
 
-void difference_add(struct difference *difference, const opd_tensor *wide, const opd_tensor *narrow,
-                    const char *file, json_t *changes)
+void difference_add(struct difference *difference, const opd_tensor *full,
+                    const opd_tensor *reduced, const char *file, json_t *changes)
 {
-    if (wide->rank != narrow->rank ||
-        memcmp(wide->shape, narrow->shape, wide->rank * sizeof wide->shape[0]) != 0) {
+    if (full->rank != reduced->rank ||
+        memcmp(full->shape, reduced->shape, full->rank * sizeof full->shape[0]) != 0) {
         difference->other_shapes++;
         return;
     }
-    for (int64_t i = 0, count = opd_shape_count(wide->rank, wide->shape); i < count; i++) {
-        add_element(difference, output_value(wide, i), output_value(narrow, i));
+    for (int64_t i = 0, count = opd_shape_count(full->rank, full->shape); i < count; i++) {
+        add_element(difference, value_at(full, i), value_at(reduced, i));
     }
-    for (int64_t sample = 0; holds_scores(wide) && sample < wide->shape[0]; sample++) {
+    for (int64_t sample = 0; holds_scores(full) && sample < full->shape[0]; sample++) {
         double score;
         double ignored;
-        int64_t wanted = top_class(wide, sample, &score);
-        int64_t got = top_class(narrow, sample, &ignored);
+        int64_t wanted = top_class(full, sample, &score);
+        int64_t got = top_class(reduced, sample, &ignored);
         bool confident = difference->probabilities && score > CONFIDENT;
 
         difference->top.samples++;

@@ -1,8 +1,8 @@
 /* How far one output in a lower precision lies from the same in float32, over many runs. */
-#ifndef OPCTL_DIFFERENCE_H
-#define OPCTL_DIFFERENCE_H
+#ifndef OPCTL_OUTPUT_DIFFERENCE_H
+#define OPCTL_OUTPUT_DIFFERENCE_H
 
-#include "client/opctl/json.h"
+#include "client/opctl/util/json.h"
 
 struct agreement {
     int64_t samples;
@@ -25,8 +25,8 @@ struct difference {
 
 /* Appends {file, sample, float32_class, float32_score, class} to `changes` for each sample whose
  * top class differs. */
-void difference_add(struct difference *difference, const opd_tensor *wide, const opd_tensor *narrow,
-                    const char *file, json_t *changes);
+void difference_add(struct difference *difference, const opd_tensor *full,
+                    const opd_tensor *reduced, const char *file, json_t *changes);
 
 json_t *difference_json(const struct difference *difference);
 

@@ -1,9 +1,9 @@
 /* Steps are boxes and tensors are edges, both in the colour of their format. */
-#include "client/opctl/commands.h"
+#include "client/opctl/output/dot.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
-#include "client/opctl/steps.h"
+#include "client/opctl/output/steps.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <string.h>
 
@@ -38,7 +38,7 @@ static const struct colour *colour_of(const json_t *tensor)
 static const char *quoted(const char *text)
 {
     const char *safe = escaped(text);
-    char *result = scratch_array(strlen(safe) + 1, sizeof "&amp;");
+    char *result = arena_array(strlen(safe) + 1, sizeof "&amp;");
     char *to = result;
 
     for (; *safe != '\0'; safe++) {
@@ -74,11 +74,8 @@ static void note_source(const struct drawing *drawing, const json_t *tensor, con
 
 static void draw_ports(const struct drawing *drawing, const json_t *plan, const char *side)
 {
-    json_t *tensor;
-    size_t index;
-
-    json_array_foreach (json_object_get(plan, side), index, tensor) {
-        const char *box = scratch_text("%s%zu", side, index);
+    FOR_EACH_JSON (tensor, index, json_object_get(plan, side)) {
+        const char *box = arena_text("%s%zu", side, index);
 
         (void)fprintf(drawing->out, "  %s [shape=ellipse, label=\"%s\", fillcolor=\"%s\"];\n", box,
                       quoted(field_text(tensor, "name")), colour_of(tensor)->fill);
@@ -88,18 +85,16 @@ static void draw_ports(const struct drawing *drawing, const json_t *plan, const 
 
 static void draw_step(const struct drawing *drawing, const json_t *step, size_t number)
 {
-    const char *box = scratch_text("step%zu", number);
-    json_t *tensor;
-    size_t index;
+    const char *box = arena_text("step%zu", number);
 
     if (field_is_true(step, "conversion")) {
-        const char *culprit = field_text(json_object_get(step, "forced_by"), "op");
+        const char *forcing_op = field_text(json_object_get(step, "forced_by"), "op");
 
         (void)fprintf(drawing->out,
                       "  %s [shape=octagon, label=\"%zu. Convert %s%s%s\", fillcolor=\"#d55e00\", "
                       "fontcolor=white];\n",
                       box, number, bytes_text(field_int(step, "bytes")),
-                      culprit[0] != '\0' ? "\\nfor " : "", quoted(culprit));
+                      forcing_op[0] != '\0' ? "\\nfor " : "", quoted(forcing_op));
     } else {
         (void)fprintf(drawing->out,
                       "  %s [label=\"%zu. %s\\n%s %s\", tooltip=\"%s\", fillcolor=\"%s\"];\n", box,
@@ -107,10 +102,10 @@ static void draw_step(const struct drawing *drawing, const json_t *step, size_t 
                       quoted(field_text(step, "kernel")), quoted(field_text(step, "nodes")),
                       colour_of(step_tensor(step, "outputs"))->fill);
     }
-    json_array_foreach (json_object_get(step, "inputs"), index, tensor) {
+    FOR_EACH_JSON (tensor, index, json_object_get(step, "inputs")) {
         draw_edge(drawing, tensor, box);
     }
-    json_array_foreach (json_object_get(step, "outputs"), index, tensor) {
+    FOR_EACH_JSON (tensor, index, json_object_get(step, "outputs")) {
         note_source(drawing, tensor, box);
     }
 }
@@ -121,8 +116,6 @@ const char *plan_as_dot(const char *title, const json_t *plan)
     char *text = NULL;
     size_t size;
     struct drawing drawing = {must_have(open_memstream(&text, &size)), sources};
-    json_t *step;
-    size_t index;
 
     (void)fprintf(drawing.out,
                   "digraph plan {\n"
@@ -131,7 +124,7 @@ const char *plan_as_dot(const char *title, const json_t *plan)
                   "  edge [fontname=sans, fontsize=9, penwidth=2];\n",
                   quoted(title), count_text(field_int(plan, "conversions"), "conversion"));
     draw_ports(&drawing, plan, "inputs");
-    json_array_foreach (json_object_get(plan, "steps"), index, step) {
+    FOR_EACH_JSON (step, index, json_object_get(plan, "steps")) {
         draw_step(&drawing, step, index + 1);
     }
     draw_ports(&drawing, plan, "outputs");
@@ -139,5 +132,5 @@ const char *plan_as_dot(const char *title, const json_t *plan)
     if (fclose(drawing.out) != 0) {
         fail_out_of_memory();
     }
-    return scratch_adopt(text);
+    return arena_adopt(text);
 }

@@ -1,32 +1,25 @@
-#include "client/opctl/progress.h"
+#include "client/opctl/output/progress.h"
 
 #include <stdio.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "client/opctl/util/timing.h"
 
 static const double terminal_period = 0.1;
 static const double log_period = 5;
 
-static double now(void)
+struct opctl_progress progress_start(size_t total)
 {
-    struct timespec time;
-
-    (void)clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+    return (struct opctl_progress){
+        .total = total, .started_us = now_us(), .on_terminal = isatty(STDERR_FILENO)};
 }
 
-struct progress progress_start(size_t total)
+double progress_seconds(const struct opctl_progress *progress)
 {
-    return (struct progress){
-        .total = total, .started = now(), .on_terminal = isatty(STDERR_FILENO)};
+    return (now_us() - progress->started_us) / 1e6;
 }
 
-double progress_seconds(const struct progress *progress)
-{
-    return now() - progress->started;
-}
-
-void progress_show(struct progress *progress, size_t done)
+void progress_show(struct opctl_progress *progress, size_t done)
 {
     double seconds = progress_seconds(progress);
     double period = !progress->on_terminal ? log_period : progress->drawn ? terminal_period : 0;
@@ -46,7 +39,7 @@ void progress_show(struct progress *progress, size_t done)
     progress->drawn = progress->on_terminal;
 }
 
-void progress_clear(struct progress *progress)
+void progress_clear(struct opctl_progress *progress)
 {
     if (progress->drawn) {
         (void)fputs("\r\033[K", stderr);

@@ -1,24 +1,24 @@
 /* How far a long command has come, on standard error: one line that a terminal redraws, or a new
  * line now and then in a log. */
-#ifndef OPCTL_PROGRESS_H
-#define OPCTL_PROGRESS_H
+#ifndef OPCTL_OUTPUT_PROGRESS_H
+#define OPCTL_OUTPUT_PROGRESS_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
-struct progress {
+struct opctl_progress {
     size_t total;
-    double started; /* in seconds */
-    double shown;
+    double started_us;
+    double shown; /* in seconds since then */
     bool on_terminal;
     bool drawn;
 };
 
-struct progress progress_start(size_t total);
-double progress_seconds(const struct progress *progress);
-void progress_show(struct progress *progress, size_t done);
+struct opctl_progress progress_start(size_t total);
+double progress_seconds(const struct opctl_progress *progress);
+void progress_show(struct opctl_progress *progress, size_t done);
 
 /* Before anything else is printed. */
-void progress_clear(struct progress *progress);
+void progress_clear(struct opctl_progress *progress);
 
 #endif

@@ -1,8 +1,8 @@
-#include "client/opctl/rates.h"
+#include "client/opctl/output/rates.h"
 
-#include "client/opctl/json.h"
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/json.h"
+#include "client/opctl/util/report.h"
 
 #include <math.h>
 
@@ -36,10 +36,8 @@ static double number_at(const json_t *row, size_t index)
 static double row_growth(struct change change, const char *key, const json_t *row)
 {
     size_t last = json_array_size(row) - 1;
-    json_t *earlier;
-    size_t index;
 
-    json_array_foreach (json_object_get(change.before, key), index, earlier) {
+    FOR_EACH_JSON (earlier, index, json_object_get(change.before, key)) {
         if (number_at(earlier, 0) == number_at(row, 0)) {
             return number_at(row, last) - number_at(earlier, last);
         }
@@ -52,14 +50,12 @@ static json_t *percentile(struct change change, double share)
 {
     const json_t *ranges = json_object_get(change.after, "latencies");
     double left = 0;
-    json_t *range;
-    size_t index;
 
-    json_array_foreach (ranges, index, range) {
+    FOR_EACH_JSON (range, index, ranges) {
         left += row_growth(change, "latencies", range);
     }
     left *= share;
-    json_array_foreach (ranges, index, range) {
+    FOR_EACH_JSON (range, index, ranges) {
         double count = row_growth(change, "latencies", range);
         double width = fmax(number_at(range, 1) - number_at(range, 0), 0);
 
@@ -74,10 +70,8 @@ static json_t *percentile(struct change change, double share)
 static json_t *largest_batch(struct change change)
 {
     json_t *largest = NULL;
-    json_t *row;
-    size_t index;
 
-    json_array_foreach (json_object_get(change.after, "batch_sizes"), index, row) {
+    FOR_EACH_JSON (row, index, json_object_get(change.after, "batch_sizes")) {
         largest = row_growth(change, "batch_sizes", row) > 0 ? json_array_get(row, 0) : largest;
     }
     return largest ? json_incref(largest) : json_null();
@@ -95,25 +89,26 @@ static json_t *with_keys(const json_t *source, size_t count, const char *const *
     return object;
 }
 
-static json_t *lane_rates(struct change change)
+static json_t *model_rates(struct change change)
 {
-    static const char *const kept[] = {"name", "version", "state", "queued"};
-    json_t *lane = with_keys(change.after, COUNT_OF(kept), kept);
+    static const char *const kept[] = {"name",     "version", "state", "queued",
+                                       "resident", "bytes",   "loads", "evictions"};
+    json_t *model = with_keys(change.after, COUNT_OF(kept), kept);
 
     if (field_int(change.before, "requests") > field_int(change.after, "requests")) {
         change.before = NULL;
     }
     double runs = growth(change, "runs");
-    json_object_set_new(lane, "requests_per_s", ratio(growth(change, "requests"), change.seconds));
-    json_object_set_new(lane, "failures_per_s", ratio(growth(change, "failures"), change.seconds));
-    json_object_set_new(lane, "samples_per_s", ratio(growth(change, "samples"), change.seconds));
-    json_object_set_new(lane, "mean_batch", ratio(growth(change, "samples"), runs));
-    json_object_set_new(lane, "largest_batch", largest_batch(change));
-    json_object_set_new(lane, "mean_run_us", ratio(growth(change, "compute_us"), runs));
-    json_object_set_new(lane, "p50_us", percentile(change, 0.50));
-    json_object_set_new(lane, "p90_us", percentile(change, 0.90));
-    json_object_set_new(lane, "p99_us", percentile(change, 0.99));
-    return lane;
+    json_object_set_new(model, "requests_per_s", ratio(growth(change, "requests"), change.seconds));
+    json_object_set_new(model, "failures_per_s", ratio(growth(change, "failures"), change.seconds));
+    json_object_set_new(model, "samples_per_s", ratio(growth(change, "samples"), change.seconds));
+    json_object_set_new(model, "mean_batch", ratio(growth(change, "samples"), runs));
+    json_object_set_new(model, "largest_batch", largest_batch(change));
+    json_object_set_new(model, "mean_run_us", ratio(growth(change, "compute_us"), runs));
+    json_object_set_new(model, "p50_us", percentile(change, 0.50));
+    json_object_set_new(model, "p90_us", percentile(change, 0.90));
+    json_object_set_new(model, "p99_us", percentile(change, 0.99));
+    return model;
 }
 
 static json_t *worker_rates(struct change change)
@@ -139,15 +134,11 @@ static bool same_field(const json_t *a, const json_t *b, const char *key)
 static json_t *each_rates(struct change stats, const char *key, json_t *(*rates)(struct change))
 {
     json_t *list = json_array();
-    json_t *after;
-    json_t *before;
-    size_t index;
-    size_t other;
 
-    json_array_foreach (json_object_get(stats.after, key), index, after) {
+    FOR_EACH_JSON (after, index, json_object_get(stats.after, key)) {
         struct change change = {NULL, after, stats.seconds};
 
-        json_array_foreach (json_object_get(stats.before, key), other, before) {
+        FOR_EACH_JSON (before, other, json_object_get(stats.before, key)) {
             if (same_field(after, before, "id") && same_field(after, before, "name") &&
                 same_field(after, before, "version")) {
                 change.before = before;
@@ -160,7 +151,7 @@ static json_t *each_rates(struct change stats, const char *key, json_t *(*rates)
 
 json_t *rates_between(const json_t *before, const json_t *after)
 {
-    static const char *const kept[] = {"uptime_us", "connections", "memory_bytes"};
+    static const char *const kept[] = {"uptime_us", "connections", "memory_bytes", "model_bytes"};
     bool restarted = field_int(before, "uptime_us") > field_int(after, "uptime_us");
     struct change stats = {restarted ? NULL : before, after, 0};
     json_t *result = report_new();
@@ -172,7 +163,7 @@ json_t *rates_between(const json_t *before, const json_t *after)
     json_object_set_new(result, "interval_us",
                         json_integer((json_int_t)growth(stats, "uptime_us")));
     json_object_set_new(result, "workers", each_rates(stats, "workers", worker_rates));
-    json_object_set_new(result, "models", each_rates(stats, "models", lane_rates));
-    json_object_set_new(result, "run_op", lane_rates(operators));
+    json_object_set_new(result, "models", each_rates(stats, "models", model_rates));
+    json_object_set_new(result, "run_op", model_rates(operators));
     return result;
 }

@@ -1,6 +1,6 @@
 /* What a daemon did between two of its `stats` replies. */
-#ifndef OPCTL_RATES_H
-#define OPCTL_RATES_H
+#ifndef OPCTL_OUTPUT_RATES_H
+#define OPCTL_OUTPUT_RATES_H
 
 #include <jansson.h>
 

@@ -1,6 +1,7 @@
-#include "client/opctl/screen.h"
+#include "client/opctl/output/screen.h"
 
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/timing.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -11,7 +12,6 @@
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <termios.h>
-#include <time.h>
 #include <unistd.h>
 
 /* The other screen, the cursor, and the wrapping of lines. */
@@ -128,23 +128,15 @@ struct screen_size screen_clear(void)
     return (struct screen_size){size.ws_row, size.ws_col};
 }
 
-int64_t screen_now_ms(void)
-{
-    struct timespec now = {0};
-
-    (void)clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
-enum screen_event screen_wait(int64_t until_ms)
+enum screen_event screen_wait(double until_us)
 {
     struct pollfd sources[] = {{redraws, POLLIN, 0}, {has_keys ? STDIN_FILENO : -1, POLLIN, 0}};
     eventfd_t count;
     char key;
 
     (void)fflush(stdout);
-    for (int64_t left_ms; (left_ms = until_ms - screen_now_ms()) > 0;) {
-        if (poll(sources, COUNT_OF(sources), (int)left_ms) <= 0) {
+    for (double left_us; (left_us = until_us - now_us()) > 0;) {
+        if (poll(sources, COUNT_OF(sources), (int)(left_us / 1000) + 1) <= 0) {
             continue;
         }
         if (sources[0].revents && eventfd_read(redraws, &count) == 0) {

@@ -1,7 +1,7 @@
 /* The terminal, taken over for a live view. It is given back on close, and on any signal that ends
  * or stops the program. */
-#ifndef OPCTL_SCREEN_H
-#define OPCTL_SCREEN_H
+#ifndef OPCTL_OUTPUT_SCREEN_H
+#define OPCTL_OUTPUT_SCREEN_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -28,8 +28,7 @@ struct screen_size {
  * screen_wait() is called. */
 struct screen_size screen_clear(void);
 
-/* `until_ms` is a time from screen_now_ms(). It also serves a screen that is not open. */
-enum screen_event screen_wait(int64_t until_ms);
-int64_t screen_now_ms(void);
+/* `until_us` is a time from now_us(). It also serves a screen that is not open. */
+enum screen_event screen_wait(double until_us);
 
 #endif

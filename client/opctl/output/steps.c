@@ -1,6 +1,6 @@
-#include "client/opctl/steps.h"
+#include "client/opctl/output/steps.h"
 
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
 
 #include <string.h>
 
@@ -12,17 +12,15 @@ const char *step_operators(const json_t *step)
 {
     const json_t *operators = json_object_get(step, "ops");
     const char *text = "";
-    json_t *name;
-    size_t index;
 
     if (json_array_size(operators) == 0 || field_is_true(step, "conversion")) {
         return field_text(step, "op");
     }
     if (json_array_size(operators) > MOST_OPERATORS) {
-        return scratch_text("%s+%zu more", field_text(step, "op"), json_array_size(operators) - 1);
+        return arena_text("%s+%zu more", field_text(step, "op"), json_array_size(operators) - 1);
     }
-    json_array_foreach (operators, index, name) {
-        text = scratch_join(text, "+", json_text(name));
+    FOR_EACH_JSON (name, index, operators) {
+        text = arena_join(text, "+", json_text(name));
     }
     return text;
 }
@@ -30,10 +28,8 @@ const char *step_operators(const json_t *step)
 const char *step_node(const json_t *step)
 {
     const json_t *nodes = json_object_get(step, "nodes");
-    json_t *name;
-    size_t index;
 
-    json_array_foreach (json_object_get(step, "ops"), index, name) {
+    FOR_EACH_JSON (name, index, json_object_get(step, "ops")) {
         if (json_equal(name, json_object_get(step, "op"))) {
             return json_text(json_array_get(nodes, index));
         }
@@ -45,13 +41,11 @@ static const char *distinct_formats(const json_t *step, const char *side)
 {
     json_auto_t *seen = json_object();
     const char *text = "";
-    json_t *format;
-    size_t index;
 
-    json_array_foreach (json_object_get(step, side), index, format) {
+    FOR_EACH_JSON (format, index, json_object_get(step, side)) {
         if (json_is_string(format) && !json_object_get(seen, json_string_value(format))) {
             json_object_set(seen, json_string_value(format), format);
-            text = scratch_join(text, ",", json_text(format));
+            text = arena_join(text, ",", json_text(format));
         }
     }
     return text;
@@ -62,17 +56,13 @@ const char *step_formats(const json_t *step)
     const char *in = distinct_formats(step, "formats_in");
     const char *out = distinct_formats(step, "formats_out");
 
-    return strcmp(in, out) == 0 && !field_is_true(step, "conversion")
-               ? out
-               : scratch_join(in, " -> ", out);
+    return strcmp(in, out) == 0 && !field_is_true(step, "conversion") ? out
+                                                                      : arena_join(in, " -> ", out);
 }
 
 const char *step_device(const json_t *steps, const json_t *step)
 {
-    json_t *other;
-    size_t index;
-
-    json_array_foreach (steps, index, other) {
+    FOR_EACH_JSON (other, index, steps) {
         if (strcmp(field_text(other, "device"), "cpu") != 0) {
             return field_text(step, "device");
         }
@@ -82,10 +72,7 @@ const char *step_device(const json_t *steps, const json_t *step)
 
 const char *step_dtype(const json_t *steps, const json_t *step)
 {
-    json_t *other;
-    size_t index;
-
-    json_array_foreach (steps, index, other) {
+    FOR_EACH_JSON (other, index, steps) {
         if (strstr(field_text(step_tensor(other, "outputs"), "dtype"), "float16")) {
             return field_text(step_tensor(step, "outputs"), "dtype");
         }

@@ -1,8 +1,8 @@
-/* Words for a step of a plan or a profile. */
-#ifndef OPCTL_STEPS_H
-#define OPCTL_STEPS_H
+/* The cells that describe a step of a plan or a profile. */
+#ifndef OPCTL_OUTPUT_STEPS_H
+#define OPCTL_OUTPUT_STEPS_H
 
-#include "client/opctl/json.h"
+#include "client/opctl/util/json.h"
 
 const char *step_operators(const json_t *step); /* "Conv+Relu" */
 const char *step_node(const json_t *step);      /* the name of the heaviest */

@@ -1,16 +1,17 @@
 /* Aligned columns. A column whose cells are all empty is left out. */
-#ifndef OPCTL_TABLE_H
-#define OPCTL_TABLE_H
+#ifndef OPCTL_OUTPUT_TABLE_H
+#define OPCTL_OUTPUT_TABLE_H
 
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
 
 #include <stdbool.h>
 
 struct table {
-    size_t columns;
-    size_t count;
-    size_t capacity;
-    const char **cells; /* the headings first */
+    struct libscols_table *columns;
+    struct libscols_line *row; /* the last */
+    size_t cell_count;
+    bool gap_before; /* an empty line, unless it has no rows */
+    bool gap_after;
 };
 
 /* A heading that starts with '>' aligns its column to the right. */
@@ -20,10 +21,8 @@ struct table {
 
 struct table table_make(size_t columns, const char *const *headings);
 
-/* Cells fill the rows in order. Their text must last until the table is printed. */
+/* Cells fill the rows in order. */
 void table_add(struct table *table, size_t count, const char *const *cells);
-
-bool table_has_rows(const struct table *table);
 
 /* Prints the table, unless it has no rows, and frees it. */
 void table_print(struct table *table);

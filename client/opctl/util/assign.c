@@ -1,7 +1,7 @@
-#include "client/opctl/assign.h"
+#include "client/opctl/util/assign.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <string.h>
 
@@ -10,7 +10,7 @@ const char *words_text(const struct words *words)
     const char *text = "";
 
     for (size_t i = 0; i < words->count; i++) {
-        text = scratch_join(text, ", ", words->items[i]);
+        text = arena_join(text, ", ", words->items[i]);
     }
     return words->count > 0 ? text : "none";
 }
@@ -32,8 +32,8 @@ static bool assign_named(struct assignment *assignment, const char *word, const 
 struct assignment assign(const struct words *words, const struct words *names, const char *noun)
 {
     struct assignment assignment = {
-        .named = scratch_array(names->count, sizeof *assignment.named),
-        .unnamed.items = scratch_array(words->count, sizeof *words->items),
+        .named = arena_array(names->count, sizeof *assignment.named),
+        .unnamed.items = arena_array(words->count, sizeof *words->items),
     };
 
     for (size_t i = 0; i < words->count; i++) {

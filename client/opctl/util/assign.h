@@ -1,8 +1,8 @@
 /* Words of the form [NAME=]VALUE, shared out among a request's inputs or outputs. */
-#ifndef OPCTL_ASSIGN_H
-#define OPCTL_ASSIGN_H
+#ifndef OPCTL_UTIL_ASSIGN_H
+#define OPCTL_UTIL_ASSIGN_H
 
-#include "client/opctl/options.h"
+#include "client/opctl/util/options.h"
 
 struct assignment {
     const char **named;   /* for each name, its last value or NULL */

@@ -1,6 +1,6 @@
-#include "client/opctl/axes.h"
+#include "client/opctl/util/axes.h"
 
-#include "client/opctl/report.h"
+#include "client/opctl/util/report.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Axis orders as users spell them: nhwc, or hwc for an array that lacks the batch axis. */
-#ifndef OPCTL_AXES_H
-#define OPCTL_AXES_H
+#ifndef OPCTL_UTIL_AXES_H
+#define OPCTL_UTIL_AXES_H
 
 #include <opd/tensor.h>
 

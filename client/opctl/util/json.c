@@ -1,7 +1,6 @@
-#include "client/opctl/json.h"
+#include "client/opctl/util/json.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -11,6 +10,12 @@ json_t *json_from_text(const char *text)
     json_t *string = json_string(text);
 
     return string ? string : json_string(escaped(text));
+}
+
+json_t *json_from_error(opd_status status, const char *message)
+{
+    return json_pack("{s:s, s:o}", "code", opd_status_name(status), "message",
+                     json_from_text(message));
 }
 
 json_t *json_from_double(double value)
@@ -65,6 +70,14 @@ json_t *json_from_item(const opd_item *item)
     }
 }
 
+json_t *json_from_reply(opd_reply *reply)
+{
+    json_t *json = json_from_item(opd_reply_root(reply));
+
+    opd_reply_free(reply);
+    return json;
+}
+
 static const char *container_text(const json_t *container)
 {
     const char *text = "";
@@ -73,10 +86,10 @@ static const char *container_text(const json_t *container)
     size_t index;
 
     json_array_foreach (container, index, member) {
-        text = scratch_join(text, ",", json_text(member));
+        text = arena_join(text, ",", json_text(member));
     }
     json_object_foreach ((json_t *)container, key, member) {
-        text = scratch_join(text, " ", scratch_text("%s=%s", key, json_text(member)));
+        text = arena_join(text, " ", arena_text("%s=%s", key, json_text(member)));
     }
     return text;
 }
@@ -84,13 +97,13 @@ static const char *container_text(const json_t *container)
 const char *json_text(const json_t *value)
 {
     if (json_is_string(value)) {
-        return scratch_text("%s", json_string_value(value));
+        return arena_text("%s", json_string_value(value));
     }
     if (json_is_integer(value)) {
-        return scratch_text("%" PRId64, (int64_t)json_integer_value(value));
+        return arena_text("%" PRId64, (int64_t)json_integer_value(value));
     }
     if (json_is_real(value)) {
-        return scratch_text("%.6g", json_real_value(value));
+        return arena_text("%.6g", json_real_value(value));
     }
     if (json_is_boolean(value)) {
         return json_is_true(value) ? "yes" : "no";
@@ -107,7 +120,7 @@ const char *field_shape(const json_t *object, const char *key)
 {
     const json_t *shape = json_object_get(object, key);
 
-    return json_is_array(shape) ? scratch_text("[%s]", json_text(shape)) : "any";
+    return json_is_array(shape) ? arena_text("[%s]", json_text(shape)) : "any";
 }
 
 int64_t field_int(const json_t *object, const char *key)

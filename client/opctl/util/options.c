@@ -1,7 +1,7 @@
-#include "client/opctl/options.h"
+#include "client/opctl/util/options.h"
 
-#include "client/opctl/report.h"
-#include "client/opctl/scratch.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/report.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -95,11 +95,6 @@ static const struct declaration {
     [OPTION_VERSION] = {"version", NULL, "show opctl's version", 0},
 };
 
-static const char *option_name(enum option_id id)
-{
-    return declarations[id].name;
-}
-
 static int id_of(int code)
 {
     for (int id = 0; id < OPTION_COUNT; id++) {
@@ -115,18 +110,18 @@ static const char *describe_mistake(const char *word)
     int id = id_of(optopt);
 
     if (id >= 0 && declarations[id].value) {
-        return scratch_text("--%s needs a value: %s", option_name(id), declarations[id].value);
+        return arena_text("--%s needs a value: %s", declarations[id].name, declarations[id].value);
     }
     if (id >= 0) {
-        return scratch_text("--%s takes no value", option_name(id));
+        return arena_text("--%s takes no value", declarations[id].name);
     }
-    return scratch_text("unknown option %s", optopt ? scratch_text("-%c", optopt) : word);
+    return arena_text("unknown option %s", optopt ? arena_text("-%c", optopt) : word);
 }
 
 static void add_word(struct words *words, const char *word, int most)
 {
     if (!words->items) {
-        words->items = scratch_array((size_t)most, sizeof *words->items);
+        words->items = arena_array((size_t)most, sizeof *words->items);
     }
     words->items[words->count++] = word;
 }
@@ -143,7 +138,7 @@ void options_parse(struct options *options, int argc, char **argv)
 
         table[id] = (struct option){option->name, option->value != NULL, NULL, FIRST_LONG + id};
         if (option->letter) {
-            letters = scratch_text("%s%c%s", letters, option->letter, option->value ? ":" : "");
+            letters = arena_text("%s%c%s", letters, option->letter, option->value ? ":" : "");
         }
     }
     opterr = 0;
@@ -170,7 +165,7 @@ const char *options_outside(const struct options *options, uint64_t set)
 {
     for (int id = 0; id < OPTION_COUNT; id++) {
         if (option_is_set(options, id) && !(set >> id & 1)) {
-            return option_name(id);
+            return declarations[id].name;
         }
     }
     return NULL;
@@ -184,9 +179,9 @@ void options_print_help(uint64_t set)
         if (!(set >> id & 1)) {
             continue;
         }
-        const char *letter = option->letter ? scratch_text("-%c,", option->letter) : "";
+        const char *letter = option->letter ? arena_text("-%c,", option->letter) : "";
         const char *left =
-            scratch_text("  %3s --%s %s", letter, option->name, option->value ? option->value : "");
+            arena_text("  %3s --%s %s", letter, option->name, option->value ? option->value : "");
         for (const char *line = option->help; *line != '\0'; left = "") {
             int length = (int)strcspn(line, "\n");
 
@@ -221,7 +216,7 @@ int64_t option_int(const struct options *options, enum option_id id, int64_t fal
     int64_t value = strtoll(text, &end, 10);
     if (errno != 0 || end == text || *end != '\0' || value < least || value > most) {
         fail_usage("--%s is \"%s\"; expected a whole number from %" PRId64 " to %" PRId64,
-                   option_name(id), text, least, most);
+                   declarations[id].name, text, least, most);
     }
     return value;
 }
@@ -233,8 +228,8 @@ double option_positive(const struct options *options, enum option_id id, double 
     double value = text ? strtod(text, &end) : fallback;
 
     if (text && (*end != '\0' || !(value > 0 && value <= most))) {
-        fail_usage("--%s is \"%s\"; expected a number above 0 and up to %d", option_name(id), text,
-                   most);
+        fail_usage("--%s is \"%s\"; expected a number above 0 and up to %d", declarations[id].name,
+                   text, most);
     }
     return value;
 }
@@ -247,8 +242,8 @@ double option_seconds(const struct options *options, enum option_id id, double f
     double seconds = text ? strtod(text, &end) : fallback;
 
     if (text && (end == text || *end != '\0' || !(seconds >= least && seconds <= most))) {
-        fail_usage("--%s is \"%s\"; expected a number of seconds from %g to %d", option_name(id),
-                   text, least, most);
+        fail_usage("--%s is \"%s\"; expected a number of seconds from %g to %d",
+                   declarations[id].name, text, least, most);
     }
     return seconds;
 }

@@ -1,7 +1,7 @@
 /* The command line. An option means the same in every command that takes it, and may stand
  * anywhere. */
-#ifndef OPCTL_OPTIONS_H
-#define OPCTL_OPTIONS_H
+#ifndef OPCTL_UTIL_OPTIONS_H
+#define OPCTL_UTIL_OPTIONS_H
 
 #include <stdbool.h>
 #include <stddef.h>

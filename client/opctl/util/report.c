@@ -1,8 +1,7 @@
-#include "client/opctl/report.h"
+#include "client/opctl/util/report.h"
 
-#include "client/opctl/json.h"
-#include "client/opctl/scratch.h"
-#include "proto/text.h"
+#include "client/opctl/util/arena.h"
+#include "client/opctl/util/json.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -16,15 +15,10 @@ enum {
 
 static bool as_json;
 
-static void *json_allocate(size_t size)
-{
-    return must_have(malloc(size));
-}
-
 void report_init(bool json)
 {
     as_json = json;
-    json_set_alloc_funcs(json_allocate, free);
+    arena_init(json);
 }
 
 bool report_is_json(void)
@@ -40,15 +34,6 @@ void report_fini(void)
     }
 }
 
-const char *escaped(const char *text)
-{
-    size_t size = strlen(text);
-    char *safe = scratch_array(size + 1, sizeof "xNN");
-
-    text_escape(safe, (size + 1) * sizeof "xNN", text, size);
-    return safe;
-}
-
 const char *bytes_text(int64_t bytes)
 {
     static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
@@ -56,22 +41,22 @@ const char *bytes_text(int64_t bytes)
     size_t unit = 0;
 
     if (bytes < 1024) {
-        return scratch_text("%" PRId64 " B", bytes);
+        return arena_text("%" PRId64 " B", bytes);
     }
     for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++) {
         amount /= 1024;
     }
-    return scratch_text("%.1f %s", amount, units[unit]);
+    return arena_text("%.1f %s", amount, units[unit]);
 }
 
 const char *time_text(double microseconds)
 {
-    return scratch_text("%.3f ms", microseconds / 1000);
+    return arena_text("%.3f ms", microseconds / 1000);
 }
 
 const char *count_text(int64_t count, const char *noun)
 {
-    return scratch_text("%" PRId64 " %s%s", count, noun, count == 1 ? "" : "s");
+    return arena_text("%" PRId64 " %s%s", count, noun, count == 1 ? "" : "s");
 }
 
 void say(const char *format, ...)
@@ -82,7 +67,7 @@ void say(const char *format, ...)
         return;
     }
     va_start(arguments, format);
-    (void)puts(escaped(scratch_vtext(format, arguments)));
+    (void)puts(escaped(arena_vtext(format, arguments)));
     va_end(arguments);
 }
 
@@ -105,30 +90,19 @@ json_t *report_new(void)
 }
 
 /* _exit(), since nothing is left to release. */
-__attribute__((noreturn)) static void leave(int code)
-{
-    (void)fflush(stdout);
-    _exit(code);
-}
-
 __attribute__((noreturn)) static void finish(json_t *result, int code, opd_status status,
                                              const char *message)
 {
-    if (as_json) {
-        json_object_set_new(result, "ok", json_false());
-        json_object_set_new(result, "error",
-                            json_pack("{s:s, s:o}", "code", opd_status_name(status), "message",
-                                      json_from_text(message)));
-        report_json(result);
-        leave(code);
-    }
+    json_object_set_new(result, "ok", json_false());
+    json_object_set_new(result, "error", json_from_error(status, message));
+    report_json(result);
     (void)fflush(stdout);
-    if (code == EXIT_USAGE) {
+    if (!as_json && code == EXIT_USAGE) {
         (void)fprintf(stderr, "opctl: %s\n", escaped(message));
-    } else {
+    } else if (!as_json) {
         (void)fprintf(stderr, "opctl: %s: %s\n", opd_status_name(status), escaped(message));
     }
-    leave(code);
+    _exit(code);
 }
 
 void fail(opd_status status, const char *format, ...)
@@ -136,7 +110,7 @@ void fail(opd_status status, const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    const char *message = scratch_vtext(format, arguments);
+    const char *message = arena_vtext(format, arguments);
     va_end(arguments);
     finish(report_new(), EXIT_FAILURE, status, message);
 }
@@ -151,25 +125,14 @@ void fail_usage(const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    const char *message = scratch_vtext(format, arguments);
+    const char *message = arena_vtext(format, arguments);
     va_end(arguments);
     finish(report_new(), EXIT_USAGE, OPD_INVALID_ARGUMENT, message);
-}
-
-void fail_out_of_memory(void)
-{
-    if (as_json) {
-        (void)puts("{\"v\": 1, \"ok\": false, "
-                   "\"error\": {\"code\": \"too_large\", \"message\": \"out of memory\"}}");
-    } else {
-        (void)fputs("opctl: too_large: out of memory\n", stderr);
-    }
-    leave(EXIT_FAILURE);
 }
 
 void fail_unless_ok(opd_status status, const opd_error *error, const char *subject)
 {
     if (status != OPD_OK) {
-        fail(status, "%s", scratch_join(subject ? subject : "", ": ", error->message));
+        fail(status, "%s", arena_join(subject ? subject : "", ": ", error->message));
     }
 }

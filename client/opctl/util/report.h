@@ -1,7 +1,7 @@
 /* All that opctl prints goes through here: as lines that are safe on a terminal, or as one JSON
  * document. A failure ends the program, in either form. */
-#ifndef OPCTL_REPORT_H
-#define OPCTL_REPORT_H
+#ifndef OPCTL_UTIL_REPORT_H
+#define OPCTL_UTIL_REPORT_H
 
 #include <jansson.h>
 #include <opd/types.h>
@@ -12,7 +12,6 @@ bool report_is_json(void);
 /* Fails if some output could not be written. */
 void report_fini(void);
 
-const char *escaped(const char *text);
 const char *bytes_text(int64_t bytes);
 const char *time_text(double microseconds);
 const char *count_text(int64_t count, const char *noun); /* "1 step", "2 steps" */
@@ -30,7 +29,6 @@ json_t *report_new(void);
 __attribute__((noreturn, format(printf, 2, 3))) void fail(opd_status status, const char *format,
                                                           ...);
 __attribute__((noreturn, format(printf, 1, 2))) void fail_usage(const char *format, ...);
-__attribute__((noreturn)) void fail_out_of_memory(void);
 
 /* With --json, the failure's document also has the keys of `result`. */
 __attribute__((noreturn)) void fail_with_report(json_t *result, opd_status status,

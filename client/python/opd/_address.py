@@ -60,7 +60,7 @@ def default_url() -> str:
     return f"ipc://{folder}/opd.sock"
 
 
-def _advice_on_access(path: Path) -> str:
+def _access_hint(path: Path) -> str:
     """Names the group of the socket, or of the folder that hides it, if that would be let in."""
     for place in (path, *path.parents):
         if os.path.exists(place):
@@ -105,8 +105,8 @@ class Address:
             return UnavailableError(f"no daemon is listening at {self.url}")
         message = f"cannot connect to {self.url}: {_reason(cause)}"
         if isinstance(cause, PermissionError):
-            advice = _advice_on_access(Path(self.path)) if self.path else ""
-            return PermissionDeniedError(message + advice)
+            hint = _access_hint(Path(self.path)) if self.path else ""
+            return PermissionDeniedError(message + hint)
         return UnavailableError(message)
 
     def lost(self, cause: Exception | None) -> Error:

@@ -37,7 +37,7 @@ class Connection(asyncio.BufferedProtocol):
         return self._reader.greeted
 
     async def exchange(self, call: Call) -> Any:
-        """The reply. It may be cancelled at any point."""
+        """The reply. It may be cancelled at any point, which stops the daemon's work too."""
         # Ids wrap around, perhaps while a slow call still has its own.
         while (request_id := (self._last_id + 1) % ID_BIT) in self._waiting:
             self._last_id = request_id
@@ -50,8 +50,11 @@ class Connection(asyncio.BufferedProtocol):
             return await reply
         finally:
             del self._waiting[request_id]
-            if frame is not self._sending:
+            if frame and frame is not self._sending:
                 frame.clear()
+            elif reply.cancelled():
+                self._unsent.appendleft(deque(call.cancellation(request_id)))
+                self._write()
             if self.retired:
                 self.retire()
 

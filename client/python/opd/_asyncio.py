@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from opd import _requests
+from opd._async_connection import Connection
 from opd._call import DEFAULT_TIMEOUT, MAX_RETRIES, Call, Settings, closed
 from opd._errors import Error, InvalidArgumentError, UnavailableError
 from opd._inputs import Input
-from opd._message import opened
+from opd._message import unwrap_reply
 from opd._requests import InferOptions, OpOptions
 from opd._results import OpResult, Result
 from opd._tensors import Map
-from opd._transport import Connection
 
 
 class AsyncClient:
@@ -38,12 +38,12 @@ class AsyncClient:
         self._settings = Settings(url, token, timeout, retries, ssl_context)
         self._max_in_flight = max_in_flight
         self._closed = False
-        self._move_to(None)
+        self._bind_to_loop(None)
 
-    def _move_to(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def _bind_to_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
         """What belongs to another loop, as after a second asyncio.run() or a fork, is left."""
         self._loop = loop
-        self._turns = asyncio.Semaphore(self._max_in_flight)
+        self._slots = asyncio.Semaphore(self._max_in_flight)
         self._current: Connection | None = None
         self._connections: set[Connection] = set()
 
@@ -84,14 +84,14 @@ class AsyncClient:
         call = Call(self._settings, method, fields, timeout)
         connection, replies_before = None, 0
         if self._loop is not asyncio.get_running_loop():
-            self._move_to(asyncio.get_running_loop())
+            self._bind_to_loop(asyncio.get_running_loop())
         try:
-            async with asyncio.timeout(call.time_left()), self._turns:
+            async with asyncio.timeout(call.time_left()), self._slots:
                 while not self._closed:
                     connection = self._connection_other_than(connection)
                     replies_before = connection.replies
                     try:
-                        return opened(await connection.exchange(call))
+                        return unwrap_reply(await connection.exchange(call))
                     except UnavailableError as error:
                         if not self._closed:
                             await asyncio.sleep(call.pause_after(error, connection.greeted))

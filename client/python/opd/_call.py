@@ -7,7 +7,7 @@ import time
 
 from opd._address import Address, default_url
 from opd._errors import DeadlineExceededError, Error, InvalidArgumentError, UnavailableError
-from opd._message import Message
+from opd._message import ID_BIT, Message
 from opd._tensors import Map
 
 DEFAULT_TIMEOUT = 300.0
@@ -55,8 +55,10 @@ class Call:
         self._pauses = iter(_PAUSES[: settings.retries])
         self._error_from_daemon: Error | None = None
         fields = {"v": 1, "method": method, "token": settings.token or None, **fields}
+        # With `inputs` last, the daemon can refuse a request before they have come.
+        fields["inputs"] = fields.pop("inputs", None)
         fields = {key: value for key, value in fields.items() if value is not None}
-        self._tells_deadline = method in _RUNNING and "timeout_ms" not in fields
+        self._sends_timeout = method in _RUNNING and "timeout_ms" not in fields
         self._message = Message(fields)
 
     def time_left(self) -> float | None:
@@ -67,9 +69,15 @@ class Call:
         return None if left == math.inf else left
 
     def frame(self, request_id: int) -> list[memoryview]:
-        left = self.time_left() if self._tells_deadline else None
+        left = self.time_left() if self._sends_timeout else None
         timeout_ms = math.ceil(left * 1000) if left else None
         return self._message.frame(request_id, bool(self._address.path), timeout_ms)
+
+    def cancellation(self, request_id: int) -> list[memoryview]:
+        """The frame of a `cancel`. It has the request's own id, so its reply is dropped with the
+        request's, even if an older daemon refuses it."""
+        message = Message({"v": 1, "method": "cancel", "ids": [ID_BIT | request_id]})
+        return message.frame(request_id, bool(self._address.path), None)
 
     def expired(self) -> Error:
         url = self._address.url

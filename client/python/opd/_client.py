@@ -10,12 +10,12 @@ from typing import Any, Self, Unpack
 
 from opd import _requests
 from opd._call import DEFAULT_TIMEOUT, MAX_RETRIES, Call, Settings, closed
+from opd._connection import Connection
 from opd._errors import UnavailableError
 from opd._inputs import Input
-from opd._message import opened
+from opd._message import unwrap_reply
 from opd._requests import InferOptions, OpOptions
 from opd._results import OpResult, Result
-from opd._socket import Connection
 from opd._tensors import Map
 
 _MOST_IDLE = 64
@@ -95,7 +95,7 @@ class Client:
                 raise call.expired() from None
             raise
         try:
-            return opened(reply)
+            return unwrap_reply(reply)
         except UnavailableError:
             connection.close()  # behind a load balancer, only a new one reaches another daemon
             raise

@@ -4,6 +4,7 @@ import select
 import socket
 import ssl
 from collections import deque
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -16,11 +17,26 @@ from opd._reader import Reader
 _PARTS_PER_WRITE = 64
 _REQUEST_ID = 1
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+_Replies = list[tuple[int, Any]]
 
 
 def _is_own_timeout(error: OSError) -> bool:
     """The kernel's, when a peer has vanished, has an errno."""
     return isinstance(error, TimeoutError) and error.errno is None
+
+
+def _write_some(connection: socket.socket, parts: deque[memoryview]) -> None:
+    with suppress(*_WOULD_BLOCK):
+        if isinstance(connection, ssl.SSLSocket):
+            sent = connection.send(parts[0])
+        else:
+            sent = connection.sendmsg(islice(parts, _PARTS_PER_WRITE), (), _NO_SIGNAL)
+        while parts and sent >= len(parts[0]):
+            sent -= len(parts.popleft())
+        if sent:
+            parts[0] = parts[0][sent:]
 
 
 class Connection:
@@ -57,9 +73,10 @@ class Connection:
         """Raises TimeoutError when the call's time is up, and an Error for any other failure."""
         try:
             connection = self._socket or self._connect(call)
-            self._send(connection, deque(call.frame(_REQUEST_ID)), call)
-            while not (replies := self._receive(connection, call)):
-                pass
+            if replies := self._send(connection, deque(call.frame(_REQUEST_ID)), call):
+                self.close()  # which spares the rest of the upload
+            else:
+                replies = self._await_reply(connection, call)
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and _is_own_timeout(error):
                 raise
@@ -82,7 +99,7 @@ class Connection:
             self._socket = context.wrap_socket(self._socket, server_hostname=address.host)
         self._send(self._socket, deque([memoryview(GREETING)]), call)
         while not self.greeted:
-            if self._receive(self._socket, call):
+            if self._receive(self._socket, call.time_left()):
                 raise malformed("it answers a request that was not sent")
         return self._socket
 
@@ -104,21 +121,36 @@ class Connection:
                     self._socket.close()
         raise failure
 
-    @staticmethod
-    def _send(connection: socket.socket, parts: deque[memoryview], call: Call) -> None:
-        while parts:
-            connection.settimeout(call.time_left())
-            if isinstance(connection, ssl.SSLSocket):
-                sent = connection.send(parts[0])
-            else:
-                sent = connection.sendmsg(islice(parts, _PARTS_PER_WRITE), (), _NO_SIGNAL)
-            while parts and sent >= len(parts[0]):
-                sent -= len(parts.popleft())
-            if sent:
-                parts[0] = parts[0][sent:]
+    def _send(self, connection: socket.socket, parts: deque[memoryview], call: Call) -> _Replies:
+        """Stops at a reply, which before the request's end can only be a refusal."""
+        connection.settimeout(0)
+        while True:
+            _write_some(connection, parts)
+            if not parts:
+                return []
+            poll = select.poll()
+            poll.register(connection, select.POLLIN | select.POLLOUT)
+            left = call.time_left()
+            if any(events != select.POLLOUT for _, events in poll.poll(left and left * 1000)):
+                with suppress(*_WOULD_BLOCK):
+                    while not (replies := self._receive(connection, 0)):
+                        pass
+                    return replies
 
-    def _receive(self, connection: socket.socket, call: Call) -> list[tuple[int, Any]]:
-        connection.settimeout(call.time_left())
+    def _await_reply(self, connection: socket.socket, call: Call) -> _Replies:
+        try:
+            while not (replies := self._receive(connection, call.time_left())):
+                pass
+        except BaseException:
+            # Closing tells the daemon nothing while a forked process has the socket too.
+            with suppress(OSError):
+                connection.settimeout(0)
+                _write_some(connection, deque(call.cancellation(_REQUEST_ID)))
+            raise
+        return replies
+
+    def _receive(self, connection: socket.socket, timeout: float | None) -> _Replies:
+        connection.settimeout(timeout)
         size = connection.recv_into(self._reader.space())
         if size == 0:
             raise self._address.lost(None)

@@ -12,7 +12,7 @@ from opd import _tensors
 from opd._errors import InvalidArgumentError
 from opd._tensors import Array, Map
 
-Regions: TypeAlias = Iterable[Sequence[int]] | ArrayLike
+Regions: TypeAlias = Iterable[Sequence[float]] | ArrayLike
 
 _USUAL_AXES = {2: "hw", 3: "hwc", 4: "nchw"}
 
@@ -75,7 +75,8 @@ class Outline:
 class Image:
     """A JPEG or PNG file, for a model with preprocessing: its path, its bytes, or an open file.
 
-    Each of `regions`, [x, y, width, height] in whole pixels, gives one sample.
+    Each of `regions`, [x, y, width, height] in pixels, gives one sample. It is rounded to whole
+    pixels and clipped to the picture. An empty list gives no samples, and None the whole picture.
     """
 
     def __init__(

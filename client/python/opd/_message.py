@@ -68,7 +68,7 @@ class Message:
         return [memoryview(part) for part in (head, *self._parts[1:]) if len(part)]
 
 
-def opened(reply: Any) -> Map:
+def unwrap_reply(reply: Any) -> Map:
     """The keys of a successful reply, less its envelope. A failure is raised."""
     if not isinstance(reply, dict) or not isinstance(reply.get("ok"), bool):
         raise malformed('expected a map with a boolean "ok"')

@@ -18,7 +18,7 @@ from opd._tensors import Array
 _Steps = Generator[None, None, None]
 
 _GREETING = b"\0SP\0\0\x31\0\0"
-_SCRATCH_SIZE = 64 << 10
+_BUFFER_SIZE = 64 << 10
 _LEAST_DIVERTED = 16 << 10
 _ALIGNMENT = 64
 _LONGEST_FRAME = (1 << 32) - 1
@@ -59,9 +59,9 @@ class Reader:
 
     def __init__(self, url: str, ipc: bool) -> None:
         self.greeted = False
-        self._scratch = memoryview(bytearray(_SCRATCH_SIZE))
+        self._buffer = memoryview(bytearray(_BUFFER_SIZE))
         self._start = self._end = 0
-        self._target = self._scratch[:0]  # what is to be filled before the scratch memory again
+        self._target = self._buffer[:0]  # what is to be filled before the buffer again
         self._replies: list[tuple[int, Any]] = []
         self._steps = self._read_frames(url, ipc)
 
@@ -74,9 +74,9 @@ class Reader:
             return self._target
         held = self._end - self._start
         if self._start:
-            self._scratch[:held] = self._scratch[self._start : self._end]
+            self._buffer[:held] = self._buffer[self._start : self._end]
             self._start, self._end = 0, held
-        return self._scratch[held:]
+        return self._buffer[held:]
 
     def fill(self, size: int) -> list[tuple[int, Any]]:
         """The replies that are now whole, each with its id."""
@@ -98,7 +98,7 @@ class Reader:
 
     def _take(self, size: int) -> memoryview:
         self._start += size
-        return self._scratch[self._start - size : self._start]
+        return self._buffer[self._start - size : self._start]
 
     def _read_into(self, target: memoryview) -> _Steps:
         held = min(len(target), self._end - self._start)
@@ -106,7 +106,7 @@ class Reader:
         self._target = target[held:]
         while self._target:
             yield
-        self._target = self._scratch[:0]  # an empty view would still keep the memory alive
+        self._target = self._buffer[:0]  # an empty view would still keep the memory alive
 
     def _read_frames(self, url: str, ipc: bool) -> _Steps:
         yield from self._await(len(_GREETING))
@@ -141,8 +141,8 @@ class Reader:
 
     def _measure_small_items(self, left: int) -> int:
         """The size of the items ahead that are here whole, up to the first that has a length."""
-        scratch, position, end = self._scratch, self._start, min(self._end, self._start + left)
-        while position < end and (marker := scratch[position]) not in _WIDTHS:
+        buffer, position, end = self._buffer, self._start, min(self._end, self._start + left)
+        while position < end and (marker := buffer[position]) not in _WIDTHS:
             if position + _SIZES[marker] > end:
                 break
             position += _SIZES[marker]
@@ -152,8 +152,8 @@ class Reader:
         self, rest: bytearray, bins: list[Array], left: int
     ) -> Generator[None, None, int]:
         """Moves one item to `rest` or to `bins`, and returns its size."""
-        marker, after = self._scratch[self._start], self._start + 1
-        length = int.from_bytes(self._scratch[after : after + _WIDTHS.get(marker, 0)])
+        marker, after = self._buffer[self._start], self._start + 1
+        length = int.from_bytes(self._buffer[after : after + _WIDTHS.get(marker, 0)])
         size = _SIZES[marker] + length
         if size > left:
             raise malformed("an item reaches past the end of its frame")

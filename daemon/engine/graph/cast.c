@@ -1,12 +1,12 @@
 /* Works in blocks that fit the first cache. Where a side is not dense in the order of the
  * destination, the ordinary copy takes its block through a buffer. */
-#include "daemon/engine/cast.h"
+#include "daemon/engine/graph/cast.h"
 
-#include <inttypes.h>
 #include <opd/tensor.h>
 #include <string.h>
 
-#include "proto/copy.h"
+#include "daemon/engine/graph/layout.h"
+#include "proto/tensor/copy.h"
 
 enum {
     BLOCK = 4096, /* elements */
@@ -142,26 +142,17 @@ static void append_axis(struct cast *cast, int64_t size, int64_t to, int64_t fro
 
 void cast_init(struct cast *cast, const opd_tensor *to, const opd_tensor *from)
 {
-    int axes[OPD_MAX_RANK];
-    int count = 0;
+    struct order order =
+        order_of_strides(to->rank, to->shape, to->strides, order_contiguous(to->rank));
     int64_t inner = 1;
 
-    *cast = (struct cast){.to = {to->data, to->dtype}, .from = {from->data, from->dtype}};
-    for (int axis = 0; axis < to->rank; axis++) {
-        if (to->shape[axis] == 1) {
-            continue;
+    *cast = (struct cast){.to.dtype = to->dtype, .from.dtype = from->dtype};
+    for (const uint8_t *axis = order.axes; axis < order.axes + to->rank; axis++) {
+        if (to->shape[*axis] > 1) {
+            append_axis(cast, to->shape[*axis], to->strides[*axis], from->strides[*axis]);
         }
-        int place = count++;
-        for (; place > 0 && imaxabs(to->strides[axes[place - 1]]) < imaxabs(to->strides[axis]);
-             place--) {
-            axes[place] = axes[place - 1];
-        }
-        axes[place] = axis;
     }
-    for (int i = 0; i < count; i++) {
-        append_axis(cast, to->shape[axes[i]], to->strides[axes[i]], from->strides[axes[i]]);
-    }
-    if (count == 0) {
+    if (cast->to.rank == 0) {
         append_axis(cast, 1, 1, 1);
     }
     for (cast->cut = cast->to.rank - 1; cast->cut > 0 && cast->to.shape[cast->cut] <= BLOCK / inner;
@@ -173,7 +164,8 @@ void cast_init(struct cast *cast, const opd_tensor *to, const opd_tensor *from)
                    ((cast->to.shape[cast->cut] - 1) / cast->chunk + 1);
 }
 
-static opd_tensor block_of(const struct cast *cast, const opd_tensor *whole, int64_t index)
+static opd_tensor block_of(const struct cast *cast, const opd_tensor *whole, const void *data,
+                           int64_t index)
 {
     int64_t size = whole->shape[cast->cut];
     int64_t chunks = (size - 1) / cast->chunk + 1;
@@ -187,24 +179,20 @@ static opd_tensor block_of(const struct cast *cast, const opd_tensor *whole, int
         block.shape[axis] = 1;
     }
     block.shape[cast->cut] = size - start < cast->chunk ? size - start : cast->chunk;
-    block.data = (char *)whole->data + offset * (int64_t)opd_dtype_size(whole->dtype);
+    block.data = (char *)data + offset * (int64_t)opd_dtype_size(whole->dtype);
     return block;
 }
 
 /* The block itself if it is dense, and else its like in the buffer. */
-static opd_tensor dense_twin(const opd_tensor *block, void *buffer)
+static opd_tensor dense_block(const opd_tensor *block, void *buffer)
 {
-    opd_tensor twin = *block;
-    int64_t stride = 1;
+    opd_tensor dense = *block;
 
-    if (opd_tensor_is_dense(block, OPD_CONTIGUOUS)) {
-        return twin;
+    if (!opd_tensor_is_dense(block, OPD_CONTIGUOUS)) {
+        tensor_set_format(&dense, OPD_CONTIGUOUS);
+        dense.data = buffer;
     }
-    for (int axis = twin.rank; axis-- > 0; stride *= twin.shape[axis]) {
-        twin.strides[axis] = stride;
-    }
-    twin.data = buffer;
-    return twin;
+    return dense;
 }
 
 static void copy_unless_same(const opd_tensor *to, const opd_tensor *from)
@@ -217,17 +205,18 @@ static void copy_unless_same(const opd_tensor *to, const opd_tensor *from)
     }
 }
 
-void cast_run(const struct cast *cast, size_t part, size_t parts)
+void cast_run(const struct cast *cast, void *to_data, const void *from_data, size_t part,
+              size_t parts)
 {
     float before[BLOCK];
     float after[BLOCK];
     int64_t end = cast->blocks * (int64_t)(part + 1) / (int64_t)parts;
 
     for (int64_t index = cast->blocks * (int64_t)part / (int64_t)parts; index < end; index++) {
-        opd_tensor from = block_of(cast, &cast->from, index);
-        opd_tensor to = block_of(cast, &cast->to, index);
-        opd_tensor dense_from = dense_twin(&from, before);
-        opd_tensor dense_to = dense_twin(&to, after);
+        opd_tensor from = block_of(cast, &cast->from, from_data, index);
+        opd_tensor to = block_of(cast, &cast->to, to_data, index);
+        opd_tensor dense_from = dense_block(&from, before);
+        opd_tensor dense_to = dense_block(&to, after);
 
         copy_unless_same(&dense_from, &from);
         convert(&dense_to, &dense_from);

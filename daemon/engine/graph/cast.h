@@ -1,7 +1,7 @@
 /* Copies between float32 and float16 or bfloat16, in any layouts. Narrowing rounds to nearest even.
  */
-#ifndef ENGINE_CAST_H
-#define ENGINE_CAST_H
+#ifndef ENGINE_GRAPH_CAST_H
+#define ENGINE_GRAPH_CAST_H
 
 #include <opd/types.h>
 
@@ -17,6 +17,6 @@ struct cast {
 void cast_init(struct cast *cast, const opd_tensor *to, const opd_tensor *from);
 
 /* Does share `part` of `parts`, which may run concurrently. The data needs no alignment. */
-void cast_run(const struct cast *cast, size_t part, size_t parts);
+void cast_run(const struct cast *cast, void *to, const void *from, size_t part, size_t parts);
 
 #endif

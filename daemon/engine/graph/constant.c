@@ -1,5 +1,6 @@
-#include "daemon/engine/constant.h"
+#include "daemon/engine/graph/constant.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -45,11 +46,7 @@ struct constant *constant_new(size_t bytes)
 {
     struct constant *constant = new_empty(bytes);
 
-    if (!constant) {
-        return NULL;
-    }
-    constant->data = memory_allocate(bytes);
-    if (!constant->data) {
+    if (constant && !(constant->data = memory_allocate(bytes))) {
         free(constant);
         return NULL;
     }
@@ -68,6 +65,19 @@ struct constant *constant_new_stored(struct store *store, uint64_t offset, size_
     return constant;
 }
 
+struct constant *constant_new_scaled(struct constant *source, struct constant *factors)
+{
+    struct constant *constant = factors ? new_empty(source->bytes) : NULL;
+
+    if (!constant) {
+        constant_release(factors);
+        return NULL;
+    }
+    constant->source = constant_retain(source);
+    constant->factors = factors;
+    return constant;
+}
+
 struct constant *constant_retain(struct constant *constant)
 {
     constant->references++;
@@ -78,6 +88,8 @@ void constant_release(struct constant *constant)
 {
     if (constant && --constant->references == 0) {
         constant_release(constant->wide);
+        constant_release(constant->source);
+        constant_release(constant->factors);
         store_release(constant->store);
         memory_free(constant->data);
         free(constant);
@@ -88,12 +100,9 @@ void constant_release(struct constant *constant)
 static int transfer(int fd, char *data, size_t bytes, uint64_t offset, bool writing)
 {
     while (bytes > 0) {
-        ssize_t done = writing ? pwrite(fd, data, bytes, (off_t)offset)
-                               : pread(fd, data, bytes, (off_t)offset);
+        ssize_t done = TEMP_FAILURE_RETRY(writing ? pwrite(fd, data, bytes, (off_t)offset)
+                                                  : pread(fd, data, bytes, (off_t)offset));
 
-        if (done < 0 && errno == EINTR) {
-            continue;
-        }
         if (done <= 0) {
             return done < 0 ? errno : ENODATA;
         }
@@ -104,18 +113,48 @@ static int transfer(int fd, char *data, size_t bytes, uint64_t offset, bool writ
     return 0;
 }
 
+static opd_status read_stored(const struct constant *constant, char *data, opd_error *error)
+{
+    int problem = transfer(constant->store->fd, data, constant->bytes, constant->offset, false);
+
+    return problem ? OPD_FAIL(error, OPD_UNAVAILABLE, "cannot read the model's weights: %s",
+                              strerror(problem))
+                   : OPD_OK;
+}
+
+static opd_status compute_scaled(const struct constant *constant, float *to, opd_error *error)
+{
+    const double *factors = constant->factors->data;
+    size_t count = constant->factors->bytes / sizeof *factors;
+    size_t run = constant->bytes / sizeof *to / count;
+    opd_status status = constant_pin(constant->source, error);
+
+    if (status) {
+        return status;
+    }
+    const float *from = constant->source->data;
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = 0; j < run; j++) {
+            *to++ = (float)(*from++ * factors[i]);
+        }
+    }
+    constant_unpin(constant->source);
+    return OPD_OK;
+}
+
 opd_status constant_pin(struct constant *constant, opd_error *error)
 {
+    assert(constant->data || constant->store || constant->source);
     if (!constant->data) {
-        char *data = memory_allocate(constant->bytes);
+        void *data = memory_allocate(constant->bytes);
         if (!data) {
             return FAIL_NO_MEMORY(error);
         }
-        int problem = transfer(constant->store->fd, data, constant->bytes, constant->offset, false);
-        if (problem) {
+        opd_status status = constant->source ? compute_scaled(constant, data, error)
+                                             : read_stored(constant, data, error);
+        if (status) {
             memory_free(data);
-            return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot read the model's weights: %s",
-                            strerror(problem));
+            return status;
         }
         constant->data = data;
     }
@@ -125,19 +164,60 @@ opd_status constant_pin(struct constant *constant, opd_error *error)
 
 void constant_unpin(struct constant *constant)
 {
-    if (--constant->pins == 0 && constant->store) {
+    if (--constant->pins == 0 && (constant->store || constant->source)) {
         memory_free(constant->data);
         constant->data = NULL;
     }
 }
 
+/* The elements are read only if they lie in no finished file, whose own digest is remembered. */
+static bool find_digest(struct constant *constant, struct digest *digest)
+{
+    struct store *store = constant->store;
+    opd_error ignored;
+
+    if (constant->source) {
+        bool found = constant_digest(constant->source, digest);
+
+        digest_add(digest, constant->factors->data, constant->factors->bytes);
+        return found;
+    }
+    if (store && !store->grows) {
+        *digest = store->digest;
+        if (!digest_is_set(digest) && !digest_of_file(digest, store->fd)) {
+            return false;
+        }
+        store->digest = *digest;
+        digest_add_number(digest, constant->offset);
+        digest_add_number(digest, constant->bytes);
+        return true;
+    }
+    if (constant_pin(constant, &ignored)) {
+        return false;
+    }
+    digest_add(digest, constant->data, constant->bytes);
+    constant_unpin(constant);
+    return true;
+}
+
+bool constant_digest(struct constant *constant, struct digest *digest)
+{
+    *digest = constant->digest;
+    if (!digest_is_set(digest) && !find_digest(constant, digest)) {
+        return false;
+    }
+    constant->digest = *digest;
+    return true;
+}
+
 void constant_spill(struct constant *constant, struct store *store)
 {
-    if (!store || constant->store || constant->pins > 0 ||
+    if (!store || constant->store || constant->source || constant->pins > 0 ||
         transfer(store->fd, constant->data, constant->bytes, store->size, true) != 0) {
         return;
     }
     store->references++;
+    store->grows = true;
     constant->store = store;
     constant->offset = store->size;
     store->size += constant->bytes;

@@ -1,12 +1,12 @@
-#include "daemon/engine/evaluate.h"
+#include "daemon/engine/graph/evaluate.h"
 
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/call.h"
-#include "daemon/engine/layout.h"
-#include "daemon/engine/move.h"
-#include "proto/text.h"
+#include "daemon/engine/graph/kernel_call.h"
+#include "daemon/engine/graph/layout.h"
+#include "daemon/engine/graph/move.h"
+#include "proto/util/text.h"
 
 static bool evaluate_view(const opd_host *host, const struct node *node, void *input,
                           void *const *outputs)
@@ -48,12 +48,11 @@ static void evaluate_place(const opd_host *host, const struct node *node, void *
 }
 
 /* Gives each operand the regular strides of its layout, or fails if its bytes are in another. */
-static bool describe(const opd_operand *operand, const opd_value *value, void *data,
-                     opd_tensor *tensor)
+static bool describe(const opd_operand *operand, const opd_value *value, opd_tensor *tensor)
 {
     struct need need = need_of(operand, value->rank, order_contiguous(OPD_MAX_RANK), OPD_MAX_RANK);
 
-    *tensor = value_tensor(value_of(value), data);
+    *tensor = value_tensor(value_of(value), tensor->data);
     if (operand->flags & OPD_OPERAND_PACKED) {
         return true;
     }
@@ -64,39 +63,27 @@ static bool describe(const opd_operand *operand, const opd_value *value, void *d
     return true;
 }
 
-struct operands {
-    void *const *input_data;
-    void *const *output_data;
-    opd_tensor *tensors; /* inputs, then outputs */
-    opd_tensor **pointers;
-};
-
-static bool describe_all(opd_call *call, const struct operands *operands)
+static bool describe_all(opd_call *call, opd_tensor **operands)
 {
     const opd_node *node = call->node;
     bool fits = true;
 
+    call->inputs = (const opd_tensor *const *)operands;
+    call->input_count = node->input_count;
+    call->outputs = operands + node->input_count;
+    call->output_count = node->output_count;
     for (size_t i = 0; i < node->input_count; i++) {
-        operands->pointers[i] = node->inputs[i] ? &operands->tensors[i] : NULL;
-        fits &= !node->inputs[i] || describe(signature_input(call->signature, i), node->inputs[i],
-                                             operands->input_data[i], &operands->tensors[i]);
+        fits &= !operands[i] ||
+                describe(signature_input(call->signature, i), node->inputs[i], operands[i]);
     }
     for (size_t i = 0; i < node->output_count; i++) {
-        opd_tensor *tensor = &operands->tensors[node->input_count + i];
-
-        operands->pointers[node->input_count + i] = tensor;
-        fits &= describe(signature_output(call->signature, i), node->outputs[i],
-                         operands->output_data[i], tensor);
+        fits &= describe(signature_output(call->signature, i), node->outputs[i], call->outputs[i]);
     }
-    call->inputs = (const opd_tensor *const *)operands->pointers;
-    call->input_count = node->input_count;
-    call->outputs = operands->pointers + node->input_count;
-    call->output_count = node->output_count;
     return fits;
 }
 
 static opd_status choose(opd_call *call, const opd_host *host, const opd_region *region,
-                         const struct operands *operands, opd_error *error)
+                         opd_tensor **operands, opd_error *error)
 {
     const struct node *node = node_of(region->nodes[0]);
 
@@ -122,7 +109,7 @@ static opd_status choose(opd_call *call, const opd_host *host, const opd_region 
     }
     error->status = OPD_UNSUPPORTED;
     (void)error_prefix(error, "no kernel takes it: ");
-    (void)node_blame(node, error);
+    (void)node_prefix_error(node, error);
     return OPD_UNSUPPORTED;
 }
 
@@ -143,8 +130,8 @@ static opd_status compact(const opd_host *host, struct value *value, const opd_t
     return OPD_OK;
 }
 
-static opd_status evaluate_kernel(const opd_host *host, struct node *node,
-                                  const struct operands *operands, opd_error *error)
+static opd_status evaluate_kernel(const opd_host *host, struct node *node, opd_tensor **operands,
+                                  opd_error *error)
 {
     const opd_node *base = &node->base;
     opd_region region = region_of_node(&base);
@@ -174,15 +161,17 @@ opd_status evaluate(const opd_host *host, struct node *node, void *const *inputs
     }
     struct pool scratch = {0};
     size_t count = node->base.input_count + node->base.output_count;
-    struct operands operands = {
-        .input_data = inputs,
-        .output_data = outputs,
-        .tensors = pool_allocate(&scratch, count, sizeof *operands.tensors),
-        .pointers = pool_allocate(&scratch, count, sizeof *operands.pointers),
-    };
-    opd_status status = operands.tensors && operands.pointers
-                            ? evaluate_kernel(host, node, &operands, error)
-                            : FAIL_NO_MEMORY(error);
+    opd_tensor *tensors = pool_allocate(&scratch, count, sizeof *tensors);
+    opd_tensor **operands = pool_allocate(&scratch, count, sizeof *operands); /* the outputs last */
+
+    for (size_t i = 0; tensors && operands && i < count; i++) {
+        bool is_input = i < node->base.input_count;
+
+        tensors[i].data = is_input ? inputs[i] : outputs[i - node->base.input_count];
+        operands[i] = is_input && !node->inputs[i] ? NULL : &tensors[i];
+    }
+    opd_status status =
+        tensors && operands ? evaluate_kernel(host, node, operands, error) : FAIL_NO_MEMORY(error);
     pool_fini(&scratch);
     return status;
 }

@@ -1,10 +1,11 @@
-#include "daemon/engine/graph.h"
+#include "daemon/engine/graph/graph.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "proto/text.h"
+#include "daemon/engine/graph/layout.h"
+#include "proto/util/text.h"
 
 static void drop_constant(struct value *value)
 {
@@ -27,24 +28,11 @@ void graph_fini(struct graph *graph)
     *graph = (struct graph){0};
 }
 
-static bool append_value(struct pool *pool, struct value ***list, size_t *count,
-                         struct value *value)
-{
-    struct value **grown = pool_grow(pool, *list, *count, sizeof *grown);
-
-    if (!grown) {
-        return false;
-    }
-    grown[(*count)++] = value;
-    *list = grown;
-    return true;
-}
-
 struct value *graph_add_value(struct graph *graph, const char *name)
 {
     struct value *value = pool_allocate(&graph->pool, 1, sizeof *value);
 
-    if (!value || !append_value(&graph->pool, &graph->values, &graph->value_count, value)) {
+    if (!value || !POOL_APPEND(&graph->pool, graph->values, graph->value_count, value)) {
         return NULL;
     }
     value->base.name = name;
@@ -54,24 +42,23 @@ struct value *graph_add_value(struct graph *graph, const char *name)
 
 bool graph_add_input(struct graph *graph, struct value *value)
 {
-    return append_value(&graph->pool, &graph->inputs, &graph->input_count, value);
+    return POOL_APPEND(&graph->pool, graph->inputs, graph->input_count, value);
 }
 
 bool graph_add_output(struct graph *graph, struct value *value)
 {
-    return append_value(&graph->pool, &graph->outputs, &graph->output_count, value);
+    return POOL_APPEND(&graph->pool, graph->outputs, graph->output_count, value);
 }
 
 struct node *graph_add_node(struct graph *graph, const struct declaration *declaration,
                             int32_t opset, const char *name, size_t input_count,
                             size_t output_count)
 {
-    struct node **nodes = pool_grow(&graph->pool, graph->nodes, graph->node_count, sizeof *nodes);
     struct node *node = pool_allocate(&graph->pool, 1, sizeof *node);
     const opd_value **inputs = pool_allocate(&graph->pool, input_count, sizeof *inputs);
     const opd_value **outputs = pool_allocate(&graph->pool, output_count, sizeof *outputs);
 
-    if (!nodes || !node || !inputs || !outputs) {
+    if (!node || !inputs || !outputs) {
         return NULL;
     }
     node->base = (opd_node){
@@ -88,9 +75,7 @@ struct node *graph_add_node(struct graph *graph, const struct declaration *decla
     node->declaration = declaration;
     node->inputs = inputs;
     node->index = node->origin = graph->node_count;
-    graph->nodes = nodes;
-    graph->nodes[graph->node_count++] = node;
-    return node;
+    return POOL_APPEND(&graph->pool, graph->nodes, graph->node_count, node) ? node : NULL;
 }
 
 struct node *graph_copy_node(struct graph *graph, const struct node *original)
@@ -114,7 +99,7 @@ void node_set_output(struct node *node, size_t index, struct value *value)
     value->base.producer = &node->base;
 }
 
-opd_status node_blame(const struct node *node, opd_error *error)
+opd_status node_prefix_error(const struct node *node, opd_error *error)
 {
     if (!node->base.name[0]) {
         return error_prefix(error, "%s: ", node->base.op);
@@ -299,6 +284,17 @@ opd_status value_set_constant(struct value *value, struct constant *constant, op
     return value_hold_data(value, error);
 }
 
+struct value *graph_add_constant(struct graph *graph, const char *name, opd_dtype dtype, int rank,
+                                 const int64_t *shape, opd_error *error)
+{
+    struct value *value = graph_add_value(graph, name);
+    opd_status status =
+        value ? value_set_shape(value, dtype, rank, shape, error) : FAIL_NO_MEMORY(error);
+
+    return status || value_set_constant(value, constant_new(value_bytes(value)), error) ? NULL
+                                                                                        : value;
+}
+
 size_t value_bytes(const struct value *value)
 {
     return (size_t)opd_shape_count(value->base.rank, value->base.shape) *
@@ -308,12 +304,8 @@ size_t value_bytes(const struct value *value)
 opd_tensor value_tensor(const struct value *value, void *data)
 {
     opd_tensor tensor = {.data = data, .dtype = value->base.dtype, .rank = value->base.rank};
-    int64_t stride = 1;
 
-    for (int axis = tensor.rank; axis-- > 0;) {
-        tensor.shape[axis] = value->base.shape[axis];
-        tensor.strides[axis] = stride;
-        stride *= tensor.shape[axis] ? tensor.shape[axis] : 1;
-    }
+    memcpy(tensor.shape, value->base.shape, (size_t)tensor.rank * sizeof *tensor.shape);
+    order_strides(order_contiguous(tensor.rank), tensor.rank, tensor.shape, tensor.strides);
     return tensor;
 }

@@ -3,10 +3,10 @@
  *
  * Everything lives in the graph's pool. Names and attributes are not copied: they come from that
  * pool, or from something that outlives it. A zeroed graph is empty and ready. */
-#ifndef ENGINE_GRAPH_H
-#define ENGINE_GRAPH_H
+#ifndef ENGINE_GRAPH_GRAPH_H
+#define ENGINE_GRAPH_GRAPH_H
 
-#include "daemon/engine/constant.h"
+#include "daemon/engine/graph/constant.h"
 #include "daemon/registry/registry.h"
 
 #define VALUE_MAX_BYTES ((int64_t)1 << 48)
@@ -64,7 +64,7 @@ opd_status node_check(struct node *node, opd_error *error);
 opd_status node_infer(struct node *node, opd_error *error);
 
 /* Puts `Conv "name": ` before the message, and returns the status. */
-opd_status node_blame(const struct node *node, opd_error *error);
+opd_status node_prefix_error(const struct node *node, opd_error *error);
 
 /* Removes the nodes that no output depends on, and the constants that nothing uses. Then sets each
  * node's index, and each value's consumers and OPD_VALUE_OUTPUT. Call it after any change. */
@@ -77,6 +77,10 @@ opd_status value_set_shape(struct value *value, opd_dtype dtype, int rank, const
 /* Makes a value with a shape constant. Takes the reference, even on failure; NULL fails as being
  * out of memory, so the result of constant_new() needs no check. */
 opd_status value_set_constant(struct value *value, struct constant *constant, opd_error *error);
+
+/* A new constant, whose elements the caller fills; or NULL after a failure. */
+struct value *graph_add_constant(struct graph *graph, const char *name, opd_dtype dtype, int rank,
+                                 const int64_t *shape, opd_error *error);
 
 /* Sets a constant's base.data for the life of the graph, as a tensor attribute needs it. */
 opd_status value_hold_data(struct value *value, opd_error *error);

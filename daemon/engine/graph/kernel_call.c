@@ -1,10 +1,10 @@
-#include "daemon/engine/call.h"
+#include "daemon/engine/graph/kernel_call.h"
 
 #include <math.h>
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/registry/team.h"
+#include "daemon/registry/thread_pool.h"
 
 opd_region region_of_node(const opd_node *const *node)
 {
@@ -84,27 +84,36 @@ static opd_status finish(opd_status status, const opd_call *call, opd_error *err
     if (!status) {
         return OPD_OK;
     }
+    /* A kernel cannot know why the host gave it no memory. */
+    if (status == OPD_OVERLOADED && memory_was_refused(error)) {
+        status = OPD_TOO_LARGE;
+    }
     if (!error->message[0]) {
         opd_error_set(error, status, "kernel %s failed", call->kernel->name);
     }
     error->status = status;
-    (void)node_blame(node_of(call->node), error);
+    (void)node_prefix_error(node_of(call->node), error);
     return status;
+}
+
+static void start(const opd_call *call, opd_error *error)
+{
+    if ((call->kernel->flags & OPD_KERNEL_PTHREADPOOL) && call->host->pthreadpool) {
+        thread_pool_note_awake();
+    }
+    error->message[0] = '\0';
 }
 
 opd_status call_stage(opd_status (*stage)(opd_call *, opd_error *), opd_call *call,
                       opd_error *error)
 {
-    if (call->kernel->flags & OPD_KERNEL_PTHREADPOOL) {
-        team_note_woken();
-    }
-    error->message[0] = '\0';
+    start(call, error);
     return stage ? finish(stage(call, error), call, error) : OPD_OK;
 }
 
 opd_status call_run(const opd_call *call, opd_error *error)
 {
-    error->message[0] = '\0';
+    start(call, error);
     return finish(call->kernel->run(call, error), call, error);
 }
 
@@ -135,15 +144,6 @@ static opd_status run_on_device(opd_call *call, opd_error *error)
     return status ? status : finished;
 }
 
-static opd_status run_on_host(opd_call *call, opd_error *error)
-{
-    call->workspace = memory_allocate(call->workspace_bytes);
-    opd_status status = call->workspace ? call_run(call, error) : FAIL_NO_MEMORY(error);
-
-    memory_free(call->workspace);
-    return status;
-}
-
 static opd_status bind_and_run(opd_call *call, opd_error *error)
 {
     opd_status status = call_stage(call->kernel->bind, call, error);
@@ -151,7 +151,13 @@ static opd_status bind_and_run(opd_call *call, opd_error *error)
     if (status) {
         return status;
     }
-    status = call->stream ? run_on_device(call, error) : run_on_host(call, error);
+    if (call->stream) {
+        status = run_on_device(call, error);
+    } else {
+        call->workspace = memory_allocate(call->workspace_bytes);
+        status = call->workspace ? call_run(call, error) : FAIL_NO_MEMORY(error);
+        memory_free(call->workspace);
+    }
     call->workspace = NULL;
     call_unbind(call);
     return status;

@@ -1,8 +1,8 @@
 /* Calling kernels: whether a signature fits a region, and one whole call from start to end. */
-#ifndef ENGINE_CALL_H
-#define ENGINE_CALL_H
+#ifndef ENGINE_GRAPH_KERNEL_CALL_H
+#define ENGINE_GRAPH_KERNEL_CALL_H
 
-#include "daemon/engine/graph.h"
+#include "daemon/engine/graph/graph.h"
 
 /* The region of one node with its own inputs. It points to *node, which must stay. */
 opd_region region_of_node(const opd_node *const *node);

@@ -1,4 +1,4 @@
-#include "daemon/engine/layout.h"
+#include "daemon/engine/graph/layout.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
@@ -122,6 +122,23 @@ static void pitched_strides(struct order order, int rank, const int64_t *shape, 
 void order_strides(struct order order, int rank, const int64_t *shape, int64_t *strides)
 {
     pitched_strides(order, rank, shape, 0, strides);
+}
+
+void tensor_set_format(opd_tensor *tensor, opd_format format)
+{
+    tensor->format = format;
+    order_strides(order_of_format(format, tensor->rank), tensor->rank, tensor->shape,
+                  tensor->strides);
+}
+
+opd_tensor tensor_rows(opd_tensor tensor, int64_t first, int64_t count)
+{
+    if (tensor.rank > 0 && tensor.data && opd_tensor_bytes(&tensor) > 0) {
+        tensor.data =
+            (char *)tensor.data + first * tensor.strides[0] * (int64_t)opd_dtype_size(tensor.dtype);
+    }
+    tensor.shape[0] = tensor.rank > 0 ? count : tensor.shape[0];
+    return tensor;
 }
 
 struct need need_of(const opd_operand *operand, int rank, struct order shared, int shared_rank)

@@ -1,6 +1,6 @@
 /* Axis orders, and what an operand needs of a tensor's strides. Axes of size 1 never count. */
-#ifndef ENGINE_LAYOUT_H
-#define ENGINE_LAYOUT_H
+#ifndef ENGINE_GRAPH_LAYOUT_H
+#define ENGINE_GRAPH_LAYOUT_H
 
 #include <opd/plugin.h>
 
@@ -33,6 +33,12 @@ bool order_equal(struct order a, struct order b);
 bool order_followed(struct order order, int rank, const int64_t *shape, const int64_t *strides);
 
 void order_strides(struct order order, int rank, const int64_t *shape, int64_t *strides);
+
+/* Gives it the dense strides of that format. */
+void tensor_set_format(opd_tensor *tensor, opd_format format);
+
+/* The view of `count` indices of axis 0, if it has one. */
+opd_tensor tensor_rows(opd_tensor tensor, int64_t first, int64_t count);
 
 /* `shared` is the order, of rank `shared_rank`, that the call's shared and strided operands get. */
 struct need need_of(const opd_operand *operand, int rank, struct order shared, int shared_rank);

@@ -1,8 +1,8 @@
 /* What a node's declaration says of it. */
 #include <string.h>
 
-#include "daemon/engine/graph.h"
-#include "proto/text.h"
+#include "daemon/engine/graph/graph.h"
+#include "proto/util/text.h"
 
 const char *attribute_type_name(opd_attribute_type type)
 {
@@ -102,13 +102,13 @@ opd_status node_check(struct node *node, opd_error *error)
                     error) ||
         check_count(node->base.output_count, least_outputs, table->max_outputs, "outputs", error) ||
         check_attributes(node, error)) {
-        return node_blame(node, error);
+        return node_prefix_error(node, error);
     }
     bool all_needed = table->max_inputs == OPD_VARIADIC;
     for (size_t i = 0; i < (all_needed ? node->base.input_count : table->min_inputs); i++) {
         if (!node->inputs[i]) {
             opd_error_set(error, OPD_INVALID_ARGUMENT, "input %zu is required", i);
-            return node_blame(node, error);
+            return node_prefix_error(node, error);
         }
     }
     return OPD_OK;
@@ -120,7 +120,7 @@ opd_status node_infer(struct node *node, opd_error *error)
         struct value *input = node_in(node, i);
 
         if (input && node_needs_value(node, i) && value_hold_data(input, error)) {
-            return node_blame(node, error);
+            return node_prefix_error(node, error);
         }
     }
     error->message[0] = '\0';
@@ -134,7 +134,7 @@ opd_status node_infer(struct node *node, opd_error *error)
     }
     if (status) {
         error->status = status;
-        return node_blame(node, error);
+        return node_prefix_error(node, error);
     }
     return OPD_OK;
 }

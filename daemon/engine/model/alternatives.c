@@ -1,4 +1,4 @@
-#include "daemon/engine/tune/rivals.h"
+#include "daemon/engine/model/alternatives.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include "daemon/base/memory.h"
 
 /* No estimate is so far out that a kernel priced this much higher could win. */
-#define HOPELESS_FACTOR 4.0
+#define MAX_COST_RATIO 4.0
 
 enum {
     HASH_DIGITS = 16
@@ -57,14 +57,14 @@ struct label step_label(const struct step *step)
         }
     }
     for (size_t i = 0; i < step->input_count; i++) {
-        const struct slot *slot = step->inputs[i].slot;
+        const struct plan_slot *slot = step->inputs[i].slot;
 
         for (int axis = 0; slot && axis < slot->value->base.rank; axis++) {
             (void)snprintf(number, sizeof number, "%" PRId64, slot->value->base.shape[axis]);
             append(&label, &hash, axis ? "x" : ",", number);
         }
-        if (slot && slot->site != SITE_PLAIN) {
-            hash = tuning_hash(hash, (uint8_t[]){(uint8_t)slot->site, (uint8_t)slot->dtype}, 2);
+        if (slot && slot->storage != STORAGE_PLAIN) {
+            hash = tuning_hash(hash, (uint8_t[]){(uint8_t)slot->storage, (uint8_t)slot->dtype}, 2);
         }
         if (slot && !slot->value->constant) {
             hash = tuning_hash(hash, slot->order.axes, sizeof slot->order.axes);
@@ -88,19 +88,19 @@ struct label kernel_label(const struct kernel *kernel)
 
 static bool takes(const struct step *step, const struct candidate *other, size_t index, bool output)
 {
-    const struct slot *slot = (output ? step->outputs : step->inputs)[index].slot;
+    const struct plan_slot *slot = (output ? step->outputs : step->inputs)[index].slot;
 
-    return !slot || ((candidate_sites(other, index, output) & OPD_BIT(slot->site)) &&
+    return !slot || ((candidate_storages(other, index, output) & OPD_BIT(slot->storage)) &&
                      need_met(candidate_need(other, step->outputs->slot->order, index, output),
                               &slot->value->base, slot->strides));
 }
 
-static bool is_rival(const struct step *step, const struct candidate *other)
+static bool is_alternative(const struct step *step, const struct candidate *other)
 {
     const struct candidate *own = &step->candidate;
     bool fits = other->action == ACTION_KERNEL && other->kernel != own->kernel &&
                 other->kernel->on_device == step->on_device &&
-                other->cost <= own->cost * HOPELESS_FACTOR &&
+                other->cost <= own->cost * MAX_COST_RATIO &&
                 regions_equal(other->region, own->region);
 
     for (size_t i = 0; fits && i < step->input_count; i++) {
@@ -113,113 +113,94 @@ static bool is_rival(const struct step *step, const struct candidate *other)
 }
 
 /* Keeps the cheapest signature of each kernel. */
-static opd_status find_rivals(const struct plan *plan, const struct step *step, struct pool *pool,
-                              struct candidate **rivals, opd_error *error)
+static opd_status find_alternatives(const struct plan *plan, const struct step *step,
+                                    struct pool *pool, struct candidate **alternatives,
+                                    opd_error *error)
 {
     struct policy policy = plan->problem.policy;
     struct candidate *all = NULL;
     struct candidate **last = NULL;
 
     policy.exhaustive = true;
-    *rivals = NULL;
+    *alternatives = NULL;
     opd_status status =
         candidates_find(plan->problem.host, node_of(step->candidate.region->nodes[0]), &policy,
                         NULL, pool, &all, error);
     for (struct candidate *next; !status && all; all = next) {
         next = all->next;
         all->next = NULL;
-        if (!is_rival(step, all)) {
+        if (!is_alternative(step, all)) {
             continue;
         }
         if (last && (*last)->kernel == all->kernel) {
             *last = all->cost < (*last)->cost ? all : *last;
         } else {
-            last = last ? &(*last)->next : rivals;
+            last = last ? &(*last)->next : alternatives;
             *last = all;
         }
     }
     return status;
 }
 
-static bool replace(struct plan *plan, struct step *step, const struct candidate *rival)
+static bool replace(struct plan *plan, struct step *step, const struct candidate *alternative)
 {
     struct order order = step->outputs->slot->order;
-    const opd_region *region = region_copy(&plan->graph.pool, rival->region);
+    const opd_region *region = region_copy(&plan->graph.pool, alternative->region);
 
     if (!region) {
         return false;
     }
-    step->candidate = *rival;
+    step->candidate = *alternative;
     step->candidate.region = region;
     step->candidate.next = NULL;
     step->node = node_of(region->nodes[region->heaviest]);
     for (size_t i = 0; i < step->input_count; i++) {
         if (step->inputs[i].slot) {
-            step->inputs[i].need = candidate_need(rival, order, i, false);
+            step->inputs[i].need = candidate_need(alternative, order, i, false);
         }
     }
     for (size_t i = 0; i < step->output_count; i++) {
-        step->outputs[i].need = candidate_need(rival, order, i, true);
+        step->outputs[i].need = candidate_need(alternative, order, i, true);
     }
     return true;
 }
 
-typedef const struct candidate *picker(const struct step *step, const struct candidate *rivals,
-                                       void *context);
+static const struct candidate *pick(const struct step *step, const struct candidate *alternatives,
+                                    struct kernel_choice *choice)
+{
+    const struct tuning_record *record =
+        choice->tuning ? tuning_find(choice->tuning, step_label(step).text) : NULL;
+    const struct candidate *picked = NULL;
 
-static opd_status revise(struct plan *plan, picker *pick, void *context, opd_error *error)
+    for (size_t i = 0; alternatives; alternatives = alternatives->next, i++) {
+        bool wanted = choice->tuning ? record && strcmp(kernel_label(alternatives->kernel).text,
+                                                        record->kernel) == 0
+                                     : i == choice->index;
+
+        picked = wanted && !picked ? alternatives : picked;
+        choice->count = i < choice->count ? choice->count : i + 1;
+    }
+    return picked;
+}
+
+opd_status use_alternatives(struct plan *plan, void *choice, opd_error *error)
 {
     opd_status status = OPD_OK;
 
     for (size_t i = 0; !status && i < plan->step_count; i++) {
         struct step *step = plan->steps[i];
         struct pool scratch = {0};
-        struct candidate *rivals = NULL;
+        struct candidate *alternatives = NULL;
 
         if (step->action == ACTION_KERNEL) {
-            status = find_rivals(plan, step, &scratch, &rivals, error);
+            status = find_alternatives(plan, step, &scratch, &alternatives, error);
         }
-        const struct candidate *picked = !status && rivals ? pick(step, rivals, context) : NULL;
+        const struct candidate *picked =
+            !status && alternatives ? pick(step, alternatives, choice) : NULL;
         if (picked && !replace(plan, step, picked)) {
             status = FAIL_NO_MEMORY(error);
         }
         pool_fini(&scratch);
     }
     return status;
-}
-
-static const struct candidate *pick_winner(const struct step *step, const struct candidate *rivals,
-                                           void *tuning)
-{
-    const struct verdict *verdict = tuning_find(tuning, step_label(step).text);
-
-    while (verdict && rivals && strcmp(kernel_label(rivals->kernel).text, verdict->kernel) != 0) {
-        rivals = rivals->next;
-    }
-    return verdict ? rivals : NULL;
-}
-
-opd_status revise_as_tuned(struct plan *plan, void *tuning, opd_error *error)
-{
-    return ((struct tuning *)tuning)->verdicts ? revise(plan, pick_winner, tuning, error) : OPD_OK;
-}
-
-static const struct candidate *pick_contender(const struct step *step,
-                                              const struct candidate *rivals, void *context)
-{
-    struct contest *contest = context;
-    const struct candidate *picked = NULL;
-    size_t count = 0;
-
-    (void)step;
-    for (; rivals; rivals = rivals->next) {
-        picked = count++ == contest->round ? rivals : picked;
-    }
-    contest->rounds = count > contest->rounds ? count : contest->rounds;
-    return picked;
-}
-
-opd_status revise_for_contest(struct plan *plan, void *contest, opd_error *error)
-{
-    return revise(plan, pick_contender, contest, error);
 }

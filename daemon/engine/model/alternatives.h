@@ -1,10 +1,10 @@
-/* Other kernels for a step of a finished plan. A rival computes the same nodes on the same tensors
- * as they lie, so tuning can change kernels and never formats. */
-#ifndef TUNE_RIVALS_H
-#define TUNE_RIVALS_H
+/* Other kernels for a step of a finished plan. An alternative computes the same nodes on the same
+ * tensors as they lie, so tuning can change kernels and never formats. */
+#ifndef ENGINE_MODEL_ALTERNATIVES_H
+#define ENGINE_MODEL_ALTERNATIVES_H
 
+#include "daemon/engine/model/tuning_file.h"
 #include "daemon/engine/plan/plan.h"
-#include "daemon/engine/tune/tuning.h"
 
 struct label {
     char text[384];
@@ -14,15 +14,13 @@ struct label {
 struct label step_label(const struct step *step);
 struct label kernel_label(const struct kernel *kernel);
 
-/* Revisers for struct problem. The first takes a struct tuning, and applies its verdicts. */
-opd_status revise_as_tuned(struct plan *plan, void *tuning, opd_error *error);
-
-/* The second gives each step its rival number `round`, if it has one, and raises `rounds` to the
- * most rivals that a step has. */
-struct contest {
-    size_t round;
-    size_t rounds;
+struct kernel_choice {
+    const struct tuning *tuning; /* whose records name each step's kernel; or NULL */
+    size_t index;                /* without it, each step gets this alternative, if it has one */
+    size_t count;                /* is raised to the most alternatives that a step has */
 };
-opd_status revise_for_contest(struct plan *plan, void *contest, opd_error *error);
+
+/* A hook for plan_make(), which takes a struct kernel_choice. */
+opd_status use_alternatives(struct plan *plan, void *choice, opd_error *error);
 
 #endif

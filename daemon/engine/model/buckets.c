@@ -1,13 +1,11 @@
-#include "daemon/engine/buckets.h"
+#include "daemon/engine/model/buckets.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/engine/run.h"
-#include "daemon/engine/steps.h"
+#include "daemon/engine/model/run.h"
 
 enum {
     /* Past this much working memory, more samples only push each other out of the host's caches. */
@@ -33,8 +31,9 @@ int64_t longest_run(const struct engine *engine, const struct plan *single, int6
 
         most = size_min(fitting(engine->max_bytes / 2, size_add(bytes->host, staged)),
                         fitting(STAGING_BYTES, staged));
-        most = size_min(most, fitting(engine->offload.device->facts.memory_bytes / DEVICE_SHARE,
-                                      bytes->device));
+        most =
+            size_min(most, fitting(engine->device_state.device->facts.memory_bytes / DEVICE_SHARE,
+                                   bytes->device));
     }
     return (int64_t)size_max(size_min(most, (size_t)max_batch), 1);
 }
@@ -55,27 +54,20 @@ int64_t bucket_of(int64_t samples, int64_t longest)
 
 typedef opd_status visitor(struct model *model, const struct query *query, opd_error *error);
 
-static opd_status plan_first_stage(struct model *model, struct query query, struct entry **entry,
-                                   opd_error *error)
-{
-    query_for_stage(&query, model, 0);
-    return model_plan(model, 0, &query, entry, error);
-}
-
 /* All plans are bound before any runs, so that the arena has its final size and place. */
 static opd_status make_room(struct model *model, const struct query *query, opd_error *error)
 {
     struct engine *engine = model->engine;
-    struct entry *entry;
-    opd_status status = plan_first_stage(model, *query, &entry, error);
+    const struct plan *plan;
+    const struct program *program;
+    opd_status status = model_plan(model, 0, query, &plan, error);
 
-    status = status ? status : engine_check_size(engine, &entry->plan.bytes, error);
-    status = status ? status : entry_bind(entry, error);
-    status = status ? status : engine_check_size(engine, &entry->program.bytes, error);
-    engine_hold(engine);
-    status = status ? status : offload_reserve(&engine->offload, &entry->program.bytes, error);
-    engine_release(engine);
-    return offload_blame(&engine->offload, status, error);
+    status = status ? status : engine_check_size(engine, &plan->bytes, error);
+    status = status ? status : plan_bind(plan, &program, error);
+    status = status ? status : engine_check_size(engine, &program->bytes, error);
+    status = status ? status : device_state_reserve(&engine->device_state, &program->bytes, error);
+    plan_release(plan);
+    return device_state_check(&engine->device_state, status, error);
 }
 
 /* A kernel may well refuse zeros, so only a failure before that counts, or the loss of the device.
@@ -83,17 +75,16 @@ static opd_status make_room(struct model *model, const struct query *query, opd_
 opd_status model_run_zeros(struct model *model, const struct query *query, opd_error *error)
 {
     struct run run;
-    struct run_options options = {.aside = !model->engine->offload.device};
-    opd_status status = run_begin(&run, model, query, options, error);
+    opd_status status = run_begin(&run, model, query, (struct run_options){0}, error);
 
-    if (!status) {
-        execution_fill_zeros(&run.execution);
-        status = run_start(&run, error);
+    if (!status && (!model->waking || model->policy.device || model->stage_count > 1)) {
+        executor_fill_zeros(run.last);
+        status = run_steps(&run, error);
         status = status ? status : run_finish(&run, error);
-        status = model->engine->offload.lost ? status : OPD_OK;
+        status = model->engine->device_state.lost ? status : OPD_OK;
     }
-    for (size_t i = 0; i < run.stage_count; i++) {
-        model->rounds |= run.stages[i]->plan.precision != OPD_FLOAT32;
+    for (const struct context *stage = run.first; stage; stage = stage->next) {
+        model->rounds |= stage->plan->precision != OPD_FLOAT32;
     }
     run_end(&run);
     return status;
@@ -105,43 +96,44 @@ static opd_status visit_buckets(struct model *model, opd_tensor *inputs, bool pr
 {
     size_t count = model->graph.input_count;
     struct query query = {.inputs = inputs};
-    struct entry *single;
+    const struct plan *single;
 
     query_preserve(&query, preserves ? count : 0);
-    opd_status status = plan_first_stage(model, query, &single, error);
+    opd_status status = model_plan(model, 0, &query, &single, error);
     status = status ? status : visit(model, &query, error);
-    if (status || !single->plan.uses_device || !model->interface.batchable) {
+    if (status || !single->uses_device || !model->interface.batchable) {
+        plan_release(single);
         return status;
     }
-    int64_t longest = longest_run(model->engine, &single->plan, model->max_batch);
+    int64_t longest = longest_run(model->engine, single, model->max_batch);
     for (int64_t samples = 1; !status && samples < longest;) {
-        struct entry *batch;
+        const struct plan *batch;
 
         samples = bucket_of(samples + 1, longest);
-        for (size_t i = 0; i < count; i++) {
-            tensor_resize_batch(&inputs[i], samples);
-        }
-        if (!plan_first_stage(model, query, &batch, error) &&
-            !entry_check_separable(batch, single, samples, error)) {
+        model_resize_batch(model, inputs, samples);
+        if (!model_plan(model, 0, &query, &batch, error) &&
+            !plan_check_separable(batch, single, samples, error)) {
             status = visit(model, &query, error);
         }
+        plan_release(batch);
         if (status && visit == make_room) {
             log_warning("a batch of %lld cannot be prepared: %s", (long long)samples,
                         error->message);
         }
     }
-    return model->engine->offload.lost ? status : OPD_OK;
+    plan_release(single);
+    return model->engine->device_state.lost ? status : OPD_OK;
 }
 
 /* The ways in which clients mostly ask, each of which has its own plans. */
-enum habit {
-    HABIT_PREFERRED,
-    HABIT_CONTIGUOUS,
-    HABIT_PICTURE, /* inputs as preferred, but outputs contiguous: a file has no format to keep */
-    HABIT_COUNT,
+enum usage {
+    USAGE_PREFERRED,
+    USAGE_CONTIGUOUS,
+    USAGE_PICTURE, /* inputs as preferred, but outputs contiguous: a file has no format to keep */
+    USAGE_COUNT,
 };
 
-static bool needs_warming(const struct model *model, const opd_tensor *sample, enum habit habit)
+static bool needs_warming(const struct model *model, const opd_tensor *sample, enum usage usage)
 {
     bool differs = false;
     bool pictures = false;
@@ -150,8 +142,8 @@ static bool needs_warming(const struct model *model, const opd_tensor *sample, e
         differs |= sample[i].format != OPD_CONTIGUOUS;
         pictures |= model->interface.inputs[i].preprocess != NULL;
     }
-    return habit == HABIT_PREFERRED ||
-           (model->policy.device && differs && (habit == HABIT_CONTIGUOUS || pictures));
+    return usage == USAGE_PREFERRED ||
+           (model->policy.device && differs && (usage == USAGE_CONTIGUOUS || pictures));
 }
 
 static opd_status visit_formats(struct model *model, const opd_tensor *sample, visitor *visit,
@@ -161,22 +153,20 @@ static opd_status visit_formats(struct model *model, const opd_tensor *sample, v
     opd_tensor *inputs = calloc(count + 1, sizeof *inputs);
     opd_status status = inputs ? OPD_OK : FAIL_NO_MEMORY(error);
 
-    for (enum habit habit = 0; !status && habit < HABIT_COUNT; habit++) {
-        if (!needs_warming(model, sample, habit)) {
+    for (enum usage usage = 0; !status && usage < USAGE_COUNT; usage++) {
+        if (!needs_warming(model, sample, usage)) {
             continue;
         }
         for (size_t i = 0; i < count; i++) {
             inputs[i] = sample[i];
-            if (habit == HABIT_CONTIGUOUS) {
-                inputs[i].format = OPD_CONTIGUOUS;
-                order_strides(order_contiguous(inputs[i].rank), inputs[i].rank, inputs[i].shape,
-                              inputs[i].strides);
-            }
-            if (model->interface.batchable) {
-                tensor_resize_batch(&inputs[i], 1);
+            if (usage == USAGE_CONTIGUOUS) {
+                tensor_set_format(&inputs[i], OPD_CONTIGUOUS);
             }
         }
-        status = visit_buckets(model, inputs, habit != HABIT_PICTURE, visit, error);
+        if (model->interface.batchable) {
+            model_resize_batch(model, inputs, 1);
+        }
+        status = visit_buckets(model, inputs, usage != USAGE_PICTURE, visit, error);
     }
     free(inputs);
     return status;
@@ -188,18 +178,4 @@ opd_status model_warm(struct model *model, const opd_tensor *sample, opd_error *
         model->policy.device ? visit_formats(model, sample, make_room, error) : OPD_OK;
 
     return status ? status : visit_formats(model, sample, model_run_zeros, error);
-}
-
-void model_record(struct model *model)
-{
-    for (struct entry *entry = model->shelf.first; entry; entry = entry->next) {
-        struct execution execution = {.engine = model->engine};
-        opd_error ignored;
-
-        if (!entry->cache && entry->program.has_run && entry->plan.uses_device &&
-            !execution_begin(&execution, &entry->program, &ignored)) {
-            steps_record(&entry->program, &model->engine->offload);
-        }
-        execution_end(&execution);
-    }
 }

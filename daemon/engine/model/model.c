@@ -1,4 +1,4 @@
-#include "daemon/engine/model.h"
+#include "daemon/engine/model/model.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
@@ -7,11 +7,12 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/engine/move.h"
-#include "daemon/engine/tune/rivals.h"
+#include "daemon/engine/graph/move.h"
+#include "daemon/engine/model/alternatives.h"
 
 enum {
-    MAX_KEYED_BYTES = 1 << 20
+    MAX_KEYED_BYTES = 1 << 20,
+    STACK_KEY_BYTES = 1024
 };
 
 /* What a plan depends on in one input. The elements of keyed inputs follow all of these. */
@@ -28,14 +29,25 @@ struct key {
     struct input_key inputs[];
 };
 
+static void destroy(struct plan_set *plans)
+{
+    struct model *model = (struct model *)((char *)plans - offsetof(struct model, plans));
+
+    tuning_fini(&model->tuning);
+    graph_fini(&model->graph);
+    store_release(model->folding.spill);
+    free(model);
+}
+
 struct model *model_new(struct engine *engine)
 {
     struct model *model = calloc(1, sizeof *model);
 
     if (model) {
         model->engine = engine;
-        model->policy.device = engine->offload.device;
+        model->policy.device = engine->device_state.device;
         model->folding = (struct folding){engine->registry, engine->max_bytes, NULL};
+        plan_set_init(&model->plans, &engine->plans, destroy);
     }
     return model;
 }
@@ -43,12 +55,14 @@ struct model *model_new(struct engine *engine)
 void model_free(struct model *model)
 {
     if (model) {
-        shelf_fini(&model->shelf);
-        tuning_fini(&model->tuning);
-        graph_fini(&model->graph);
-        store_release(model->folding.spill);
-        free(model);
+        plan_set_close(&model->plans);
     }
+}
+
+void model_pin_plans(struct model *model, bool on)
+{
+    model->plans.queue = on ? &model->engine->plans.pinned : &model->engine->plans.models;
+    model->plans.weights.resident = on;
 }
 
 opd_status model_set_precision(struct model *model, const char *name, opd_error *error)
@@ -73,7 +87,7 @@ opd_status model_finish_op(struct model *model, opd_error *error)
     if (!small) {
         return FAIL_NO_MEMORY(error);
     }
-    model->shelf.cache = &model->engine->op_plans;
+    model->plans.queue = &model->engine->plans.operators;
     if (graph_link(graph, error)) {
         return error->status;
     }
@@ -122,22 +136,27 @@ void query_for_stage(struct query *query, const struct model *model, size_t stag
     }
 }
 
-void tensor_resize_batch(opd_tensor *tensor, int64_t samples)
+void model_resize_batch(const struct model *model, opd_tensor *inputs, int64_t samples)
 {
-    struct order order = input_order(tensor);
+    for (size_t i = 0; i < model->graph.input_count; i++) {
+        if (input_has_samples(&model->interface, i)) {
+            struct order order = input_order(&inputs[i]);
 
-    tensor->data = NULL;
-    tensor->shape[0] = samples;
-    order_strides(order, tensor->rank, tensor->shape, tensor->strides);
+            inputs[i].data = NULL;
+            inputs[i].shape[0] = samples;
+            order_strides(order, inputs[i].rank, inputs[i].shape, inputs[i].strides);
+        }
+    }
 }
 
-opd_status model_draft(const struct model *model, size_t stage, const struct query *query,
-                       const struct plan *like, struct reviser reviser, struct plan *plan,
-                       opd_error *error)
+/* Under the model's lock. `plan` is from plan_new(), and may be NULL. */
+static opd_status fill_plan(const struct model *model, size_t stage, const struct query *query,
+                            const struct plan *like, struct plan_hook hook, struct plan *plan,
+                            opd_error *error)
 {
     const struct engine *engine = model->engine;
     size_t count = model->stages[stage].input_count;
-    struct order *orders = pool_allocate(&plan->graph.pool, count, sizeof *orders);
+    struct order *orders = plan ? pool_allocate(&plan->graph.pool, count, sizeof *orders) : NULL;
     int64_t start = clock_ns();
 
     if (!orders) {
@@ -146,15 +165,35 @@ opd_status model_draft(const struct model *model, size_t stage, const struct que
     for (size_t i = 0; i < count; i++) {
         orders[i] = input_order(&query->inputs[i]);
     }
-    struct problem problem = {engine->host, NULL, model->policy, orders, query->formats};
+    struct plan_problem problem = {engine->host, NULL, model->policy, orders, query->formats};
     if (stage_specialize(&plan->graph, &model->graph, &model->stages[stage], query->inputs,
                          query->wanted, &model->folding, error) ||
         (model->widens && widen_halves(&model->folding, &plan->graph, error)) ||
-        plan_make(plan, &problem, like, reviser, error)) {
+        plan_make(plan, &problem, like, hook, error)) {
         return error->status;
     }
     plan->plan_ns = clock_ns() - start;
     return OPD_OK;
+}
+
+static opd_status give_plan(opd_status status, const struct plan *made, const struct plan **plan)
+{
+    if (status) {
+        plan_release(made);
+    }
+    *plan = status ? NULL : made;
+    return status;
+}
+
+opd_status model_plan_uncached(struct model *model, const struct query *query,
+                               struct plan_hook hook, const struct plan **plan, opd_error *error)
+{
+    struct plan *made = plan_new(&model->plans, "", 0);
+
+    (void)pthread_mutex_lock(&model->plans.lock);
+    opd_status status = fill_plan(model, 0, query, NULL, hook, made, error);
+    (void)pthread_mutex_unlock(&model->plans.lock);
+    return give_plan(status, made, plan);
 }
 
 static opd_status size_key(const struct stage *stage, const struct query *query, size_t *bytes,
@@ -186,12 +225,12 @@ static void fill_key(struct key *key, const struct model *model, size_t index,
                      const struct query *query)
 {
     const struct stage *stage = &model->stages[index];
-    char *tail = (char *)&key->inputs[stage->input_count];
+    char *rest = (char *)&key->inputs[stage->input_count];
 
     key->stage = index;
     memcpy(key->formats, query->formats, sizeof key->formats);
     for (size_t i = 0; i < stage->output_count; i++) {
-        *tail++ = (char)(!query->wanted || query->wanted[i]);
+        *rest++ = (char)(!query->wanted || query->wanted[i]);
     }
     for (size_t i = 0; i < stage->input_count; i++) {
         const opd_tensor *input = &query->inputs[i];
@@ -201,18 +240,31 @@ static void fill_key(struct key *key, const struct model *model, size_t index,
         key->inputs[i].rank = input->rank;
         key->inputs[i].dtype = (int32_t)input->dtype;
         memcpy(key->inputs[i].shape, input->shape, (size_t)input->rank * sizeof *input->shape);
-        if (stage->keyed[i] && !opd_tensor_init(&dense, tail, input->dtype, input->rank,
+        if (stage->keyed[i] && !opd_tensor_init(&dense, rest, input->dtype, input->rank,
                                                 input->shape, OPD_CONTIGUOUS, NULL)) {
             move_tensor(model->engine->host, &dense, input);
-            tail += opd_tensor_bytes(input);
+            rest += opd_tensor_bytes(input);
         }
     }
 }
 
-void model_follow_tuning(struct model *model)
+void model_reload_tuning(struct model *model)
 {
+    (void)pthread_mutex_lock(&model->plans.lock);
     if (tuning_refresh(&model->tuning, model->engine->registry)) {
-        shelf_fini(&model->shelf);
+        plan_set_clear(&model->plans);
+    }
+    (void)pthread_mutex_unlock(&model->plans.lock);
+}
+
+void model_follow_tuning(struct model *model, int64_t tunings, bool always)
+{
+    int64_t now = clock_ns();
+
+    if (always || tunings != model->tunings || now - model->tuning_checked_ns >= NS_PER_SECOND) {
+        model_reload_tuning(model);
+        model->tunings = tunings;
+        model->tuning_checked_ns = now;
     }
 }
 
@@ -221,11 +273,12 @@ int64_t batch_class(int64_t samples)
     return samples < 2 ? samples : samples < 8 ? 4 : 8;
 }
 
+/* A reference to the plan whose kernels this query is to keep, or NULL. */
 static const struct plan *plan_of_class(struct model *model, const struct query *query)
 {
     size_t count = model->graph.input_count;
     struct query typical = *query;
-    struct entry *entry = NULL;
+    const struct plan *plan;
     opd_error ignored;
 
     if (!model->interface.batchable) {
@@ -236,51 +289,61 @@ static const struct plan *plan_of_class(struct model *model, const struct query 
     if (!inputs) {
         return NULL;
     }
-    for (size_t i = 0; i < count; i++) {
-        inputs[i] = query->inputs[i];
-        tensor_resize_batch(&inputs[i], batch_class(samples));
-    }
+    model_resize_batch(model, memcpy(inputs, query->inputs, count * sizeof *inputs),
+                       batch_class(samples));
     typical.inputs = inputs;
-    opd_status status = model_plan(model, 0, &typical, &entry, &ignored);
+    (void)model_plan(model, 0, &typical, &plan, &ignored);
     free(inputs);
-    return status ? NULL : &entry->plan;
+    return plan;
 }
 
-static opd_status add_plan(struct model *model, size_t stage, const struct query *query,
-                           struct entry *entry, opd_error *error)
+/* Under the model's lock, which another thread may just have had for making the same plan. */
+static opd_status add_plan(struct model *model, const struct key *key, size_t key_bytes,
+                           const struct query *query, const struct plan **plan, opd_error *error)
 {
-    struct reviser tuned = {revise_as_tuned, &model->tuning};
-    opd_status status =
-        model_draft(model, stage, query, plan_of_class(model, query), tuned, &entry->plan, error);
+    *plan = plan_set_find(&model->plans, key, key_bytes);
+    if (*plan) {
+        return OPD_OK;
+    }
+    struct kernel_choice choice = {.tuning = &model->tuning};
+    struct plan_hook tuned = {model->tuning.records ? use_alternatives : NULL, &choice};
+    const struct plan *like = plan_of_class(model, query);
+    struct plan *made = plan_new(&model->plans, key, key_bytes);
+    opd_status status = fill_plan(model, key->stage, query, like, tuned, made, error);
 
-    if (!status && !shelf_add(&model->shelf, entry)) {
-        status = FAIL_NO_MEMORY(error);
-    }
-    if (status) {
-        entry_free(entry);
-    }
-    return status;
+    plan_release(like);
+    return give_plan(status ? status : plan_set_add(made, error), made, plan);
 }
 
-opd_status model_plan(struct model *model, size_t stage, const struct query *query,
-                      struct entry **entry, opd_error *error)
+opd_status model_plan(struct model *model, size_t stage, const struct query *asked,
+                      const struct plan **plan, opd_error *error)
 {
+    union {
+        struct key key;
+        char bytes[STACK_KEY_BYTES];
+    } small = {.bytes = ""};
+    struct query query = *asked;
     size_t bytes;
-    opd_status status = size_key(&model->stages[stage], query, &bytes, error);
 
+    query_for_stage(&query, model, stage);
+    opd_status status = size_key(&model->stages[stage], &query, &bytes, error);
+
+    *plan = NULL;
     if (status) {
         return status;
     }
-    struct key *key = calloc(1, bytes);
+    struct key *large = bytes > sizeof small ? calloc(1, bytes) : NULL;
+    struct key *key = bytes > sizeof small ? large : &small.key;
     if (!key) {
         return FAIL_NO_MEMORY(error);
     }
-    fill_key(key, model, stage, query);
-    *entry = shelf_find(&model->shelf, key, bytes);
-    if (!*entry) {
-        *entry = entry_new(key, bytes);
-        status = *entry ? add_plan(model, stage, query, *entry, error) : FAIL_NO_MEMORY(error);
+    fill_key(key, model, stage, &query);
+    *plan = plan_set_find(&model->plans, key, bytes);
+    if (!*plan) {
+        (void)pthread_mutex_lock(&model->plans.lock);
+        status = add_plan(model, key, bytes, &query, plan, error);
+        (void)pthread_mutex_unlock(&model->plans.lock);
     }
-    free(key);
+    free(large);
     return status;
 }

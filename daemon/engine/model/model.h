@@ -1,11 +1,13 @@
-/* A graph that can be planned at any shapes: an ONNX file, or the one node of a run_op request. */
-#ifndef ENGINE_MODEL_H
-#define ENGINE_MODEL_H
+/* A graph that can be planned at any shapes: an ONNX file, or the one node of a run_op request.
+ *
+ * A model belongs to one thread until it is loaded. From then on any thread may plan and run it. */
+#ifndef ENGINE_MODEL_MODEL_H
+#define ENGINE_MODEL_MODEL_H
 
-#include "daemon/engine/engine.h"
+#include "daemon/engine/model/tuning_file.h"
 #include "daemon/engine/onnx/onnx.h"
 #include "daemon/engine/passes/stages.h"
-#include "daemon/engine/tune/tuning.h"
+#include "daemon/engine/runtime/engine.h"
 
 struct model {
     struct engine *engine;
@@ -16,6 +18,7 @@ struct model {
     struct policy policy;
     struct folding folding;
     bool widens;
+    bool waking;       /* it has run before, so on the CPU a load prepares it and does not run it */
     int64_t max_batch; /* up to which a device's plans are made at load */
     bool rounds;       /* a plan that was warmed uses policy.narrow */
 
@@ -24,8 +27,10 @@ struct model {
     void *amend_context;
 
     const opd_tensor *sample; /* inputs, without data, that are known to work; or NULL */
-    struct tuning tuning;
-    struct shelf shelf;
+    struct tuning tuning;     /* under the lock of `plans` */
+    _Atomic int64_t tunings;  /* as model_follow_tuning() last saw it, and when */
+    _Atomic int64_t tuning_checked_ns;
+    struct plan_set plans;
 };
 
 /* What a plan is asked for. */
@@ -37,6 +42,8 @@ struct query {
 
 /* An empty model, for the engine's device if it has one, or NULL. */
 struct model *model_new(struct engine *engine);
+
+/* Evicts its plans. It lasts until the runs under way have ended, and its plans are released. */
 void model_free(struct model *model);
 
 /* Before it is loaded: "float32", "float16" or "bfloat16". */
@@ -47,17 +54,28 @@ opd_status model_set_precision(struct model *model, const char *name, opd_error 
 opd_status model_load(struct model *model, const struct onnx_source *source, const char *scratch,
                       opd_error *error);
 
+/* What a model holds now, working memory apart. Plans for new shapes can add to it. */
+struct model_bytes {
+    size_t own;    /* in this process's memory */
+    size_t shared; /* in mapped files, once for all workers */
+};
+
+struct model_bytes model_measure(struct model *model);
+
 /* Finishes a model whose graph the caller has built around one node. */
 opd_status model_finish_op(struct model *model, opd_error *error);
 
-/* The cached plan of a stage, which is made if need be. It stays until engine_trim(). */
-opd_status model_plan(struct model *model, size_t stage, const struct query *query,
-                      struct entry **entry, opd_error *error);
+/* While this is on, the plans that are made are never evicted. Before the model is shared. */
+void model_pin_plans(struct model *model, bool on);
 
-/* Fills a zeroed plan outside the cache. Call graph_fini() on its graph whatever the result. */
-opd_status model_draft(const struct model *model, size_t stage, const struct query *query,
-                       const struct plan *like, struct reviser reviser, struct plan *plan,
-                       opd_error *error);
+/* Gives a reference to the plan of a stage, for plan_release(), or NULL after a failure. The plan
+ * is made and cached if need be. The query is taken as by query_for_stage(). */
+opd_status model_plan(struct model *model, size_t stage, const struct query *asked,
+                      const struct plan **plan, opd_error *error);
+
+/* The same for a new plan of the first stage, which ignores the tuning and is not cached. */
+opd_status model_plan_uncached(struct model *model, const struct query *query,
+                               struct plan_hook hook, const struct plan **plan, opd_error *error);
 
 /* Sets the formats that a request for these inputs gets by default. */
 void query_preserve(struct query *query, size_t input_count);
@@ -65,16 +83,20 @@ void query_preserve(struct query *query, size_t input_count);
 /* Unless the stage is the last, asks instead for what it hands on: every output, as it lies. */
 void query_for_stage(struct query *query, const struct model *model, size_t stage);
 
-/* Makes an input describe a dense one with another size of axis 0, and its axes in the same order.
- */
-void tensor_resize_batch(opd_tensor *tensor, int64_t samples);
+/* Makes the inputs that have samples describe dense ones with this many, and their axes in the same
+ * order. */
+void model_resize_batch(const struct model *model, opd_tensor *inputs, int64_t samples);
 
 /* Kernels are chosen once for each class of batch size, at the size that this returns, so that a
  * sample's result does not depend on which sizes came before. */
 int64_t batch_class(int64_t samples);
 
-/* Drops the model's plans, of which none may be in use, if its tuning file has changed. */
-void model_follow_tuning(struct model *model);
+/* Reads the tuning file if it has changed, and then evicts the model's plans. */
+void model_reload_tuning(struct model *model);
+
+/* For each request. It does that if told to, if `tunings` is not what it last was, or if it has not
+ * looked for a second, since the user may delete the file. */
+void model_follow_tuning(struct model *model, int64_t tunings, bool always);
 
 /* The first input whose elements planning needs, or SIZE_MAX. */
 size_t model_keyed_input(const struct model *model);

@@ -1,14 +1,13 @@
-#include "daemon/engine/probe.h"
+#include "daemon/engine/model/probe.h"
 
 #include <opd/tensor.h>
-#include <string.h>
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
-    MOST_TRIAL_ELEMENTS = 4 << 20,
+    MOST_GUESSED_ELEMENTS = 4 << 20,
     MOST_PROBED_INPUTS = 8
 };
 
@@ -19,13 +18,6 @@ struct probe {
     bool free_batch; /* axis 0 of some input is free */
     bool free_sizes; /* some other axis is */
 };
-
-static void set_format(opd_tensor *tensor, opd_format format)
-{
-    tensor->format = format;
-    order_strides(order_of_format(format, tensor->rank), tensor->rank, tensor->shape,
-                  tensor->strides);
-}
 
 /* Returns false if the guess would be too large to try. */
 static bool guess_shapes(struct probe *probe, int64_t samples, int64_t channels, int64_t size)
@@ -49,8 +41,8 @@ static bool guess_shapes(struct probe *probe, int64_t samples, int64_t channels,
         if (elements >= (size_t)VALUE_MAX_BYTES) {
             return false;
         }
-        modest &= !probe->free_sizes || elements <= MOST_TRIAL_ELEMENTS;
-        set_format(tensor, OPD_CONTIGUOUS);
+        modest &= !probe->free_sizes || elements <= MOST_GUESSED_ELEMENTS;
+        tensor_set_format(tensor, OPD_CONTIGUOUS);
     }
     return modest;
 }
@@ -59,7 +51,7 @@ static void set_samples(struct probe *probe, int64_t samples)
 {
     for (size_t i = 0; i < probe->interface->input_count; i++) {
         probe->inputs[i].shape[0] = samples;
-        set_format(&probe->inputs[i], probe->inputs[i].format);
+        tensor_set_format(&probe->inputs[i], probe->inputs[i].format);
     }
 }
 
@@ -72,21 +64,23 @@ static opd_status specialize(const struct probe *probe, struct graph *copy, opd_
 }
 
 /* Leaves probe->inputs at shapes that work, and sets *found. It is an error if the model fails
- * whatever the shapes, which is taken to be so when it fails in the same words at each. */
+ * whatever the shapes, which is taken to be so when it fails at the same node, with the same
+ * status, at each. */
 static opd_status find_shapes(struct probe *probe, bool *found, opd_error *error)
 {
     static const int64_t sizes[] = {224, 256, 384, 512, 112, 64, 32, 28, 16, 8, 1};
     static const int64_t batches[] = {1, 2, 3, 4, 8, 16, 32, 64};
-    size_t trials = probe->free_sizes   ? 2 * COUNT_OF(sizes)
-                    : probe->free_batch ? COUNT_OF(batches)
-                                        : 1;
+    size_t guesses = probe->free_sizes   ? 2 * COUNT_OF(sizes)
+                     : probe->free_batch ? COUNT_OF(batches)
+                                         : 1;
     size_t failures = 0;
+    size_t first_stop = 0; /* how many nodes the first guess that failed had copied */
     bool varies = false;
     opd_error other;
 
     *found = false;
     opd_error_set(error, OPD_TOO_LARGE, "its inputs pass the limit of 2^48 bytes");
-    for (size_t i = 0; i < trials && !*found; i++) {
+    for (size_t i = 0; i < guesses && !*found; i++) {
         struct graph copy = {0};
 
         /* Every size in colour, then in grey. */
@@ -95,8 +89,10 @@ static opd_status find_shapes(struct probe *probe, bool *found, opd_error *error
             continue;
         }
         *found = !specialize(probe, &copy, failures ? &other : error);
+        first_stop = failures ? first_stop : copy.node_count;
+        varies |= !*found && failures++ > 0 &&
+                  (copy.node_count != first_stop || other.status != error->status);
         graph_fini(&copy);
-        varies |= !*found && failures++ > 0 && strcmp(other.message, error->message) != 0;
     }
     /* A fault that is not one of shapes cannot be the guess's. */
     bool guessed_badly = probe->free_sizes && (varies || error->status != OPD_UNSUPPORTED);
@@ -136,18 +132,18 @@ static opd_status check_joinable(const struct graph *single, opd_error *error)
 /* Two sizes with no common factor, so that no shape agrees by accident. */
 static opd_status try_batching(struct probe *probe, opd_error *error)
 {
-    static const int64_t trials[] = {2, 7};
+    static const int64_t batches[] = {2, 7};
     struct graph single = {0};
     int64_t found = probe->inputs[0].shape[0];
 
     set_samples(probe, 1);
     opd_status status = specialize(probe, &single, error);
-    for (size_t i = 0; !status && i < COUNT_OF(trials); i++) {
+    for (size_t i = 0; !status && i < COUNT_OF(batches); i++) {
         struct graph batch = {0};
 
-        set_samples(probe, trials[i]);
+        set_samples(probe, batches[i]);
         status = specialize(probe, &batch, error);
-        status = status ? status : check_batching(&single, &batch, trials[i], error);
+        status = status ? status : check_batching(&single, &batch, batches[i], error);
         graph_fini(&batch);
     }
     if (!status && probe->interface->any_batch) {
@@ -188,7 +184,7 @@ static opd_status check_one_stage(const struct model *model, opd_error *error)
         node = stage[1].nodes[0];
     }
     opd_error_set(error, OPD_UNSUPPORTED, "the size of its output depends on the data");
-    return node_blame(node, error);
+    return node_prefix_error(node, error);
 }
 
 struct price {
@@ -197,31 +193,27 @@ struct price {
     bool converts_input;
 };
 
-static void complete_outputs(struct probe *probe, const struct graph *graph)
-{
-    for (size_t i = 0; probe->model->stage_count == 1 && i < graph->output_count; i++) {
-        probe->interface->outputs[i].dtype = graph->outputs[i]->base.dtype;
-    }
-}
-
 static opd_status find_price(struct probe *probe, size_t input, struct price *price,
                              opd_error *error)
 {
     struct query query = {.inputs = probe->inputs};
-    struct plan plan = {0};
+    const struct plan *plan;
 
     query_preserve(&query, probe->interface->input_count);
     opd_status status =
-        model_draft(probe->model, 0, &query, NULL, (struct reviser){0}, &plan, error);
-    *price = (struct price){plan.cost, plan.conversions, false};
-    for (size_t i = 0; !status && i < plan.gather_count; i++) {
-        price->converts_input |= plan.steps[i]->conversion && plan.steps[i]->port == input;
+        model_plan_uncached(probe->model, &query, (struct plan_hook){0}, &plan, error);
+    if (status) {
+        return status;
     }
-    if (!status) {
-        complete_outputs(probe, &plan.graph);
+    *price = (struct price){plan->cost, plan->conversions, false};
+    for (size_t i = 0; i < plan->gather_count; i++) {
+        price->converts_input |= plan->steps[i]->conversion && plan->steps[i]->port == input;
     }
-    graph_fini(&plan.graph);
-    return status;
+    for (size_t i = 0; probe->model->stage_count == 1 && i < plan->graph.output_count; i++) {
+        probe->interface->outputs[i].dtype = plan->graph.outputs[i]->base.dtype;
+    }
+    plan_release(plan);
+    return OPD_OK;
 }
 
 /* A format is free if the input is not converted, and nothing else is on its account. */
@@ -234,7 +226,7 @@ static opd_status compare_formats(struct probe *probe, size_t input, opd_error *
     size_t best = first;
 
     for (size_t i = first; i < COUNT_OF(formats); i++) {
-        set_format(&probe->inputs[input], formats[i]);
+        tensor_set_format(&probe->inputs[input], formats[i]);
         opd_status status = find_price(probe, input, &prices[i], error);
         if (status) {
             return status;
@@ -252,7 +244,7 @@ static opd_status compare_formats(struct probe *probe, size_t input, opd_error *
         }
     }
     port->prefers = formats[best];
-    set_format(&probe->inputs[input], port->prefers);
+    tensor_set_format(&probe->inputs[input], port->prefers);
     return OPD_OK;
 }
 
@@ -269,7 +261,8 @@ static opd_status probe_formats(struct probe *probe, opd_error *error)
     }
     for (size_t i = 0; i < interface->input_count; i++) {
         if (interface->inputs[i].rank >= 4 && opd_format_channels_last(interface->inputs[i].rank)) {
-            set_format(&probe->inputs[i], opd_format_channels_last(interface->inputs[i].rank));
+            tensor_set_format(&probe->inputs[i],
+                              opd_format_channels_last(interface->inputs[i].rank));
         }
     }
     for (size_t i = 0; !status && i < interface->input_count; i++) {
@@ -305,14 +298,13 @@ static void read_ports(struct probe *probe)
                            model_keyed_input(probe->model) == SIZE_MAX;
 }
 
-opd_status model_probe(struct model *model, const opd_tensor **sample, opd_error *error)
+opd_status model_probe(struct model *model, opd_error *error)
 {
     struct interface *interface = &model->interface;
     struct probe probe = {model, interface, NULL, false, false};
     opd_error why_not;
     bool found = false;
 
-    *sample = NULL;
     probe.inputs = pool_allocate(&model->graph.pool, interface->input_count, sizeof *probe.inputs);
     if (!probe.inputs) {
         return FAIL_NO_MEMORY(error);
@@ -337,6 +329,6 @@ opd_status model_probe(struct model *model, const opd_tensor **sample, opd_error
     if (found && probe_formats(&probe, error)) {
         return error->status;
     }
-    *sample = found ? probe.inputs : NULL;
+    model->sample = found ? probe.inputs : NULL;
     return OPD_OK;
 }

@@ -1,13 +1,12 @@
-#include "daemon/engine/run.h"
+#include "daemon/engine/model/run.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
 
-#include "daemon/base/clock.h"
 #include "daemon/base/memory.h"
-#include "daemon/engine/move.h"
+#include "daemon/engine/graph/move.h"
 #include "daemon/engine/plan/explain.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 opd_status plan_check_strict(const struct plan *plan, opd_error *error)
 {
@@ -22,65 +21,50 @@ opd_status plan_check_strict(const struct plan *plan, opd_error *error)
     return OPD_OK;
 }
 
-static const struct plan *current(const struct run *run)
+static opd_status check_device(const struct run *run, opd_status status, opd_error *error)
 {
-    return &run->stages[run->stage_count - 1]->plan;
+    return device_state_check(&run->model->engine->device_state, status, error);
 }
 
-static opd_status blame(const struct run *run, opd_status status, opd_error *error)
+static opd_status begin_stage(struct run *run, const opd_tensor *inputs, opd_error *error)
 {
-    return offload_blame(&run->model->engine->offload, status, error);
-}
-
-static opd_status enter_stage(struct run *run, const opd_tensor *inputs, opd_error *error)
-{
-    struct engine *engine = run->model->engine;
     struct query query = run->query;
-    struct entry *entry;
+    struct context **link = run->last ? &run->last->next : &run->first;
+    const struct plan *plan;
 
     query.inputs = inputs;
-    query_for_stage(&query, run->model, run->stage_count);
-    execution_end(&run->execution);
-    opd_status status = model_plan(run->model, run->stage_count, &query, &entry, error);
+    opd_status status = model_plan(run->model, run->stage_count, &query, &plan, error);
     if (!status && run->options.strict) {
-        status = plan_check_strict(&entry->plan, error);
+        status = plan_check_strict(plan, error);
     }
-    status = status ? status : engine_check_size(engine, &entry->plan.bytes, error);
-    status = status ? status : entry_bind(entry, error);
-    status = status ? status : execution_begin(&run->execution, &entry->program, error);
+    status = status ? status : executor_begin(run->model->engine, plan, &run->options, link, error);
     if (!status) {
-        run->stages[run->stage_count++] = entry;
+        run->last = *link;
+        run->stage_count++;
     }
+    plan_release(plan);
     return status;
 }
 
 opd_status run_begin(struct run *run, struct model *model, const struct query *query,
                      struct run_options options, opd_error *error)
 {
-    const struct offload *offload = &model->engine->offload;
+    const struct device_state *state = &model->engine->device_state;
 
-    *run = (struct run){
-        .model = model,
-        .query = *query,
-        .options = options,
-        .execution = {.engine = model->engine,
-                      .samples = options.samples,
-                      .timed = options.timed,
-                      .aside = options.aside},
-    };
-    if (offload->lost) {
+    *run = (struct run){.model = model, .query = *query, .options = options};
+    if (state->lost) {
         return OPD_FAIL(error, OPD_WORKER_CRASHED, "the worker has lost its %s device",
-                        offload->device->name);
+                        state->device->name);
     }
-    run->stages = calloc(model->stage_count, sizeof *run->stages);
-    return run->stages ? blame(run, enter_stage(run, query->inputs, error), error)
-                       : FAIL_NO_MEMORY(error);
+    return check_device(run, begin_stage(run, query->inputs, error), error);
 }
 
 void run_end(struct run *run)
 {
-    execution_end(&run->execution);
-    free(run->stages);
+    for (struct context *stage = run->first, *next; stage; stage = next) {
+        next = stage->next;
+        executor_end(run->model->engine, stage);
+    }
     *run = (struct run){0};
 }
 
@@ -89,48 +73,39 @@ struct source {
     const opd_tensor *tensor;
 };
 
-static void copy_in(void *context, const opd_tensor *to)
+static void copy_in(void *argument, const opd_tensor *to)
 {
-    const struct source *source = context;
+    const struct source *source = argument;
 
     move_tensor(source->host, to, source->tensor);
 }
 
 void run_gather(struct run *run, size_t input, const opd_tensor *from, int64_t first)
 {
-    run_fill(run, input, first, from->shape[0], copy_in,
-             &(struct source){run->model->engine->host, from});
-}
-
-void run_fill(struct run *run, size_t input, int64_t first, int64_t count, filler *fill,
-              void *context)
-{
-    execution_fill(&run->execution, input, first, count, fill, context);
-}
-
-opd_tensor run_output(const struct run *run, size_t output)
-{
-    return execution_output(&run->execution, output);
+    executor_fill(run->last, input, first, from->shape[0], copy_in,
+                  &(struct source){run->last->host, from});
 }
 
 void run_scatter(struct run *run, size_t output, const opd_tensor *to, const opd_tensor *from)
 {
-    int64_t start = clock_ns();
+    struct context *context = run->last;
+    int64_t start = context_clock(context);
 
-    move_tensor(run->model->engine->host, to, from);
-    plan_scatter(current(run), output)->time_ns += clock_ns() - start;
+    move_tensor(context->host, to, from);
+    context->times[plan_scatter_index(context->plan, output)].time_ns +=
+        context_clock(context) - start;
 }
 
-/* The next stage uses the same arena, so what it needs waits on the heap. */
+/* The next stage may get the same arena, so what it needs waits on the heap. */
 static opd_status hand_over(struct run *run, opd_error *error)
 {
-    const struct graph *graph = &current(run)->graph;
+    const struct graph *graph = &run->last->plan->graph;
     size_t count = graph->output_count;
     opd_tensor *carried = calloc(count + 1, sizeof *carried);
     opd_status status = carried ? OPD_OK : FAIL_NO_MEMORY(error);
 
     for (size_t i = 0; !status && i < count; i++) {
-        opd_tensor output = run_output(run, i);
+        opd_tensor output = executor_output(run->last, i);
 
         status = opd_tensor_init(&carried[i], NULL, graph->outputs[i]->base.dtype, output.rank,
                                  output.shape, output.format, error);
@@ -141,7 +116,8 @@ static opd_status hand_over(struct run *run, opd_error *error)
             status = FAIL_NO_MEMORY(error);
         }
     }
-    status = status ? status : enter_stage(run, carried, error);
+    engine_return_memory(run->model->engine, run->last);
+    status = status ? status : begin_stage(run, carried, error);
     for (size_t i = 0; carried && i < count; i++) {
         if (!status) {
             run_gather(run, i, &carried[i], 0);
@@ -152,24 +128,25 @@ static opd_status hand_over(struct run *run, opd_error *error)
     return status;
 }
 
-opd_status run_start(struct run *run, opd_error *error)
+opd_status run_steps(struct run *run, opd_error *error)
 {
-    opd_status status = execution_start(&run->execution, error);
+    opd_status status = executor_run(run->last, error);
 
-    while (!status && run->stage_count < run->model->stage_count) {
-        status = execution_finish(&run->execution, error);
+    while (!status && run->last->outcome == RUN_DONE &&
+           run->stage_count < run->model->stage_count) {
+        status = executor_finish(run->last, error);
         status = status ? status : hand_over(run, error);
-        status = status ? status : execution_start(&run->execution, error);
+        status = status ? status : executor_run(run->last, error);
     }
-    return blame(run, status, error);
+    return check_device(run, status, error);
 }
 
 opd_status run_finish(struct run *run, opd_error *error)
 {
-    return blame(run, execution_finish(&run->execution, error), error);
+    return check_device(run, executor_finish(run->last, error), error);
 }
 
 bool run_can_overlap(const struct run *run)
 {
-    return run->model->stage_count == 1 && execution_can_overlap(&run->execution);
+    return run->model->stage_count == 1 && executor_can_overlap(run->last);
 }

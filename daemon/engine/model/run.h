@@ -1,25 +1,19 @@
-/* One pass of a model over one batch: begin, gather each request's inputs, start, finish, scatter
- * each request's outputs, end. The run has the arena from a successful begin to its end. */
-#ifndef ENGINE_RUN_H
-#define ENGINE_RUN_H
+/* One run of a model over one batch, with a context for each of its stages: begin, gather each
+ * request's inputs, run the steps, finish, scatter each request's outputs, end. From a successful
+ * begin to its end, a run has its working memory, and keeps its plans and its model alive. */
+#ifndef ENGINE_MODEL_RUN_H
+#define ENGINE_MODEL_RUN_H
 
-#include "daemon/engine/execution.h"
-#include "daemon/engine/model.h"
-
-struct run_options {
-    bool strict;     /* later stages are checked as they are planned */
-    bool timed;      /* for a profile */
-    bool aside;      /* beside the jobs, with its own memory and no hold on the threads; CPU only */
-    int64_t samples; /* if fewer than the query's batch are gathered, how many; else 0 */
-};
+#include "daemon/engine/model/model.h"
+#include "daemon/engine/runtime/executor.h"
 
 struct run {
     struct model *model;
     struct query query;
     struct run_options options;
-    struct entry **stages; /* those planned so far */
+    struct context *first; /* a list of the stages that have begun */
+    struct context *last;  /* the only one with working memory */
     size_t stage_count;
-    struct execution execution; /* of the last of them */
 };
 
 /* Fails with OPD_FORMAT_MISMATCH, naming the first conversion, if the plan has one. */
@@ -33,23 +27,17 @@ void run_end(struct run *run);
 /* Copies in one request's share of an input, which starts at index `first` of axis 0. */
 void run_gather(struct run *run, size_t input, const opd_tensor *from, int64_t first);
 
-/* Has `fill` write `count` such rows instead. It may be called more than once. */
-void run_fill(struct run *run, size_t input, int64_t first, int64_t count, filler *fill,
-              void *context);
-
-/* Between these two a device may be at work, and the host is free. */
-opd_status run_start(struct run *run, opd_error *error);
+/* Runs the steps, and sets run->last->outcome. Once it is done, a device may be at work until
+ * run_finish(). */
+opd_status run_steps(struct run *run, opd_error *error);
 opd_status run_finish(struct run *run, opd_error *error);
 
-/* If this holds for a run that has started, another may begin before it is finished. If it holds
- * for that one too, it may also be gathered and started. */
+/* If this holds for a run whose steps are done, another may begin before it is finished. If it
+ * holds for that one too, it may also be gathered and run. */
 bool run_can_overlap(const struct run *run);
 
-/* Outputs are counted among the wanted ones. The format is the one that costs least to deliver, and
- * the dtype is the one that it is held in. */
-opd_tensor run_output(const struct run *run, size_t output);
-
-/* Copies `from`, a part of run_output(), to the output's own dtype, and adds the time to its step.
+/* Copies `from`, a part of executor_output(), to the output's own dtype, and adds the time to its
+ * step.
  */
 void run_scatter(struct run *run, size_t output, const opd_tensor *to, const opd_tensor *from);
 

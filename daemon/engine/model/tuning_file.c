@@ -1,40 +1,40 @@
-#include "daemon/engine/tune/tuning.h"
+#include "daemon/engine/model/tuning_file.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
 #include "daemon/registry/host.h"
+#include "proto/util/file.h"
 
 #define MAGIC "opd-tuning 1\n"
+#define REFUSE(error, reason) OPD_FAIL(error, OPD_INVALID_ARGUMENT, reason)
 
 enum {
     LARGEST_FILE = 16 << 20,
     END_BYTES = sizeof "end 0123456789abcdef\n" - 1
 };
 
-bool tuning_init(struct tuning *tuning, const char *state_folder, const char *model)
+opd_status tuning_init(struct tuning *tuning, const char *state_folder, const char *model,
+                       opd_error *error)
 {
     char *path;
 
     if (asprintf(&path, "%s/tuning/%s.txt", state_folder, model) < 0) {
-        return false;
+        return FAIL_NO_MEMORY(error);
     }
     tuning->path = path;
-    return true;
+    return OPD_OK;
 }
 
 static void forget(struct tuning *tuning)
 {
     map_fini(&tuning->by_step);
     pool_fini(&tuning->pool);
-    tuning->verdicts = NULL;
+    tuning->records = NULL;
 }
 
 void tuning_fini(struct tuning *tuning)
@@ -43,31 +43,32 @@ void tuning_fini(struct tuning *tuning)
     free(tuning->path);
 }
 
-const struct verdict *tuning_find(const struct tuning *tuning, const char *step)
+const struct tuning_record *tuning_find(const struct tuning *tuning, const char *step)
 {
     return map_find(&tuning->by_step, step, strlen(step));
 }
 
-bool tuning_set(struct tuning *tuning, const char *step, const char *kernel, int thousandths)
+opd_status tuning_set(struct tuning *tuning, const char *step, const char *kernel, int thousandths,
+                      opd_error *error)
 {
-    struct verdict *verdict = map_find(&tuning->by_step, step, strlen(step));
+    struct tuning_record *record = map_find(&tuning->by_step, step, strlen(step));
     const char *kept = pool_string(&tuning->pool, kernel);
 
     if (!kept) {
-        return false;
+        return FAIL_NO_MEMORY(error);
     }
-    if (!verdict) {
-        verdict = pool_allocate(&tuning->pool, 1, sizeof *verdict);
-        if (!verdict || !(verdict->step = pool_string(&tuning->pool, step)) ||
-            !map_put(&tuning->by_step, verdict->step, strlen(step), verdict)) {
-            return false;
+    if (!record) {
+        record = pool_allocate(&tuning->pool, 1, sizeof *record);
+        if (!record || !(record->step = pool_string(&tuning->pool, step)) ||
+            !map_put(&tuning->by_step, record->step, strlen(step), record)) {
+            return FAIL_NO_MEMORY(error);
         }
-        verdict->next = tuning->verdicts;
-        tuning->verdicts = verdict;
+        record->next = tuning->records;
+        tuning->records = record;
     }
-    verdict->kernel = kept;
-    verdict->thousandths = thousandths;
-    return true;
+    record->kernel = kept;
+    record->thousandths = thousandths;
+    return OPD_OK;
 }
 
 /* FNV-1a. It is part of the format, so it is not the hash of the maps, which is free to change. */
@@ -85,8 +86,9 @@ static void write_end(char end[END_BYTES + 1], const char *text, size_t size)
                    tuning_hash(TUNING_HASH_START, text, size));
 }
 
-/* The head and the given verdicts, for free(), or NULL. */
-static char *render(const struct registry *registry, const struct verdict *verdicts, size_t *size)
+/* The text of a file with these records, for free(), or NULL. */
+static char *render(const struct registry *registry, const struct tuning_record *records,
+                    size_t *size)
 {
     const opd_host *host = registry->host;
     char *text = NULL;
@@ -104,8 +106,14 @@ static char *render(const struct registry *registry, const struct verdict *verdi
         }
     }
     (void)fputc('\n', stream);
-    for (const struct verdict *verdict = verdicts; verdict; verdict = verdict->next) {
-        (void)fprintf(stream, "%s\t%s\t%d\n", verdict->step, verdict->kernel, verdict->thousandths);
+    for (const struct tuning_record *record = records; record; record = record->next) {
+        (void)fprintf(stream, "%s\t%s\t%d\n", record->step, record->kernel, record->thousandths);
+    }
+    if (fflush(stream) == 0) {
+        char end[END_BYTES + 1];
+
+        write_end(end, text, *size);
+        (void)fputs(end, stream);
     }
     bool failed = ferror(stream);
     if (fclose(stream) != 0 || failed) {
@@ -115,75 +123,71 @@ static char *render(const struct registry *registry, const struct verdict *verdi
     return text;
 }
 
-static bool parse_verdicts(struct tuning *tuning, char *lines)
+static opd_status parse_records(struct tuning *tuning, char *lines, opd_error *error)
 {
-    for (char *line; (line = strsep(&lines, "\n")) && lines;) {
+    opd_status status = OPD_OK;
+
+    for (char *line; !status && (line = strsep(&lines, "\n")) && lines;) {
         const char *step = strsep(&line, "\t");
         const char *kernel = strsep(&line, "\t");
         long thousandths = line ? strtol(line, NULL, 10) : -1;
 
-        if (thousandths < 0 || thousandths > 1000 ||
-            !tuning_set(tuning, step, kernel, (int)thousandths)) {
-            return false;
-        }
+        status = thousandths < 0 || thousandths > 1000
+                     ? REFUSE(error, "it is damaged")
+                     : tuning_set(tuning, step, kernel, (int)thousandths, error);
     }
-    return true;
+    return status;
 }
 
-/* Returns what is wrong with the text, or NULL. */
-static const char *parse(struct tuning *tuning, const struct registry *registry, char *text,
-                         size_t size)
+static opd_status parse(struct tuning *tuning, const struct registry *registry, char *text,
+                        size_t size, opd_error *error)
 {
     char end[END_BYTES + 1];
     size_t head_size;
 
     if (size < END_BYTES) {
-        return "it is damaged";
+        return REFUSE(error, "it is damaged");
     }
     if (strncmp(text, MAGIC, strlen("opd-tuning ")) == 0 &&
         strncmp(text, MAGIC, strlen(MAGIC)) != 0) {
-        return "it is in a format that this version does not know";
+        return REFUSE(error, "it is in a format that this version does not know");
     }
     size -= END_BYTES;
     write_end(end, text, size);
     if (memcmp(end, text + size, END_BYTES) != 0) {
-        return "it is damaged";
+        return REFUSE(error, "it is damaged");
     }
     text[size] = '\0';
 
     char *head = render(registry, NULL, &head_size);
     if (!head) {
-        return strerror(ENOMEM);
+        return FAIL_NO_MEMORY(error);
     }
+    head_size -= END_BYTES;
     bool current = size >= head_size && memcmp(head, text, head_size) == 0;
     free(head);
-    if (!current) {
-        return "it was made with another CPU or other plugins";
-    }
-    return parse_verdicts(tuning, text + head_size) ? NULL : "it is damaged";
+    return current ? parse_records(tuning, text + head_size, error)
+                   : REFUSE(error, "it was made with another CPU or other plugins");
 }
 
-static const char *read_file(struct tuning *tuning, const struct registry *registry)
+static opd_status read_file(struct tuning *tuning, const struct registry *registry,
+                            opd_error *error)
 {
-    if (!S_ISREG(tuning->seen.st_mode) || tuning->seen.st_size > LARGEST_FILE) {
-        return "it is not a tuning file";
+    char *text;
+    size_t size;
+    opd_status status = file_load(tuning->path, LARGEST_FILE, &text, &size, error);
+
+    if (!status) {
+        status = parse(tuning, registry, text, size, error);
+        free(text);
     }
-    FILE *file = fopen(tuning->path, "re");
-    if (!file) {
-        return strerror(errno);
-    }
-    size_t size = (size_t)tuning->seen.st_size;
-    char *text = malloc(size + 1);
-    const char *problem =
-        text ? parse(tuning, registry, text, fread(text, 1, size, file)) : strerror(ENOMEM);
-    free(text);
-    (void)fclose(file);
-    return problem;
+    return status;
 }
 
 bool tuning_refresh(struct tuning *tuning, const struct registry *registry)
 {
     struct stat now;
+    opd_error error;
 
     if (!tuning->path || stat(tuning->path, &now) != 0) {
         now = (struct stat){0};
@@ -195,62 +199,31 @@ bool tuning_refresh(struct tuning *tuning, const struct registry *registry)
     }
     tuning->seen = now;
     forget(tuning);
-
-    const char *problem = tuning->path && now.st_mode ? read_file(tuning, registry) : NULL;
-    if (problem) {
-        log_warning("ignoring %s: %s; `opctl tune` writes a new one", tuning->path, problem);
+    if (tuning->path && now.st_mode && read_file(tuning, registry, &error)) {
+        log_warning("ignoring %s: %s; `opctl tune` writes a new one", tuning->path, error.message);
         forget(tuning);
     }
     return true;
 }
 
-/* Returns 0 or an errno. */
-static int write_beside(char *temporary, const char *text, size_t size)
-{
-    char end[END_BYTES + 1];
-    int fd = mkostemp(temporary, O_CLOEXEC);
-    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
-
-    if (!file) {
-        int problem = errno;
-
-        if (fd >= 0) {
-            (void)close(fd);
-        }
-        return problem;
-    }
-    write_end(end, text, size);
-    bool written = fwrite(text, 1, size, file) == size && fputs(end, file) >= 0 &&
-                   fflush(file) == 0 && fsync(fd) == 0;
-    int problem = written ? 0 : errno;
-    return fclose(file) == 0 || problem ? problem : errno;
-}
-
 opd_status tuning_save(const struct tuning *tuning, const struct registry *registry,
                        opd_error *error)
 {
-    char temporary[PATH_MAX + 16];
+    char folder[PATH_MAX];
     size_t size;
 
     if (!tuning->path) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "there is no state folder to keep the result in");
     }
-    char *text = render(registry, tuning->verdicts, &size);
+    char *text = render(registry, tuning->records, &size);
     if (!text) {
         return FAIL_NO_MEMORY(error);
     }
-    int folder = (int)(strrchr(tuning->path, '/') - tuning->path);
-    (void)snprintf(temporary, sizeof temporary, "%.*s", folder, tuning->path);
-    (void)mkdir(temporary, 0700); /* if that fails, so does the next step */
-    (void)snprintf(temporary, sizeof temporary, "%.*s/.new-XXXXXX", folder, tuning->path);
+    (void)snprintf(folder, sizeof folder, "%.*s", (int)(strrchr(tuning->path, '/') - tuning->path),
+                   tuning->path);
+    (void)mkdir(folder, 0700); /* if that fails, so does the next step */
 
-    int problem = write_beside(temporary, text, size);
+    opd_status status = file_replace(tuning->path, text, size, error);
     free(text);
-    if (problem || rename(temporary, tuning->path) != 0) {
-        opd_error_set(error, OPD_UNAVAILABLE, "cannot write %s: %s", tuning->path,
-                      strerror(problem ? problem : errno));
-        (void)unlink(temporary);
-        return OPD_UNAVAILABLE;
-    }
-    return OPD_OK;
+    return status;
 }

@@ -10,18 +10,18 @@
  *     end 0123456789abcdef
  *
  * The number is the kernel's time in thousandths of the time of the planner's own choice. */
-#ifndef TUNE_TUNING_H
-#define TUNE_TUNING_H
+#ifndef ENGINE_MODEL_TUNING_FILE_H
+#define ENGINE_MODEL_TUNING_FILE_H
 
 #include <sys/stat.h>
 
 #include "daemon/registry/registry.h"
 
-struct verdict {
+struct tuning_record {
     const char *step;
     const char *kernel;
     int thousandths;
-    struct verdict *next;
+    struct tuning_record *next;
 };
 
 /* Zeroed, it is empty and has no file. */
@@ -30,21 +30,23 @@ struct tuning {
     struct stat seen; /* the file as it was last read; zero if there was none */
     struct pool pool;
     struct map by_step;
-    struct verdict *verdicts;
+    struct tuning_record *records;
 };
 
-/* Names the file, which need not exist. False: out of memory. */
-bool tuning_init(struct tuning *tuning, const char *state_folder, const char *model);
+/* Names the file, which need not exist. */
+opd_status tuning_init(struct tuning *tuning, const char *state_folder, const char *model,
+                       opd_error *error);
 void tuning_fini(struct tuning *tuning);
 
 /* Reads the file if it has changed, as when another worker tuned, and says whether it had. One that
  * is damaged or stale draws a warning, and counts as empty. */
 bool tuning_refresh(struct tuning *tuning, const struct registry *registry);
 
-const struct verdict *tuning_find(const struct tuning *tuning, const char *step);
+const struct tuning_record *tuning_find(const struct tuning *tuning, const char *step);
 
-/* Adds or replaces, and copies the strings. False: out of memory. */
-bool tuning_set(struct tuning *tuning, const char *step, const char *kernel, int thousandths);
+/* Adds or replaces, and copies the strings. */
+opd_status tuning_set(struct tuning *tuning, const char *step, const char *kernel, int thousandths,
+                      opd_error *error);
 
 /* The hash that the format uses, which can be continued. */
 #define TUNING_HASH_START 0xcbf29ce484222325

@@ -1,3 +1,4 @@
+/* Reads the attributes of a node, and the value of a Constant node. */
 #include <string.h>
 
 #include "daemon/engine/onnx/reader.h"
@@ -77,7 +78,7 @@ static const char *const *copy_strings(struct pool *pool, char *const *strings, 
     return copy;
 }
 
-static opd_status read_tensor(struct reader *reader, const struct scope *scope,
+static opd_status read_tensor(struct onnx_reader *reader, const struct scope *scope,
                               const Onnx__Attribute *proto, struct value *value)
 {
     if (!proto->tensor) {
@@ -87,7 +88,7 @@ static opd_status read_tensor(struct reader *reader, const struct scope *scope,
     if (tensor_read(reader, proto->tensor, value)) {
         return reader->error->status;
     }
-    return scope_spend(reader, scope, value->constant->data ? value_bytes(value) : 0);
+    return scope_count_bytes(reader, scope, value->constant->data ? value_bytes(value) : 0);
 }
 
 /* Copies the items, and sets `count`. False when memory is short. */
@@ -116,16 +117,16 @@ static bool copy_items(struct pool *pool, const Onnx__Attribute *proto, opd_attr
     }
 }
 
-static opd_status spend_on(struct reader *reader, const struct scope *scope,
+static opd_status spend_on(struct onnx_reader *reader, const struct scope *scope,
                            const Onnx__Attribute *proto)
 {
     /* A number takes at least two bytes there, and at most eight here. */
     size_t packed = scope->function ? onnx__attribute__get_packed_size(proto) : 0;
 
-    return scope_spend(reader, scope, sizeof(opd_attribute) + 4 * packed);
+    return scope_count_bytes(reader, scope, sizeof(opd_attribute) + 4 * packed);
 }
 
-static opd_status read_attribute(struct reader *reader, const struct scope *scope,
+static opd_status read_attribute(struct onnx_reader *reader, const struct scope *scope,
                                  const Onnx__Attribute *proto, const opd_attribute_rule *rule,
                                  opd_attribute *attribute)
 {
@@ -153,10 +154,10 @@ static opd_status read_attribute(struct reader *reader, const struct scope *scop
         return reader->error->status;
     }
     /* node_check() brings it into memory, whatever its size. */
-    return scope_spend(reader, scope, value_bytes(value));
+    return scope_count_bytes(reader, scope, value_bytes(value));
 }
 
-opd_status attributes_read(struct reader *reader, const struct scope *scope,
+opd_status attributes_read(struct onnx_reader *reader, const struct scope *scope,
                            const Onnx__Node *proto, struct node *node)
 {
     struct pool *pool = &reader->graph->pool;
@@ -205,7 +206,7 @@ static opd_status set_numbers(struct value *value, opd_dtype dtype, int rank, si
     return value_set_constant(value, constant, error);
 }
 
-opd_status attributes_read_constant(struct reader *reader, const struct scope *scope,
+opd_status attributes_read_constant(struct onnx_reader *reader, const struct scope *scope,
                                     const Onnx__Node *proto, struct value *value)
 {
     const Onnx__Attribute *source = NULL;

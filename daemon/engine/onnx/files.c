@@ -10,6 +10,8 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
+#include "proto/util/file.h"
+#include "proto/util/folder.h"
 
 #define MODEL_NAME "model.onnx"
 #define EXTERNAL_NAME "external"
@@ -37,16 +39,14 @@ static opd_status snapshot_failure(const struct files *files, const char *verb, 
                     strerror(errno));
 }
 
-static bool join(char path[PATH_MAX], const char *folder, const char *name)
-{
-    errno = ENAMETOOLONG;
-    return snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX;
-}
-
 static struct store *open_part(const char *folder, const char *name, int flags)
 {
     char path[PATH_MAX];
-    int fd = join(path, folder, name) ? open(path, flags | O_CLOEXEC, 0600) : -1;
+
+    errno = ENAMETOOLONG;
+    int fd = snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX
+                 ? open(path, flags | O_CLOEXEC, 0600)
+                 : -1;
 
     return fd < 0 ? NULL : store_new(fd);
 }
@@ -67,9 +67,8 @@ opd_status file_open(const char *path, struct store **store, opd_error *error)
     }
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0) {
-        opd_status status = errno == ENOENT   ? OPD_NOT_FOUND
-                            : errno == EACCES ? OPD_PERMISSION_DENIED
-                                              : OPD_UNAVAILABLE;
+        opd_status status = file_status(errno);
+
         return OPD_FAIL(error, status, "cannot open it: %s", strerror(errno));
     }
     *store = store_new(fd);
@@ -282,32 +281,21 @@ opd_status files_find(struct files *files, const char *location, const struct ex
     return status;
 }
 
-opd_status files_commit(struct files *files, bool *overtaken, opd_error *error)
+opd_status files_commit(struct files *files, bool *existed, opd_error *error)
 {
-    *overtaken = false;
+    *existed = false;
     if (files->draft[0] && rename(files->draft, files->source->snapshot) != 0) {
-        *overtaken = errno == ENOTEMPTY || errno == EEXIST;
+        *existed = errno == ENOTEMPTY || errno == EEXIST;
         return snapshot_failure(files, "create", error);
     }
     files->draft[0] = '\0';
     return OPD_OK;
 }
 
-static void remove_part(const char *folder, const char *name)
-{
-    char path[PATH_MAX];
-
-    if (join(path, folder, name)) {
-        (void)unlink(path);
-    }
-}
-
 void files_fini(struct files *files)
 {
     if (files->draft[0]) {
-        remove_part(files->draft, MODEL_NAME);
-        remove_part(files->draft, EXTERNAL_NAME);
-        (void)rmdir(files->draft);
+        tree_remove(files->draft);
     }
     for (size_t i = 0; i < files->loose_count; i++) {
         store_release(files->loose[i]);

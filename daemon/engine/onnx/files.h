@@ -8,7 +8,17 @@
 
 #include <limits.h>
 
-#include "daemon/engine/onnx/onnx.h"
+#include "daemon/base/map.h"
+#include "daemon/base/pool.h"
+#include "daemon/engine/graph/constant.h"
+
+struct onnx_source {
+    const char *path; /* the user's file, which messages name */
+    const char *root; /* external data may lie under this folder too; or NULL */
+    /* A folder for a private copy of the file and its external data. If it exists, only it is read.
+     * If not, it is created, atomically, and only if reading succeeds. NULL: read in place. */
+    const char *snapshot;
+};
 
 struct extent {
     struct store *store;
@@ -36,8 +46,8 @@ opd_status files_open(struct files *files, const struct onnx_source *source, opd
 opd_status files_find(struct files *files, const char *location, const struct extent **extent,
                       opd_error *error);
 
-/* Puts a new snapshot in its place. `overtaken` tells that another worker's was there first. */
-opd_status files_commit(struct files *files, bool *overtaken, opd_error *error);
+/* Puts a new snapshot in its place. `existed` tells that another worker's was there first. */
+opd_status files_commit(struct files *files, bool *existed, opd_error *error);
 
 void files_fini(struct files *files);
 

@@ -1,9 +1,8 @@
 /* The order of nodes, and the inlining of functions. */
-#include <string.h>
 
 #include "daemon/base/size.h"
 #include "daemon/engine/onnx/reader.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
     MAX_CALL_DEPTH = 64,
@@ -11,9 +10,9 @@ enum {
 };
 
 /* A node on its way into the graph. */
-struct entry {
+struct pending_node {
     const Onnx__Node *proto;
-    struct entry *waiter; /* the one below it on the stack of the search */
+    struct pending_node *consumer; /* the one below it on the stack of the search */
     size_t next_input;
     bool started;
     bool done;
@@ -29,23 +28,25 @@ static const char *node_name(const Onnx__Node *proto)
     return name;
 }
 
-static opd_status blame(const struct reader *reader, const Onnx__Node *proto)
+static opd_status prefix_error(const struct onnx_reader *reader, const Onnx__Node *proto)
 {
     return error_prefix(reader->error, "%.200s \"%.200s\": ", proto->op, node_name(proto));
 }
 
-static opd_status read_constant(struct reader *reader, struct scope *scope, const Onnx__Node *proto)
+static opd_status read_constant(struct onnx_reader *reader, struct scope *scope,
+                                const Onnx__Node *proto)
 {
     if (proto->n_inputs != 0 || proto->n_outputs != 1) {
         opd_error_set(reader->error, OPD_INVALID_ARGUMENT, "expected no input and one output");
-        return blame(reader, proto);
+        return prefix_error(reader, proto);
     }
     struct value *value = scope_add_value(reader, scope, proto->outputs[0]);
     if (!value) {
         return FAIL_NO_MEMORY(reader->error);
     }
     scope_set(scope, proto->outputs[0], value);
-    return attributes_read_constant(reader, scope, proto, value) ? blame(reader, proto) : OPD_OK;
+    return attributes_read_constant(reader, scope, proto, value) ? prefix_error(reader, proto)
+                                                                 : OPD_OK;
 }
 
 /* The number of outputs is part of what a variadic operator such as Split means. */
@@ -60,12 +61,12 @@ static size_t count_outputs(const Onnx__Node *proto, const opd_operator *table)
     return count;
 }
 
-static opd_status read_operator(struct reader *reader, struct scope *scope, const Onnx__Node *proto,
-                                const struct meaning *meaning)
+static opd_status read_operator(struct onnx_reader *reader, struct scope *scope,
+                                const Onnx__Node *proto, const struct resolved_op *resolved)
 {
-    size_t output_count = count_outputs(proto, &meaning->declaration->table);
+    size_t output_count = count_outputs(proto, &resolved->declaration->table);
     const char *name = scope_full_name(reader, scope, node_name(proto));
-    struct node *node = name ? graph_add_node(reader->graph, meaning->declaration, meaning->opset,
+    struct node *node = name ? graph_add_node(reader->graph, resolved->declaration, resolved->opset,
                                               name, proto->n_inputs, output_count)
                              : NULL;
 
@@ -76,7 +77,7 @@ static opd_status read_operator(struct reader *reader, struct scope *scope, cons
         struct value *input;
 
         if (scope_find(reader, scope, proto->inputs[i], &input)) {
-            return node_blame(node, reader->error);
+            return node_prefix_error(node, reader->error);
         }
         node->inputs[i] = input ? &input->base : NULL;
     }
@@ -90,7 +91,7 @@ static opd_status read_operator(struct reader *reader, struct scope *scope, cons
         scope_set(scope, proto->outputs[i], output);
     }
     if (attributes_read(reader, scope, proto, node)) {
-        return node_blame(node, reader->error);
+        return node_prefix_error(node, reader->error);
     }
     return node_check(node, reader->error);
 }
@@ -106,7 +107,7 @@ static size_t function_bytes(const Onnx__Function *function)
                     size_multiply(names, BYTES_PER_NAME));
 }
 
-static opd_status read_body(struct reader *reader, struct scope *outer, struct scope *inner)
+static opd_status read_body(struct onnx_reader *reader, struct scope *outer, struct scope *inner)
 {
     const Onnx__Function *function = inner->function;
     const Onnx__Node *call = inner->call;
@@ -115,8 +116,8 @@ static opd_status read_body(struct reader *reader, struct scope *outer, struct s
         struct value *input;
 
         if (scope_find(reader, outer, i < call->n_inputs ? call->inputs[i] : "", &input) ||
-            scope_define(reader, inner, function->inputs[i], input, NULL)) {
-            return blame(reader, call);
+            scope_define(reader, inner, function->inputs[i], (struct symbol){.value = input})) {
+            return prefix_error(reader, call);
         }
     }
     size_t first_inner_value = reader->graph->value_count;
@@ -127,7 +128,7 @@ static opd_status read_body(struct reader *reader, struct scope *outer, struct s
         struct value *output;
 
         if (scope_find(reader, inner, function->outputs[i], &output)) {
-            return blame(reader, call);
+            return prefix_error(reader, call);
         }
         if (output && output->id >= first_inner_value && call->outputs[i][0]) {
             output->base.name = scope_full_name(reader, outer, call->outputs[i]);
@@ -140,7 +141,7 @@ static opd_status read_body(struct reader *reader, struct scope *outer, struct s
     return OPD_OK;
 }
 
-static opd_status read_call(struct reader *reader, struct scope *scope, const Onnx__Node *call,
+static opd_status read_call(struct onnx_reader *reader, struct scope *scope, const Onnx__Node *call,
                             struct function *function)
 {
     const Onnx__Function *proto = function->proto;
@@ -168,9 +169,9 @@ static opd_status read_call(struct reader *reader, struct scope *scope, const On
         opd_error_set(reader->error, OPD_INVALID_ARGUMENT,
                       "it has %zu inputs and %zu outputs; expected at most %zu and %zu",
                       call->n_inputs, call->n_outputs, proto->n_inputs, proto->n_outputs);
-        return blame(reader, call);
+        return prefix_error(reader, call);
     }
-    if (scope_spend(reader, &inner, function_bytes(proto))) {
+    if (scope_count_bytes(reader, &inner, function_bytes(proto))) {
         return reader->error->status;
     }
     function->active = true;
@@ -180,19 +181,21 @@ static opd_status read_call(struct reader *reader, struct scope *scope, const On
     return status;
 }
 
-static opd_status read_node(struct reader *reader, struct scope *scope, const Onnx__Node *proto)
+static opd_status read_node(struct onnx_reader *reader, struct scope *scope,
+                            const Onnx__Node *proto)
 {
-    struct meaning meaning = operators_resolve(reader, scope->function, proto);
+    struct resolved_op resolved = operators_resolve(reader, scope->function, proto);
 
-    if (meaning.constant) {
+    if (resolved.constant) {
         return read_constant(reader, scope, proto);
     }
-    return meaning.function ? read_call(reader, scope, proto, meaning.function)
-                            : read_operator(reader, scope, proto, &meaning);
+    return resolved.function ? read_call(reader, scope, proto, resolved.function)
+                             : read_operator(reader, scope, proto, &resolved);
 }
 
 /* Reads a node after all that it waits for: a depth-first search whose stack is in the entries. */
-static opd_status read_in_order(struct reader *reader, struct scope *scope, struct entry *entry)
+static opd_status read_in_order(struct onnx_reader *reader, struct scope *scope,
+                                struct pending_node *entry)
 {
     while (entry && !entry->done) {
         entry->started = true;
@@ -201,11 +204,12 @@ static opd_status read_in_order(struct reader *reader, struct scope *scope, stru
                 return reader->error->status;
             }
             entry->done = true;
-            entry = entry->waiter;
+            entry = entry->consumer;
             continue;
         }
         const char *name = entry->proto->inputs[entry->next_input++];
-        struct entry *producer = scope_producer(scope, name);
+        const struct symbol *symbol = scope_symbol(scope, name);
+        struct pending_node *producer = symbol ? symbol->producer : NULL;
         if (!producer || producer->done) {
             continue;
         }
@@ -213,16 +217,16 @@ static opd_status read_in_order(struct reader *reader, struct scope *scope, stru
             return OPD_FAIL(reader->error, OPD_INVALID_ARGUMENT,
                             "the graph has a cycle: tensor \"%.200s\" depends on itself", name);
         }
-        producer->waiter = entry;
+        producer->consumer = entry;
         entry = producer;
     }
     return OPD_OK;
 }
 
-opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *const *nodes,
+opd_status nodes_read(struct onnx_reader *reader, struct scope *scope, Onnx__Node *const *nodes,
                       size_t count)
 {
-    struct entry *entries = pool_allocate(&reader->pool, count, sizeof *entries);
+    struct pending_node *entries = pool_allocate(&reader->pool, count, sizeof *entries);
 
     if (!entries) {
         return FAIL_NO_MEMORY(reader->error);
@@ -230,8 +234,9 @@ opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *co
     for (size_t i = 0; i < count; i++) {
         entries[i].proto = nodes[i];
         for (size_t j = 0; j < nodes[i]->n_outputs; j++) {
-            if (scope_promise(reader, scope, nodes[i]->outputs[j], &entries[i])) {
-                return blame(reader, nodes[i]);
+            if (scope_define(reader, scope, nodes[i]->outputs[j],
+                             (struct symbol){.producer = &entries[i]})) {
+                return prefix_error(reader, nodes[i]);
             }
         }
     }

@@ -1,9 +1,9 @@
 #include "daemon/engine/onnx/onnx.h"
 
 #include "daemon/engine/onnx/reader.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
-static opd_status define_initializers(struct reader *reader, struct scope *scope)
+static opd_status define_initializers(struct onnx_reader *reader, struct scope *scope)
 {
     const Onnx__Graph *graph = reader->model->graph;
 
@@ -14,7 +14,7 @@ static opd_status define_initializers(struct reader *reader, struct scope *scope
     for (size_t i = 0; i < graph->n_initializers; i++) {
         const Onnx__Tensor *tensor = graph->initializers[i];
 
-        if (scope_define(reader, scope, tensor->name, NULL, tensor)) {
+        if (scope_define(reader, scope, tensor->name, (struct symbol){.initializer = tensor})) {
             return reader->error->status;
         }
     }
@@ -23,9 +23,9 @@ static opd_status define_initializers(struct reader *reader, struct scope *scope
 
 static opd_status read_model(struct graph *graph, struct interface *interface,
                              const struct registry *registry, const struct onnx_source *source,
-                             bool *overtaken, opd_error *error)
+                             bool *existed, opd_error *error)
 {
-    struct reader reader = {.graph = graph, .registry = registry, .error = error};
+    struct onnx_reader reader = {.graph = graph, .registry = registry, .error = error};
     struct scope scope = {.prefix = ""};
     bool failed =
         files_open(&reader.files, source, error) ||
@@ -34,7 +34,7 @@ static opd_status read_model(struct graph *graph, struct interface *interface,
         ports_read_inputs(&reader, &scope, interface) ||
         nodes_read(&reader, &scope, reader.model->graph->nodes, reader.model->graph->n_nodes) ||
         ports_read_outputs(&reader, &scope, interface) || graph_link(graph, error) ||
-        files_commit(&reader.files, overtaken, error);
+        files_commit(&reader.files, existed, error);
 
     map_fini(&scope.symbols);
     map_fini(&reader.functions);
@@ -47,13 +47,13 @@ opd_status onnx_read(struct graph *graph, struct interface *interface,
                      const struct registry *registry, const struct onnx_source *source,
                      opd_error *error)
 {
-    bool overtaken = false;
-    opd_status status = read_model(graph, interface, registry, source, &overtaken, error);
+    bool existed = false;
+    opd_status status = read_model(graph, interface, registry, source, &existed, error);
 
     /* The user's file may have changed in between, and all workers must serve the same model. */
-    if (overtaken) {
+    if (existed) {
         graph_fini(graph);
-        status = read_model(graph, interface, registry, source, &overtaken, error);
+        status = read_model(graph, interface, registry, source, &existed, error);
     }
     return status;
 }

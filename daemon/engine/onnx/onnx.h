@@ -2,16 +2,9 @@
 #ifndef ONNX_ONNX_H
 #define ONNX_ONNX_H
 
-#include "daemon/engine/graph.h"
-#include "proto/interface.h"
-
-struct onnx_source {
-    const char *path; /* the user's file, which messages name */
-    const char *root; /* external data may lie under this folder too; or NULL */
-    /* A folder for a private copy of the file and its external data. If it exists, only it is read.
-     * If not, it is created, atomically, and only if reading succeeds. NULL: read in place. */
-    const char *snapshot;
-};
+#include "daemon/engine/graph/graph.h"
+#include "daemon/engine/onnx/files.h"
+#include "proto/messages/interface.h"
 
 /* Fills an empty graph, linked, with model-local functions inlined and Constant nodes turned into
  * constants. Large constants stay in their files. The interface gets its inputs and outputs, in

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "daemon/engine/onnx/reader.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
     KEY_BYTES = 1024,
@@ -16,7 +16,7 @@ struct key {
 };
 
 struct survey {
-    struct reader *reader;
+    struct onnx_reader *reader;
     struct function *pending; /* used, and not yet surveyed */
     struct map reported;
     opd_error list; /* of the names in `reported` */
@@ -24,11 +24,6 @@ struct survey {
     bool control_flow;
     bool out_of_memory;
 };
-
-static const char *plain_domain(const char *domain)
-{
-    return strcmp(domain, "ai.onnx") == 0 ? "" : domain;
-}
 
 static void make_key(struct key *key, const char *domain, const char *name, const char *overload)
 {
@@ -51,29 +46,29 @@ static const Onnx__Opset *find_opset(Onnx__Opset *const *opsets, size_t count, c
     return found;
 }
 
-struct meaning operators_resolve(const struct reader *reader, const Onnx__Function *within,
-                                 const Onnx__Node *node)
+struct resolved_op operators_resolve(const struct onnx_reader *reader, const Onnx__Function *within,
+                                     const Onnx__Node *node)
 {
     const char *domain = plain_domain(node->domain);
     const Onnx__Opset *opset = within ? find_opset(within->opsets, within->n_opsets, domain) : NULL;
-    struct meaning meaning = {.opset = 1};
+    struct resolved_op resolved = {.opset = 1};
 
     opset = opset ? opset : find_opset(reader->model->opsets, reader->model->n_opsets, domain);
     if (opset) {
-        meaning.opset = opset->version > 0 && opset->version < INT32_MAX ? opset->version : 0;
+        resolved.opset = opset->version > 0 && opset->version < INT32_MAX ? opset->version : 0;
     }
-    meaning.constant = !domain[0] && strcmp(node->op, "Constant") == 0;
-    meaning.declaration = registry_find(reader->registry, domain, node->op, meaning.opset);
-    if (!meaning.constant && !meaning.declaration) {
+    resolved.constant = !domain[0] && strcmp(node->op, "Constant") == 0;
+    resolved.declaration = registry_find(reader->registry, domain, node->op, resolved.opset);
+    if (!resolved.constant && !resolved.declaration) {
         struct key key;
 
         make_key(&key, domain, node->op, node->overload);
-        meaning.function = map_find(&reader->functions, key.text, key.size);
+        resolved.function = map_find(&reader->functions, key.text, key.size);
     }
-    return meaning;
+    return resolved;
 }
 
-static opd_status index_functions(struct reader *reader)
+static opd_status index_functions(struct onnx_reader *reader)
 {
     for (size_t i = 0; i < reader->model->n_functions; i++) {
         const Onnx__Function *proto = reader->model->functions[i];
@@ -106,7 +101,7 @@ static void report(struct survey *survey, const Onnx__Node *node, int32_t opset)
 {
     static const char *const quantised[] = {"uantize", "QLinear", "Integer",
                                             "QGemm",   "NBits",   NULL};
-    struct reader *reader = survey->reader;
+    struct onnx_reader *reader = survey->reader;
     const char *domain = plain_domain(node->domain);
     const struct family *family = registry_family(reader->registry, domain, node->op);
     char version[32] = "";
@@ -134,15 +129,15 @@ static void survey_nodes(struct survey *survey, const Onnx__Function *within,
                          Onnx__Node *const *nodes, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        struct meaning meaning = operators_resolve(survey->reader, within, nodes[i]);
+        struct resolved_op resolved = operators_resolve(survey->reader, within, nodes[i]);
 
-        if (meaning.function && !meaning.function->used) {
-            meaning.function->used = true;
-            meaning.function->next_used = survey->pending;
-            survey->pending = meaning.function;
+        if (resolved.function && !resolved.function->used) {
+            resolved.function->used = true;
+            resolved.function->next_used = survey->pending;
+            survey->pending = resolved.function;
         }
-        if (!meaning.constant && !meaning.declaration && !meaning.function) {
-            report(survey, nodes[i], meaning.opset);
+        if (!resolved.constant && !resolved.declaration && !resolved.function) {
+            report(survey, nodes[i], resolved.opset);
         }
         for (size_t j = 0; j < nodes[i]->n_attributes; j++) {
             const Onnx__Attribute *attribute = nodes[i]->attributes[j];
@@ -158,7 +153,14 @@ static void survey_nodes(struct survey *survey, const Onnx__Function *within,
     }
 }
 
-static opd_status check_opsets(const struct reader *reader)
+static opd_status check_known(Onnx__Opset *const *opsets, size_t count, opd_error *error)
+{
+    const Onnx__Opset *opset = find_opset(opsets, count, "");
+
+    return opset ? registry_check_opset(opset->version, error) : OPD_OK;
+}
+
+static opd_status check_opsets(const struct onnx_reader *reader)
 {
     const Onnx__Model *model = reader->model;
     bool needed = model->n_opsets == 0;
@@ -171,10 +173,10 @@ static opd_status check_opsets(const struct reader *reader)
         return OPD_FAIL(reader->error, OPD_INVALID_ARGUMENT,
                         "the file is cut off or damaged: it names no opset for ONNX's operators");
     }
-    return OPD_OK;
+    return check_known(model->opsets, model->n_opsets, reader->error);
 }
 
-opd_status operators_check(struct reader *reader)
+opd_status operators_check(struct onnx_reader *reader)
 {
     struct survey survey = {.reader = reader};
     opd_error *error = reader->error;
@@ -186,6 +188,10 @@ opd_status operators_check(struct reader *reader)
     while (survey.pending) {
         const Onnx__Function *function = survey.pending->proto;
 
+        if (check_known(function->opsets, function->n_opsets, error)) {
+            map_fini(&survey.reported);
+            return error_prefix(error, "function \"%.200s\": ", function->name);
+        }
         survey.pending = survey.pending->next_used;
         survey_nodes(&survey, function, function->nodes, function->n_nodes);
     }

@@ -3,7 +3,7 @@
 
 #include "daemon/engine/onnx/reader.h"
 
-static opd_status read_shape(struct reader *reader, const Onnx__Shape *shape, const char *what,
+static opd_status read_shape(struct onnx_reader *reader, const Onnx__Shape *shape, const char *what,
                              struct port *port)
 {
     if (shape->n_axes > OPD_MAX_RANK) {
@@ -28,7 +28,7 @@ static opd_status read_shape(struct reader *reader, const Onnx__Shape *shape, co
     return OPD_OK;
 }
 
-static opd_status read_port(struct reader *reader, const Onnx__Port *proto, const char *what,
+static opd_status read_port(struct onnx_reader *reader, const Onnx__Port *proto, const char *what,
                             struct port *port)
 {
     const Onnx__Type *type = proto->type;
@@ -57,7 +57,7 @@ static opd_status read_port(struct reader *reader, const Onnx__Port *proto, cons
     return tensor && tensor->shape ? read_shape(reader, tensor->shape, what, port) : OPD_OK;
 }
 
-static opd_status add_input(struct reader *reader, const Onnx__Port *proto, struct port *port)
+static opd_status add_input(struct onnx_reader *reader, const Onnx__Port *proto, struct port *port)
 {
     if (read_port(reader, proto, "input", port)) {
         return reader->error->status;
@@ -70,7 +70,7 @@ static opd_status add_input(struct reader *reader, const Onnx__Port *proto, stru
     return value && graph_add_input(reader->graph, value) ? OPD_OK : FAIL_NO_MEMORY(reader->error);
 }
 
-opd_status ports_read_inputs(struct reader *reader, struct scope *scope,
+opd_status ports_read_inputs(struct onnx_reader *reader, struct scope *scope,
                              struct interface *interface)
 {
     const Onnx__Graph *proto = reader->model->graph;
@@ -79,7 +79,7 @@ opd_status ports_read_inputs(struct reader *reader, struct scope *scope,
 
     /* Old files list every initializer as an input too. */
     for (size_t i = 0; i < proto->n_inputs; i++) {
-        count += !scope_has(scope, proto->inputs[i]->name);
+        count += !scope_symbol(scope, proto->inputs[i]->name);
     }
     interface->inputs = pool_allocate(&graph->pool, count, sizeof *interface->inputs);
     interface->input_count = count;
@@ -87,21 +87,22 @@ opd_status ports_read_inputs(struct reader *reader, struct scope *scope,
         return FAIL_NO_MEMORY(reader->error);
     }
     for (size_t i = 0; i < proto->n_inputs; i++) {
-        if (!scope_has(scope, proto->inputs[i]->name) &&
+        if (!scope_symbol(scope, proto->inputs[i]->name) &&
             add_input(reader, proto->inputs[i], &interface->inputs[graph->input_count])) {
             return reader->error->status;
         }
     }
     for (size_t i = 0; i < count; i++) {
-        if (scope_define(reader, scope, interface->inputs[i].name, graph->inputs[i], NULL)) {
+        if (scope_define(reader, scope, interface->inputs[i].name,
+                         (struct symbol){.value = graph->inputs[i]})) {
             return reader->error->status;
         }
     }
     return OPD_OK;
 }
 
-static opd_status add_output(struct reader *reader, struct scope *scope, const Onnx__Port *proto,
-                             struct port *port)
+static opd_status add_output(struct onnx_reader *reader, struct scope *scope,
+                             const Onnx__Port *proto, struct port *port)
 {
     struct value *value;
 
@@ -115,7 +116,7 @@ static opd_status add_output(struct reader *reader, struct scope *scope, const O
     return graph_add_output(reader->graph, value) ? OPD_OK : FAIL_NO_MEMORY(reader->error);
 }
 
-opd_status ports_read_outputs(struct reader *reader, struct scope *scope,
+opd_status ports_read_outputs(struct onnx_reader *reader, struct scope *scope,
                               struct interface *interface)
 {
     const Onnx__Graph *proto = reader->model->graph;

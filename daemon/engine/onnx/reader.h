@@ -3,8 +3,10 @@
 #define ONNX_READER_H
 
 #include "daemon/base/memory.h"
+#include "daemon/engine/graph/graph.h"
 #include "daemon/engine/onnx/files.h"
 #include "daemon/engine/onnx/wire.h"
+#include "proto/messages/interface.h"
 
 struct function {
     const Onnx__Function *proto;
@@ -13,7 +15,7 @@ struct function {
     bool active; /* it is being inlined */
 };
 
-struct reader {
+struct onnx_reader {
     struct graph *graph;
     const struct registry *registry;
     const Onnx__Model *model;
@@ -35,7 +37,7 @@ struct scope {
 };
 
 /* What a node's operator turns out to be. */
-struct meaning {
+struct resolved_op {
     int32_t opset;
     bool constant;
     const struct declaration *declaration;
@@ -45,52 +47,54 @@ struct meaning {
 /* ---- operators.c ---- */
 
 /* Indexes the model's functions, and fails with all the operators that are missing. */
-opd_status operators_check(struct reader *reader);
+opd_status operators_check(struct onnx_reader *reader);
 
 /* `within` is the function that holds the node, or NULL. */
-struct meaning operators_resolve(const struct reader *reader, const Onnx__Function *within,
-                                 const Onnx__Node *node);
+struct resolved_op operators_resolve(const struct onnx_reader *reader, const Onnx__Function *within,
+                                     const Onnx__Node *node);
 
 /* ---- scope.c ---- */
 
-struct entry;
+/* What a name stands for. One member is set at first. */
+struct symbol {
+    struct value *value;
+    const Onnx__Tensor *initializer; /* until its first use, which reads it */
+    struct pending_node *producer; /* which has yet to be read; scope_set() then gives the value */
+};
 
-/* Defines a name, as `value` or else as an initializer that is read on its first use. */
-opd_status scope_define(struct reader *reader, struct scope *scope, const char *name,
-                        struct value *value, const Onnx__Tensor *initializer);
-bool scope_has(const struct scope *scope, const char *name);
+opd_status scope_define(struct onnx_reader *reader, struct scope *scope, const char *name,
+                        struct symbol symbol);
+struct symbol *scope_symbol(const struct scope *scope, const char *name); /* or NULL */
 
 /* Gives NULL for "", and for an input that a function's caller left out. */
-opd_status scope_find(struct reader *reader, struct scope *scope, const char *name,
+opd_status scope_find(struct onnx_reader *reader, struct scope *scope, const char *name,
                       struct value **value);
 
-/* Defines a name as the output of a node that has yet to be read. scope_set() gives its value. */
-opd_status scope_promise(struct reader *reader, struct scope *scope, const char *name,
-                         struct entry *producer);
-struct entry *scope_producer(const struct scope *scope, const char *name);
 void scope_set(struct scope *scope, const char *name, struct value *value);
 
 /* A name for the graph, which tells the calls of one function apart but need not be unique, and a
  * new value that has such a name. NULL when memory is short. */
-const char *scope_full_name(struct reader *reader, const struct scope *scope, const char *name);
-struct value *scope_add_value(struct reader *reader, const struct scope *scope, const char *name);
+const char *scope_full_name(struct onnx_reader *reader, const struct scope *scope,
+                            const char *name);
+struct value *scope_add_value(struct onnx_reader *reader, const struct scope *scope,
+                              const char *name);
 
 /* Counts memory that inlining takes, which a small file could otherwise multiply without end. */
-opd_status scope_spend(struct reader *reader, const struct scope *scope, size_t bytes);
+opd_status scope_count_bytes(struct onnx_reader *reader, const struct scope *scope, size_t bytes);
 
 /* ---- nodes.c ---- */
 
 /* Adds the nodes to the graph in an order that runs, and their outputs to the scope. */
-opd_status nodes_read(struct reader *reader, struct scope *scope, Onnx__Node *const *nodes,
+opd_status nodes_read(struct onnx_reader *reader, struct scope *scope, Onnx__Node *const *nodes,
                       size_t count);
 
 /* ---- attributes.c ---- */
 
-opd_status attributes_read(struct reader *reader, const struct scope *scope,
+opd_status attributes_read(struct onnx_reader *reader, const struct scope *scope,
                            const Onnx__Node *proto, struct node *node);
 
 /* Makes `value` the result of a Constant node. */
-opd_status attributes_read_constant(struct reader *reader, const struct scope *scope,
+opd_status attributes_read_constant(struct onnx_reader *reader, const struct scope *scope,
                                     const Onnx__Node *proto, struct value *value);
 
 /* ---- tensors.c ---- */
@@ -98,16 +102,16 @@ opd_status attributes_read_constant(struct reader *reader, const struct scope *s
 /* `what` and `name` go into the message for a type that opd lacks. */
 opd_status tensor_dtype(int32_t type, const char *what, const char *name, opd_dtype *dtype,
                         opd_error *error);
-opd_status tensor_read(struct reader *reader, const Onnx__Tensor *tensor, struct value *value);
+opd_status tensor_read(struct onnx_reader *reader, const Onnx__Tensor *tensor, struct value *value);
 
 /* Only finds the file of its external data, if it has any, which thereby joins a new snapshot. */
-opd_status tensor_find_file(struct reader *reader, const Onnx__Tensor *tensor);
+opd_status tensor_find_file(struct onnx_reader *reader, const Onnx__Tensor *tensor);
 
 /* ---- ports.c ---- */
 
-opd_status ports_read_inputs(struct reader *reader, struct scope *scope,
+opd_status ports_read_inputs(struct onnx_reader *reader, struct scope *scope,
                              struct interface *interface);
-opd_status ports_read_outputs(struct reader *reader, struct scope *scope,
+opd_status ports_read_outputs(struct onnx_reader *reader, struct scope *scope,
                               struct interface *interface);
 
 #endif

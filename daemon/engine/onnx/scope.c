@@ -9,24 +9,18 @@ enum {
     MAX_PREFIXED_NAME = 256,
 };
 
-struct symbol {
-    struct value *value;
-    const Onnx__Tensor *initializer; /* until its first use */
-    struct entry *producer;
-};
-
-static struct symbol *find_symbol(const struct scope *scope, const char *name)
+struct symbol *scope_symbol(const struct scope *scope, const char *name)
 {
     return map_find(&scope->symbols, name, strlen(name));
 }
 
-static opd_status add_symbol(struct reader *reader, struct scope *scope, const char *name,
-                             struct symbol symbol)
+opd_status scope_define(struct onnx_reader *reader, struct scope *scope, const char *name,
+                        struct symbol symbol)
 {
     if (!name[0]) {
         return OPD_OK;
     }
-    if (find_symbol(scope, name)) {
+    if (scope_symbol(scope, name)) {
         return OPD_FAIL(reader->error, OPD_INVALID_ARGUMENT, "tensor \"%.200s\" is defined twice",
                         name);
     }
@@ -37,31 +31,7 @@ static opd_status add_symbol(struct reader *reader, struct scope *scope, const c
     return OPD_OK;
 }
 
-opd_status scope_define(struct reader *reader, struct scope *scope, const char *name,
-                        struct value *value, const Onnx__Tensor *initializer)
-{
-    return add_symbol(reader, scope, name, (struct symbol){value, initializer, NULL});
-}
-
-opd_status scope_promise(struct reader *reader, struct scope *scope, const char *name,
-                         struct entry *producer)
-{
-    return add_symbol(reader, scope, name, (struct symbol){.producer = producer});
-}
-
-struct entry *scope_producer(const struct scope *scope, const char *name)
-{
-    const struct symbol *symbol = find_symbol(scope, name);
-
-    return symbol ? symbol->producer : NULL;
-}
-
-bool scope_has(const struct scope *scope, const char *name)
-{
-    return find_symbol(scope, name) != NULL;
-}
-
-opd_status scope_spend(struct reader *reader, const struct scope *scope, size_t bytes)
+opd_status scope_count_bytes(struct onnx_reader *reader, const struct scope *scope, size_t bytes)
 {
     reader->inlined_bytes = size_add(reader->inlined_bytes, scope->function ? bytes : 0);
     if (reader->inlined_bytes > MAX_INLINED_BYTES) {
@@ -72,7 +42,7 @@ opd_status scope_spend(struct reader *reader, const struct scope *scope, size_t 
     return OPD_OK;
 }
 
-const char *scope_full_name(struct reader *reader, const struct scope *scope, const char *name)
+const char *scope_full_name(struct onnx_reader *reader, const struct scope *scope, const char *name)
 {
     char text[MAX_PREFIXED_NAME];
     bool prefixed = scope->prefix[0] && name[0] &&
@@ -81,17 +51,18 @@ const char *scope_full_name(struct reader *reader, const struct scope *scope, co
     return pool_string(&reader->graph->pool, prefixed ? text : name);
 }
 
-struct value *scope_add_value(struct reader *reader, const struct scope *scope, const char *name)
+struct value *scope_add_value(struct onnx_reader *reader, const struct scope *scope,
+                              const char *name)
 {
     const char *copy = scope_full_name(reader, scope, name);
 
     return copy ? graph_add_value(reader->graph, copy) : NULL;
 }
 
-opd_status scope_find(struct reader *reader, struct scope *scope, const char *name,
+opd_status scope_find(struct onnx_reader *reader, struct scope *scope, const char *name,
                       struct value **value)
 {
-    struct symbol *symbol = find_symbol(scope, name);
+    struct symbol *symbol = scope_symbol(scope, name);
 
     *value = NULL;
     if (!symbol) {
@@ -115,7 +86,7 @@ opd_status scope_find(struct reader *reader, struct scope *scope, const char *na
 
 void scope_set(struct scope *scope, const char *name, struct value *value)
 {
-    struct symbol *symbol = find_symbol(scope, name);
+    struct symbol *symbol = scope_symbol(scope, name);
 
     if (symbol) {
         symbol->value = value;

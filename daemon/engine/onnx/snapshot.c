@@ -1,10 +1,11 @@
 /* Copies a model and all of its external data, knowing nothing of its operators. */
+#include "daemon/engine/onnx/onnx.h"
 #include "daemon/engine/onnx/reader.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
-static opd_status copy_graph(struct reader *reader, const Onnx__Graph *graph);
+static opd_status copy_graph(struct onnx_reader *reader, const Onnx__Graph *graph);
 
-static opd_status copy_attributes(struct reader *reader, Onnx__Attribute *const *attributes,
+static opd_status copy_attributes(struct onnx_reader *reader, Onnx__Attribute *const *attributes,
                                   size_t count)
 {
     opd_status status = OPD_OK;
@@ -21,7 +22,7 @@ static opd_status copy_attributes(struct reader *reader, Onnx__Attribute *const 
     return status;
 }
 
-static opd_status copy_nodes(struct reader *reader, Onnx__Node *const *nodes, size_t count)
+static opd_status copy_nodes(struct onnx_reader *reader, Onnx__Node *const *nodes, size_t count)
 {
     opd_status status = OPD_OK;
 
@@ -31,7 +32,7 @@ static opd_status copy_nodes(struct reader *reader, Onnx__Node *const *nodes, si
     return status;
 }
 
-static opd_status copy_graph(struct reader *reader, const Onnx__Graph *graph)
+static opd_status copy_graph(struct onnx_reader *reader, const Onnx__Graph *graph)
 {
     opd_status status = OPD_OK;
 
@@ -41,7 +42,7 @@ static opd_status copy_graph(struct reader *reader, const Onnx__Graph *graph)
     return status ? status : copy_nodes(reader, graph->nodes, graph->n_nodes);
 }
 
-static opd_status copy_model(struct reader *reader)
+static opd_status copy_model(struct onnx_reader *reader)
 {
     opd_status status = copy_graph(reader, reader->model->graph);
 
@@ -56,13 +57,13 @@ static opd_status copy_model(struct reader *reader)
 
 opd_status onnx_snapshot(const struct onnx_source *source, opd_error *error)
 {
-    struct reader reader = {.error = error};
-    bool overtaken = false;
+    struct onnx_reader reader = {.error = error};
+    bool existed = false;
     bool failed = files_open(&reader.files, source, error) ||
                   wire_read(reader.files.model, &reader.pool, &reader.model, error) ||
-                  copy_model(&reader) || files_commit(&reader.files, &overtaken, error);
+                  copy_model(&reader) || files_commit(&reader.files, &existed, error);
 
     pool_fini(&reader.pool);
     files_fini(&reader.files);
-    return failed && !overtaken ? error_prefix(error, "%s: ", source->path) : OPD_OK;
+    return failed && !existed ? error_prefix(error, "%s: ", source->path) : OPD_OK;
 }

@@ -4,7 +4,7 @@
 
 #include "daemon/base/size.h"
 #include "daemon/engine/onnx/reader.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
     LOCATION_EXTERNAL = 1
@@ -70,7 +70,7 @@ static opd_status read_number(const Onnx__Tensor *tensor, const char *key, uint6
     return OPD_OK;
 }
 
-static opd_status read_range(struct reader *reader, const Onnx__Tensor *tensor,
+static opd_status read_range(struct onnx_reader *reader, const Onnx__Tensor *tensor,
                              const char *location, struct value *value)
 {
     opd_error *error = reader->error;
@@ -101,7 +101,7 @@ static opd_status read_range(struct reader *reader, const Onnx__Tensor *tensor,
 }
 
 /* Without a value, it only finds the file. */
-static opd_status read_external(struct reader *reader, const Onnx__Tensor *tensor,
+static opd_status read_external(struct onnx_reader *reader, const Onnx__Tensor *tensor,
                                 struct value *value)
 {
     const ProtobufCBinaryData *text = find_entry(tensor, "location");
@@ -125,13 +125,13 @@ static opd_status read_external(struct reader *reader, const Onnx__Tensor *tenso
     return OPD_OK;
 }
 
-opd_status tensor_find_file(struct reader *reader, const Onnx__Tensor *tensor)
+opd_status tensor_find_file(struct onnx_reader *reader, const Onnx__Tensor *tensor)
 {
     return tensor->data_location == LOCATION_EXTERNAL ? read_external(reader, tensor, NULL)
                                                       : OPD_OK;
 }
 
-static opd_status read_stored(struct reader *reader, const Onnx__Tensor *tensor,
+static opd_status read_stored(struct onnx_reader *reader, const Onnx__Tensor *tensor,
                               struct value *value)
 {
     opd_dtype dtype = value->base.dtype;
@@ -183,7 +183,7 @@ static opd_status read_typed(const Onnx__Tensor *tensor, struct value *value, op
     return value_set_constant(value, constant, error);
 }
 
-opd_status tensor_read(struct reader *reader, const Onnx__Tensor *tensor, struct value *value)
+opd_status tensor_read(struct onnx_reader *reader, const Onnx__Tensor *tensor, struct value *value)
 {
     opd_dtype dtype;
 

@@ -1,5 +1,5 @@
 /* protobuf-c copies every field and recurses without limit, so it never sees the file itself. A
- * scan, led by the schema's descriptors, checks the framing and writes a slim copy: without the
+ * scan, led by the schema's descriptors, checks the framing and writes a reduced copy: without the
  * fields that opd ignores, and with the place of each tensor's elements instead of the elements. */
 #include "daemon/engine/onnx/wire.h"
 
@@ -11,7 +11,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
     MAX_DEPTH = 100,
@@ -37,7 +37,7 @@ struct scan {
     uint64_t window_start;
     size_t window_size;
 
-    uint8_t *slim;
+    uint8_t *reduced;
     size_t size;
     size_t capacity;
 
@@ -162,12 +162,12 @@ static bool reserve(struct scan *scan, size_t bytes)
         return true;
     }
     size_t capacity = size_max(needed, size_max(2 * scan->capacity, WINDOW_BYTES));
-    uint8_t *grown = needed <= INT32_MAX ? realloc(scan->slim, capacity) : NULL;
+    uint8_t *grown = needed <= INT32_MAX ? realloc(scan->reduced, capacity) : NULL;
     if (!grown) {
         (void)FAIL_NO_MEMORY(scan->error);
         return false;
     }
-    scan->slim = grown;
+    scan->reduced = grown;
     scan->capacity = capacity;
     return true;
 }
@@ -178,9 +178,9 @@ static bool put_varint(struct scan *scan, uint64_t value)
         return false;
     }
     for (; value >= 0x80; value >>= 7) {
-        scan->slim[scan->size++] = (uint8_t)(value | 0x80);
+        scan->reduced[scan->size++] = (uint8_t)(value | 0x80);
     }
-    scan->slim[scan->size++] = (uint8_t)value;
+    scan->reduced[scan->size++] = (uint8_t)value;
     return true;
 }
 
@@ -193,7 +193,7 @@ static bool copy_bytes(struct scan *scan, uint64_t end)
 {
     size_t bytes = end - scan->position;
 
-    if (!reserve(scan, bytes) || !take(scan, scan->slim + scan->size, bytes)) {
+    if (!reserve(scan, bytes) || !take(scan, scan->reduced + scan->size, bytes)) {
         return false;
     }
     scan->size += bytes;
@@ -206,13 +206,14 @@ static bool copy_text(struct scan *scan, uint64_t end)
     size_t left = end - scan->position;
     size_t room = size_multiply(left, 4);
 
-    if (!reserve(scan, size_add(room, left)) || !take(scan, scan->slim + scan->size + room, left)) {
+    if (!reserve(scan, size_add(room, left)) ||
+        !take(scan, scan->reduced + scan->size + room, left)) {
         return false;
     }
-    const char *text = (const char *)scan->slim + scan->size + room;
+    const char *text = (const char *)scan->reduced + scan->size + room;
     while (left > 0) {
         size_t length = *text ? utf8_character(text, left) : 0;
-        char *to = (char *)scan->slim + scan->size;
+        char *to = (char *)scan->reduced + scan->size;
 
         if (length) {
             memcpy(to, text, length);
@@ -294,7 +295,7 @@ static bool copy_field(struct scan *scan, const struct field *field,
                                                           : copy_bytes(scan, field->end);
     size_t length = scan->size - header - LENGTH_BYTES;
     for (int i = 0; i < LENGTH_BYTES; i++, length >>= 7) {
-        scan->slim[header + i] = (uint8_t)((length & 0x7f) | (i < LENGTH_BYTES - 1 ? 0x80 : 0));
+        scan->reduced[header + i] = (uint8_t)((length & 0x7f) | (i < LENGTH_BYTES - 1 ? 0x80 : 0));
     }
     return copied;
 }
@@ -343,7 +344,7 @@ static bool check_start(struct scan *scan)
     static const struct {
         const char *start;
         const char *what;
-    } impostors[] = {
+    } other_formats[] = {
         {"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"},
         {"PK\3\4", "a zip archive, such as a PyTorch checkpoint, and not an ONNX model"},
         {"\x1f\x8b", "compressed with gzip, and not an ONNX model"},
@@ -359,9 +360,10 @@ static bool check_start(struct scan *scan)
         return false;
     }
     scan->position = 0;
-    for (size_t i = 0; i < COUNT_OF(impostors); i++) {
-        if (strncmp(start, impostors[i].start, strlen(impostors[i].start)) == 0) {
-            opd_error_set(scan->error, OPD_INVALID_ARGUMENT, "the file is %s", impostors[i].what);
+    for (size_t i = 0; i < COUNT_OF(other_formats); i++) {
+        if (strncmp(start, other_formats[i].start, strlen(other_formats[i].start)) == 0) {
+            opd_error_set(scan->error, OPD_INVALID_ARGUMENT, "the file is %s",
+                          other_formats[i].what);
             return false;
         }
     }
@@ -405,7 +407,7 @@ static opd_status unpack(const struct scan *scan, struct pool *pool, const Onnx_
     };
     ProtobufCAllocator allocator = {budget_allocate, budget_free, &budget};
 
-    *model = onnx__model__unpack(&allocator, scan->size, scan->slim);
+    *model = onnx__model__unpack(&allocator, scan->size, scan->reduced);
     if (budget.status == OPD_OVERLOADED) {
         return FAIL_NO_MEMORY(error);
     }
@@ -433,6 +435,6 @@ opd_status wire_read(const struct store *file, struct pool *pool, const Onnx__Mo
         check_start(&scan) && copy_message(&scan, &onnx__model__descriptor, file->size, 0);
     opd_status status = scanned ? unpack(&scan, pool, model, error) : error->status;
 
-    free(scan.slim);
+    free(scan.reduced);
     return status;
 }

@@ -3,7 +3,7 @@
 #define ONNX_WIRE_H
 
 #include "daemon/base/pool.h"
-#include "daemon/engine/constant.h"
+#include "daemon/engine/graph/constant.h"
 #include "daemon/engine/onnx/schema.pb-c.h"
 
 enum {

@@ -144,60 +144,44 @@ static struct node *foldable_consumer(const struct convolution *convolution,
     return is_batch_norm(convolution, node) || channel_operand(convolution, node) ? node : NULL;
 }
 
-static void scale_weights(const struct convolution *convolution, const float *from, float *to)
+/* One for each run of weights that belongs to a single output channel, or NULL. */
+static struct constant *list_factors(const struct convolution *convolution)
 {
     const int64_t *shape = convolution->weights->base.shape;
-    int64_t taps = opd_shape_count(convolution->weights->base.rank - 2, shape + 2);
+    int64_t count = convolution->transposed ? shape[1] : 1;
+    struct constant *factors = constant_new((size_t)(shape[0] * count) * sizeof(double));
 
-    if (!convolution->transposed) {
-        taps *= shape[1];
-    }
-    for (int64_t i = 0; i < shape[0]; i++) {
-        int64_t count = convolution->transposed ? shape[1] : 1;
+    for (int64_t i = 0; factors && i < shape[0]; i++) {
         int64_t first = convolution->transposed ? i / (shape[0] / convolution->groups) * count : i;
 
-        for (int64_t channel = first; channel < first + count; channel++) {
-            double scale = convolution->affine[channel].scale;
-
-            for (int64_t tap = 0; tap < taps; tap++) {
-                *to++ = (float)(*from++ * scale);
-            }
+        for (int64_t j = 0; j < count; j++) {
+            ((double *)factors->data)[i * count + j] = convolution->affine[first + j].scale;
         }
     }
+    return factors;
 }
 
-static struct value *add_floats(struct graph *graph, const char *name, int rank,
-                                const int64_t *shape, opd_error *error)
-{
-    struct value *value = graph_add_value(graph, name);
-
-    if (!value) {
-        (void)FAIL_NO_MEMORY(error);
-        return NULL;
-    }
-    if (value_set_shape(value, OPD_FLOAT32, rank, shape, error) ||
-        value_set_constant(value, constant_new(value_bytes(value)), error)) {
-        return NULL;
-    }
-    return value;
-}
-
-static opd_status rewrite(const struct folding *folding, struct graph *graph,
-                          const struct convolution *convolution, struct value *result,
-                          opd_error *error)
+/* The weights are scaled only when they are read, which they are not if they are found packed. */
+static opd_status rewrite(struct graph *graph, const struct convolution *convolution,
+                          struct value *result, opd_error *error)
 {
     struct node *node = convolution->node;
-    const opd_value *old = &convolution->weights->base;
-    struct value *weights = add_floats(graph, old->name, old->rank, old->shape, error);
-    struct value *bias =
-        weights ? add_floats(graph, "bias", 1, &convolution->channels, error) : NULL;
+    const struct value *old = convolution->weights;
+    struct value *weights = graph_add_value(graph, old->base.name);
 
-    if (!bias || constant_pin(convolution->weights->constant, error)) {
+    if (!weights) {
+        return FAIL_NO_MEMORY(error);
+    }
+    if (value_set_shape(weights, OPD_FLOAT32, old->base.rank, old->base.shape, error) ||
+        value_set_constant(weights, constant_new_scaled(old->constant, list_factors(convolution)),
+                           error)) {
         return error->status;
     }
-    scale_weights(convolution, convolution->weights->constant->data, weights->constant->data);
-    constant_unpin(convolution->weights->constant);
-    fold_keep(folding, weights);
+    struct value *bias =
+        graph_add_constant(graph, "bias", OPD_FLOAT32, 1, &convolution->channels, error);
+    if (!bias) {
+        return error->status;
+    }
     for (int64_t channel = 0; channel < convolution->channels; channel++) {
         ((float *)bias->constant->data)[channel] = (float)convolution->affine[channel].shift;
     }
@@ -213,8 +197,7 @@ static opd_status rewrite(const struct folding *folding, struct graph *graph,
     return OPD_OK;
 }
 
-static opd_status fold_chain(const struct folding *folding, struct graph *graph,
-                             struct convolution *convolution, opd_error *error)
+static opd_status fold_chain(struct graph *graph, struct convolution *convolution, opd_error *error)
 {
     const struct value *bias = node_in(convolution->node, 2);
     struct value *result = node_out(convolution->node, 0);
@@ -238,10 +221,10 @@ static opd_status fold_chain(const struct folding *folding, struct graph *graph,
     if (result == node_out(convolution->node, 0)) {
         return OPD_OK;
     }
-    return rewrite(folding, graph, convolution, result, error);
+    return rewrite(graph, convolution, result, error);
 }
 
-opd_status fold_affine(const struct folding *folding, struct graph *graph, opd_error *error)
+opd_status fold_affine(struct graph *graph, opd_error *error)
 {
     for (size_t i = 0; i < graph->node_count; i++) {
         struct convolution convolution;
@@ -251,8 +234,8 @@ opd_status fold_affine(const struct folding *folding, struct graph *graph, opd_e
             continue;
         }
         convolution.affine = calloc((size_t)convolution.channels, sizeof *convolution.affine);
-        opd_status status = convolution.affine ? fold_chain(folding, graph, &convolution, error)
-                                               : FAIL_NO_MEMORY(error);
+        opd_status status =
+            convolution.affine ? fold_chain(graph, &convolution, error) : FAIL_NO_MEMORY(error);
         free(convolution.affine);
         if (status) {
             return status;

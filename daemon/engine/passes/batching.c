@@ -150,7 +150,7 @@ static opd_status follow_nodes(struct tracking *tracking, const struct graph *si
         }
         free(places);
         if (status) {
-            return node_blame(node, tracking->error);
+            return node_prefix_error(node, tracking->error);
         }
     }
     return OPD_OK;
@@ -172,7 +172,7 @@ static opd_status check_outputs(struct tracking *tracking, const struct graph *s
                           "output \"%.200s\" does not have the samples along its first axis",
                           output->base.name);
             return output->base.producer
-                       ? node_blame(node_of(output->base.producer), tracking->error)
+                       ? node_prefix_error(node_of(output->base.producer), tracking->error)
                        : OPD_UNSUPPORTED;
         }
     }

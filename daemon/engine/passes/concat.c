@@ -1,3 +1,4 @@
+/* Makes a Concat reuse an earlier one that has its first inputs. */
 #include <stdlib.h>
 #include <string.h>
 

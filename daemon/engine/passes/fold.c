@@ -1,10 +1,11 @@
+/* Constant folding: computes the nodes whose inputs are all constant. */
 #include <stdlib.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/evaluate.h"
-#include "daemon/engine/layout.h"
+#include "daemon/engine/graph/evaluate.h"
+#include "daemon/engine/graph/layout.h"
 #include "daemon/engine/passes/passes.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 /* Whether the one output is the input's own bytes, as after Reshape. */
 static bool only_renames(const struct node *node)
@@ -35,7 +36,7 @@ static opd_status make_outputs(const struct folding *folding, const struct node 
             opd_error_set(
                 error, OPD_TOO_LARGE, "its output of shape %s passes the limit of %zu bytes",
                 list_text(output->base.rank, output->base.shape).text, folding->max_bytes);
-            return node_blame(node, error);
+            return node_prefix_error(node, error);
         }
         output->constant = constant_new(value_bytes(output));
         if (!output->constant) {
@@ -91,11 +92,6 @@ opd_status fold_node(const struct folding *folding, struct node *node, opd_error
     return status;
 }
 
-void fold_keep(const struct folding *folding, const struct value *value)
-{
-    constant_spill(value->constant, folding->spill);
-}
-
 static bool passes_through(const struct node *node)
 {
     bool may_train = node->base.input_count > 2;
@@ -130,7 +126,7 @@ static opd_status visit(const struct folding *folding, struct node *node, struct
         return error->status;
     }
     for (size_t i = 0; i < node->base.output_count; i++) {
-        fold_keep(folding, node_out(node, i));
+        constant_spill(node_out(node, i)->constant, folding->spill);
     }
     return OPD_OK;
 }

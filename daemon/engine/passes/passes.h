@@ -2,7 +2,7 @@
 #ifndef PASSES_PASSES_H
 #define PASSES_PASSES_H
 
-#include "daemon/engine/graph.h"
+#include "daemon/engine/graph/graph.h"
 
 struct folding {
     const struct registry *registry;
@@ -13,14 +13,11 @@ struct folding {
 /* Makes the outputs of an inferred node constant. Inputs that are not constants are not read. */
 opd_status fold_node(const struct folding *folding, struct node *node, opd_error *error);
 
-/* Moves a constant that will last as long as its model out of memory, if it is large. */
-void fold_keep(const struct folding *folding, const struct value *value);
-
 /* At load. Folds every node whose inputs are constant, and bypasses Identity and Dropout. */
 opd_status fold_constants(const struct folding *folding, struct graph *graph, opd_error *error);
 
 /* At load. Folds batch norm, and Mul or Add by a constant per channel, into the convolution. */
-opd_status fold_affine(const struct folding *folding, struct graph *graph, opd_error *error);
+opd_status fold_affine(struct graph *graph, opd_error *error);
 
 /* At load. Turns Concat(a, b, c) after Concat(a, b) into Concat(that, c). Each tensor then belongs
  * to one Concat, and can be written straight into it. */

@@ -1,8 +1,9 @@
+/* Copies a stage of a graph for one set of input shapes. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/move.h"
+#include "daemon/engine/graph/move.h"
 #include "daemon/engine/passes/stages.h"
 
 struct copying {
@@ -107,12 +108,9 @@ static opd_status turn_into_reshape(struct copying *copying, struct node *node)
     if (!reshape || reshape->table.min_inputs != 2) {
         return OPD_OK;
     }
-    struct value *target = graph_add_value(copying->copy, node->inputs[1]->name);
+    struct value *target = graph_add_constant(copying->copy, node->inputs[1]->name, OPD_INT64, 1,
+                                              &rank, copying->error);
     if (!target) {
-        return FAIL_NO_MEMORY(copying->error);
-    }
-    if (value_set_shape(target, OPD_INT64, 1, &rank, copying->error) ||
-        value_set_constant(target, constant_new(value_bytes(target)), copying->error)) {
         return copying->error->status;
     }
     memcpy(target->constant->data, output->shape, value_bytes(target));

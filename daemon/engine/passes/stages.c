@@ -95,13 +95,8 @@ static bool carry(struct cutting *cutting, struct stage *stage, struct value *va
     if (cutting->facts[value->id].last_use < end) {
         return true;
     }
-    stage->outputs = pool_grow(&cutting->graph->pool, stage->outputs, stage->output_count,
-                               sizeof *stage->outputs);
-    if (stage->outputs) {
-        stage->outputs[stage->output_count++] = value;
-        cutting->facts[value->id].needed = false;
-    }
-    return stage->outputs;
+    cutting->facts[value->id].needed = false;
+    return POOL_APPEND(&cutting->graph->pool, stage->outputs, stage->output_count, value);
 }
 
 static bool list_outputs(struct cutting *cutting, struct stage *stage, size_t end)

@@ -1,4 +1,4 @@
-/* Each node on half floats gets float32 twins of its inputs and outputs, and a Cast back to the
+/* Each node on half floats gets float32 copies of its inputs and outputs, and a Cast back to the
  * original of each output. Linking then drops the casts that nobody reads. */
 #include <stdlib.h>
 
@@ -16,7 +16,7 @@ struct widening {
     const struct folding *folding;
     const struct declaration *cast;
     struct graph *graph;
-    struct value **twins; /* by id, for the values that the graph came with */
+    struct value **widened; /* by id, for the values that the graph came with */
     opd_error *error;
 };
 
@@ -74,37 +74,38 @@ static struct node *add_cast(struct widening *widening, struct value *from, stru
     return node_infer(node, widening->error) ? NULL : node;
 }
 
-/* A constant keeps its twin, so that every plan of the model shares the packing made from it. */
+/* A constant keeps its float32 copy, so that every plan of the model shares the packing made from
+ * it. */
 static opd_status widen_constant(struct widening *widening, struct node *cast)
 {
     struct constant *narrow = node_in(cast, 0)->constant;
-    struct value *twin = node_out(cast, 0);
+    struct value *wide = node_out(cast, 0);
 
     if (narrow->wide) {
-        return value_set_constant(twin, constant_retain(narrow->wide), widening->error);
+        return value_set_constant(wide, constant_retain(narrow->wide), widening->error);
     }
     if (fold_node(widening->folding, cast, widening->error)) {
         return widening->error->status;
     }
-    narrow->wide = constant_retain(twin->constant);
+    narrow->wide = constant_retain(wide->constant);
     if (narrow->store) {
-        fold_keep(widening->folding, twin);
+        constant_spill(wide->constant, widening->folding->spill);
     }
     return OPD_OK;
 }
 
-static struct value *twin_of(struct widening *widening, struct value *value)
+static struct value *widened_value(struct widening *widening, struct value *value)
 {
-    if (!widening->twins[value->id]) {
-        struct value *twin = graph_add_value(widening->graph, value->base.name);
-        struct node *cast = add_cast(widening, value, twin, OPD_FLOAT32);
+    if (!widening->widened[value->id]) {
+        struct value *wide = graph_add_value(widening->graph, value->base.name);
+        struct node *cast = add_cast(widening, value, wide, OPD_FLOAT32);
 
         if (!cast || (value->constant && widen_constant(widening, cast))) {
             return NULL;
         }
-        widening->twins[value->id] = twin;
+        widening->widened[value->id] = wide;
     }
-    return widening->twins[value->id];
+    return widening->widened[value->id];
 }
 
 /* Appends a copy of the node, which is widened if need be. */
@@ -114,11 +115,11 @@ static opd_status append(struct widening *widening, struct node *old)
 
     for (size_t i = 0; widen && i < old->base.input_count; i++) {
         if (is_half(node_in(old, i))) {
-            const struct value *twin = twin_of(widening, node_in(old, i));
-            if (!twin) {
+            const struct value *wide = widened_value(widening, node_in(old, i));
+            if (!wide) {
                 return widening->error->status;
             }
-            old->inputs[i] = &twin->base;
+            old->inputs[i] = &wide->base;
         }
     }
     struct node *node = graph_copy_node(widening->graph, old);
@@ -141,11 +142,11 @@ static opd_status append(struct widening *widening, struct node *old)
     }
     for (size_t i = 0; i < old->base.output_count; i++) {
         struct value *narrow = node_out(old, i);
-        struct value *twin = node_out(node, i);
+        struct value *wide = node_out(node, i);
 
-        if (twin != narrow) {
-            widening->twins[narrow->id] = is_half(twin) ? NULL : twin;
-            if (!add_cast(widening, twin, narrow, narrow->base.dtype)) {
+        if (wide != narrow) {
+            widening->widened[narrow->id] = is_half(wide) ? NULL : wide;
+            if (!add_cast(widening, wide, narrow, narrow->base.dtype)) {
                 return widening->error->status;
             }
         }
@@ -168,13 +169,13 @@ opd_status widen_halves(const struct folding *folding, struct graph *graph, opd_
     if (!heavy || !widening.cast) {
         return OPD_OK;
     }
-    widening.twins = calloc(graph->value_count, sizeof *widening.twins);
-    opd_status status = widening.twins ? OPD_OK : FAIL_NO_MEMORY(error);
+    widening.widened = calloc(graph->value_count, sizeof *widening.widened);
+    opd_status status = widening.widened ? OPD_OK : FAIL_NO_MEMORY(error);
     graph->nodes = NULL;
     graph->node_count = 0;
     for (size_t i = 0; !status && i < count; i++) {
         status = append(&widening, nodes[i]);
     }
-    free(widening.twins);
+    free(widening.widened);
     return status ? status : graph_link(graph, error);
 }

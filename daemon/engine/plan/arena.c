@@ -1,4 +1,4 @@
-/* Memory by lifetime. Slots are placed in the order of their birth, each in the lowest gap that
+/* Memory by lifetime. Slots are placed in the order of their first use, each in the lowest gap that
  * fits, so consecutive steps keep returning to the same few cached addresses. */
 #include <opd/tensor.h>
 #include <stdlib.h>
@@ -11,23 +11,23 @@
 struct block {
     size_t start;
     size_t end;
-    size_t dies;
+    size_t last_use;
 };
 
 /* The blocks in use, by address. */
-struct arena {
+struct arena_layout {
     struct block *blocks;
     size_t count;
     size_t alignment;
     size_t top;
 };
 
-static void touch(struct slot *slot, size_t time)
+static void touch(struct plan_slot *slot, size_t time)
 {
     if (slot) {
         slot = slot_root(slot);
-        slot->born = size_min(slot->born, time);
-        slot->dies = size_max(slot->dies, time);
+        slot->first_use = size_min(slot->first_use, time);
+        slot->last_use = size_max(slot->last_use, time);
     }
 }
 
@@ -35,7 +35,7 @@ static void touch(struct slot *slot, size_t time)
 static void find_lifetimes(struct plan *plan)
 {
     for (size_t i = 0; i < plan->slot_count; i++) {
-        plan->slots[i]->born = SIZE_MAX;
+        plan->slots[i]->first_use = SIZE_MAX;
     }
     for (size_t time = 0; time < plan->step_count; time++) {
         const struct step *step = plan->steps[time];
@@ -55,20 +55,20 @@ static bool may_share(const struct step *step, size_t input)
     return signature_input(step->candidate.signature, input)->flags & OPD_OPERAND_IN_PLACE;
 }
 
-static bool can_overwrite(const struct step *step, size_t time, const struct slot *input)
+static bool can_overwrite(const struct step *step, size_t time, const struct plan_slot *input)
 {
-    const struct slot *output = step->outputs->slot;
+    const struct plan_slot *output = step->outputs->slot;
     const opd_value *a = &input->value->base;
     const opd_value *b = &output->value->base;
-    bool fits = !input->base && input->source && input->dies == time && a->dtype == b->dtype &&
-                input->site == output->site && a->rank == b->rank &&
+    bool fits = !input->base && input->source && input->last_use == time && a->dtype == b->dtype &&
+                input->storage == output->storage && a->rank == b->rank &&
                 memcmp(a->shape, b->shape, sizeof a->shape) == 0;
 
     for (int axis = 0; fits && axis < a->rank; axis++) {
         fits = a->shape[axis] == 1 || input->strides[axis] == output->strides[axis];
     }
     for (size_t i = 0; fits && i < step->input_count; i++) {
-        struct slot *other = step->inputs[i].slot;
+        struct plan_slot *other = step->inputs[i].slot;
 
         fits = !other || slot_root(other) != input || (other == input && may_share(step, i));
     }
@@ -76,10 +76,10 @@ static bool can_overwrite(const struct step *step, size_t time, const struct slo
 }
 
 /* The dying input whose memory output 0 can take over, or NULL. */
-static const struct slot *find_donor(const struct step *step, size_t time)
+static const struct plan_slot *find_overwritable(const struct step *step, size_t time)
 {
     for (size_t i = 0; step->action == ACTION_KERNEL && i < step->input_count; i++) {
-        const struct slot *input = step->inputs[i].slot;
+        const struct plan_slot *input = step->inputs[i].slot;
 
         if (input && may_share(step, i) && can_overwrite(step, time, input)) {
             return input;
@@ -88,17 +88,18 @@ static const struct slot *find_donor(const struct step *step, size_t time)
     return NULL;
 }
 
-static void inherit(struct arena *arena, struct slot *slot, const struct slot *donor)
+static void take_over(struct arena_layout *arena, struct plan_slot *slot,
+                      const struct plan_slot *input)
 {
-    slot->position = donor->position;
+    slot->position = input->position;
     for (size_t i = 0; i < arena->count; i++) {
-        if (arena->blocks[i].start == donor->position) {
-            arena->blocks[i].dies = slot->dies;
+        if (arena->blocks[i].start == input->position) {
+            arena->blocks[i].last_use = slot->last_use;
         }
     }
 }
 
-static void occupy(struct arena *arena, struct slot *slot)
+static void occupy(struct arena_layout *arena, struct plan_slot *slot)
 {
     size_t bytes = size_align(size_max(slot_bytes(slot), 1), arena->alignment);
     size_t alive = 0;
@@ -106,7 +107,7 @@ static void occupy(struct arena *arena, struct slot *slot)
     size_t start = 0;
 
     for (size_t i = 0; i < arena->count; i++) {
-        if (arena->blocks[i].dies >= slot->born) {
+        if (arena->blocks[i].last_use >= slot->first_use) {
             arena->blocks[alive++] = arena->blocks[i];
         }
     }
@@ -115,7 +116,7 @@ static void occupy(struct arena *arena, struct slot *slot)
     }
     memmove(&arena->blocks[index + 1], &arena->blocks[index],
             (alive - index) * sizeof(struct block));
-    arena->blocks[index] = (struct block){start, size_add(start, bytes), slot->dies};
+    arena->blocks[index] = (struct block){start, size_add(start, bytes), slot->last_use};
     arena->count = alive + 1;
     arena->top = size_max(arena->top, arena->blocks[index].end);
     slot->position = start;
@@ -131,7 +132,7 @@ static void stage_edges(struct plan *plan)
         if (!step->on_device || (!gathers && step->action != ACTION_SCATTER)) {
             continue;
         }
-        const struct slot *slot = (gathers ? step->outputs : step->inputs)->slot;
+        const struct plan_slot *slot = (gathers ? step->outputs : step->inputs)->slot;
         size_t *top = gathers ? &plan->bytes.inputs : &plan->bytes.outputs;
         opd_tensor tensor = slot_tensor(slot);
         int64_t first;
@@ -156,23 +157,24 @@ opd_status plan_lay_out(struct plan *plan, opd_error *error)
         free(placed);
         return FAIL_NO_MEMORY(error);
     }
-    struct arena host = {.blocks = blocks, .alignment = OPD_ALIGNMENT};
-    struct arena device = {.blocks = blocks + count, .alignment = OPD_DEVICE_ALIGNMENT};
+    struct arena_layout host = {.blocks = blocks, .alignment = OPD_ALIGNMENT};
+    struct arena_layout device = {.blocks = blocks + count, .alignment = OPD_DEVICE_ALIGNMENT};
 
     find_lifetimes(plan);
     for (size_t time = 0; time < plan->step_count; time++) {
         const struct step *step = plan->steps[time];
 
         for (size_t i = 0; i < step->output_count; i++) {
-            struct slot *root = slot_root(step->outputs[i].slot);
-            struct arena *arena = root->site & SITE_DEVICE ? &device : &host;
+            struct plan_slot *root = slot_root(step->outputs[i].slot);
+            struct arena_layout *arena = root->storage & STORAGE_DEVICE ? &device : &host;
 
             if (placed[root->id] || !root->source) {
                 continue;
             }
-            const struct slot *donor = root == step->outputs->slot ? find_donor(step, time) : NULL;
-            if (donor) {
-                inherit(arena, root, donor);
+            const struct plan_slot *input =
+                root == step->outputs->slot ? find_overwritable(step, time) : NULL;
+            if (input) {
+                take_over(arena, root, input);
             } else {
                 occupy(arena, root);
             }

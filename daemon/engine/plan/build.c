@@ -15,8 +15,8 @@ struct builder {
     struct plan *plan;
     const struct solution *solution;
     struct pool *pool;
-    struct slot **slots; /* by value id: the first of its siblings */
-    size_t *ports;       /* by value id: which input of the graph it is */
+    struct plan_slot **slots; /* by value id: the first of its siblings */
+    size_t *ports;            /* by value id: which input of the graph it is */
     struct steps gathers;
     struct steps work;
     struct steps scatters;
@@ -26,14 +26,15 @@ static struct step *new_step(struct builder *builder, enum action action, size_t
                              size_t outputs)
 {
     struct step *step = pool_allocate(builder->pool, 1, sizeof *step);
-    struct operand *operands = pool_allocate(builder->pool, inputs + outputs, sizeof *operands);
+    struct plan_operand *operands =
+        pool_allocate(builder->pool, inputs + outputs, sizeof *operands);
 
     if (!step || !operands) {
         return NULL;
     }
     for (size_t i = 0; i < inputs + outputs; i++) {
-        operands[i] =
-            (struct operand){.step = step, .need = {order_contiguous(OPD_MAX_RANK), OPD_STRIDED}};
+        operands[i] = (struct plan_operand){.step = step,
+                                            .need = {order_contiguous(OPD_MAX_RANK), OPD_STRIDED}};
     }
     *step = (struct step){.action = action,
                           .inputs = operands,
@@ -45,39 +46,31 @@ static struct step *new_step(struct builder *builder, enum action action, size_t
 
 static bool append(struct builder *builder, struct steps *steps, struct step *step)
 {
-    struct step **items = pool_grow(builder->pool, steps->items, steps->count, sizeof *items);
-
-    if (items) {
-        items[steps->count++] = step;
-        steps->items = items;
-    }
-    return items;
+    return POOL_APPEND(builder->pool, steps->items, steps->count, step);
 }
 
-static struct slot *new_slot(struct builder *builder, const struct value *value, struct order order,
-                             unsigned site)
+static struct plan_slot *new_slot(struct builder *builder, const struct value *value,
+                                  struct order order, unsigned storage)
 {
     struct plan *plan = builder->plan;
-    struct slot **slots = pool_grow(builder->pool, plan->slots, plan->slot_count, sizeof *slots);
-    struct slot *slot = pool_allocate(builder->pool, 1, sizeof *slot);
+    struct plan_slot *slot = pool_allocate(builder->pool, 1, sizeof *slot);
 
-    if (!slots || !slot) {
+    if (!slot || !POOL_APPEND(builder->pool, plan->slots, plan->slot_count, slot)) {
         return NULL;
     }
-    *slot = (struct slot){.value = value, .id = plan->slot_count, .order = order, .site = site};
-    slot->dtype = site & SITE_NARROW ? plan->problem.policy.narrow : value->base.dtype;
+    *slot = (struct plan_slot){
+        .value = value, .id = plan->slot_count - 1, .order = order, .storage = storage};
+    slot->dtype = storage & STORAGE_NARROW ? plan->problem.policy.narrow : value->base.dtype;
     order_strides(order, value->base.rank, value->base.shape, slot->strides);
-    slots[plan->slot_count++] = slot;
-    plan->slots = slots;
 
-    struct slot **end = &builder->slots[value->id];
+    struct plan_slot **end = &builder->slots[value->id];
     while (*end) {
         end = &(*end)->sibling;
     }
     return *end = slot;
 }
 
-static bool write_to(struct operand *operand, struct slot *slot)
+static bool write_to(struct plan_operand *operand, struct plan_slot *slot)
 {
     if (slot) {
         operand->slot = slot;
@@ -86,7 +79,7 @@ static bool write_to(struct operand *operand, struct slot *slot)
     return slot;
 }
 
-static bool read_from(struct operand *operand, struct slot *slot)
+static bool read_from(struct plan_operand *operand, struct plan_slot *slot)
 {
     if (slot) {
         operand->slot = slot;
@@ -96,14 +89,14 @@ static bool read_from(struct operand *operand, struct slot *slot)
     return slot;
 }
 
-static void count_conversion(struct plan *plan, struct step *step, const struct slot *slot)
+static void count_conversion(struct plan *plan, struct step *step, const struct plan_slot *slot)
 {
     step->conversion = true;
     plan->conversions++;
     plan->conversion_bytes += slot_bytes(slot);
 }
 
-opd_tensor slot_tensor(const struct slot *slot)
+opd_tensor slot_tensor(const struct plan_slot *slot)
 {
     opd_tensor tensor = value_tensor(slot->value, NULL);
 
@@ -112,18 +105,18 @@ opd_tensor slot_tensor(const struct slot *slot)
     return tensor;
 }
 
-static struct slot *gather(struct builder *builder, const struct value *value, struct order order,
-                           unsigned site, const struct node *reader)
+static struct plan_slot *gather(struct builder *builder, const struct value *value,
+                                struct order order, unsigned storage, const struct node *consumer)
 {
     const opd_value *base = &value->base;
     struct step *step = new_step(builder, ACTION_GATHER, 0, 1);
 
     if (!step || !append(builder, &builder->gathers, step) ||
-        !write_to(step->outputs, new_slot(builder, value, order, site))) {
+        !write_to(step->outputs, new_slot(builder, value, order, storage))) {
         return NULL;
     }
-    step->node = reader;
-    step->on_device = site & SITE_DEVICE;
+    step->node = consumer;
+    step->on_device = storage & STORAGE_DEVICE;
     step->port = builder->ports[value->id];
     if (!order_followed(builder->plan->problem.input_orders[step->port], base->rank, base->shape,
                         step->outputs->slot->strides)) {
@@ -132,7 +125,7 @@ static struct slot *gather(struct builder *builder, const struct value *value, s
     return step->outputs->slot;
 }
 
-static bool has_strides(const struct slot *slot, const int64_t *wanted)
+static bool has_strides(const struct plan_slot *slot, const int64_t *wanted)
 {
     int64_t strides[OPD_MAX_RANK];
 
@@ -140,20 +133,20 @@ static bool has_strides(const struct slot *slot, const int64_t *wanted)
     return memcmp(strides, wanted, sizeof strides) == 0;
 }
 
-static struct slot *find_slot(const struct builder *builder, const struct value *value,
-                              const int64_t *strides, unsigned site)
+static struct plan_slot *find_slot(const struct builder *builder, const struct value *value,
+                                   const int64_t *strides, unsigned storage)
 {
-    struct slot *slot = builder->slots[value->id];
+    struct plan_slot *slot = builder->slots[value->id];
 
-    while (slot && !(slot->site == site && has_strides(slot, strides))) {
+    while (slot && !(slot->storage == storage && has_strides(slot, strides))) {
         slot = slot->sibling;
     }
     return slot;
 }
 
 /* A constant is laid out, rounded and uploaded when the plan is bound, so any placement is free. */
-static struct slot *constant_slot(struct builder *builder, const struct value *value,
-                                  struct order order, unsigned site)
+static struct plan_slot *constant_slot(struct builder *builder, const struct value *value,
+                                       struct order order, unsigned storage)
 {
     struct order plain = order_contiguous(value->base.rank);
     int64_t strides[OPD_MAX_RANK];
@@ -161,41 +154,42 @@ static struct slot *constant_slot(struct builder *builder, const struct value *v
 
     order_strides(order, value->base.rank, value->base.shape, strides);
     canonical_strides(&value->base, strides, wanted);
-    struct slot *slot = find_slot(builder, value, wanted, site);
+    struct plan_slot *slot = find_slot(builder, value, wanted, storage);
     if (slot) {
         return slot;
     }
     bool as_stored = order_followed(plain, value->base.rank, value->base.shape, strides);
-    return new_slot(builder, value, as_stored ? plain : order, site);
+    return new_slot(builder, value, as_stored ? plain : order, storage);
 }
 
 /* For whom a placement is made. */
-struct reader {
+struct consumer {
     const struct node *node; /* NULL for a scatter */
     struct order order;      /* settles what the strides leave open */
 };
 
 /* A move that only closes the gaps of a view, as part of a cast or on its way to another memory,
  * does not exist for the layout's sake and so is no conversion. */
-static struct slot *derive(struct builder *builder, struct slot *source,
-                           const struct placement *goal, struct reader reader, bool is_read)
+static struct plan_slot *derive(struct builder *builder, struct plan_slot *source,
+                                const struct placement *goal, struct consumer consumer,
+                                bool is_read)
 {
     const opd_value *base = &source->value->base;
-    bool crosses = (source->site ^ goal->site) & SITE_DEVICE;
+    bool crosses = (source->storage ^ goal->storage) & STORAGE_DEVICE;
     struct order order =
         order_of_strides(base->rank, base->shape, goal->strides,
-                         has_strides(source, goal->strides) ? source->order : reader.order);
+                         has_strides(source, goal->strides) ? source->order : consumer.order);
     struct step *step = new_step(builder, crosses ? ACTION_TRANSFER : ACTION_MOVE, 1, 1);
 
     if (!step || !append(builder, &builder->work, step) || !read_from(step->inputs, source) ||
-        !write_to(step->outputs, new_slot(builder, source->value, order, goal->site))) {
+        !write_to(step->outputs, new_slot(builder, source->value, order, goal->storage))) {
         return NULL;
     }
-    step->node = reader.node;
-    step->on_device = (source->site | goal->site) & SITE_DEVICE;
+    step->node = consumer.node;
+    step->on_device = (source->storage | goal->storage) & STORAGE_DEVICE;
     if (crosses) {
         step->inputs->need = step->outputs->need = (struct need){order, OPD_DENSE};
-    } else if ((is_read && source->site == goal->site) ||
+    } else if ((is_read && source->storage == goal->storage) ||
                !order_followed(order, base->rank, base->shape, source->strides)) {
         count_conversion(builder->plan, step, step->outputs->slot);
     }
@@ -203,26 +197,26 @@ static struct slot *derive(struct builder *builder, struct slot *source,
 }
 
 /* Finds or makes a placement's slot, and before it those that it is made from. */
-static struct slot *obtain(struct builder *builder, const struct value *value, int placement,
-                           struct reader reader, bool is_read)
+static struct plan_slot *obtain(struct builder *builder, const struct value *value, int placement,
+                                struct consumer consumer, bool is_read)
 {
     const struct placement *goal = &builder->solution->placements[value->id].items[placement];
     const opd_value *base = &value->base;
-    struct slot *slot = find_slot(builder, value, goal->strides, goal->site);
+    struct plan_slot *slot = find_slot(builder, value, goal->strides, goal->storage);
 
     if (slot) {
         return slot;
     }
     if (goal->from >= 0 || base->producer) {
         slot = goal->from < 0 ? builder->slots[value->id]
-                              : obtain(builder, value, goal->from, reader, false);
-        return slot ? derive(builder, slot, goal, reader, is_read) : NULL;
+                              : obtain(builder, value, goal->from, consumer, false);
+        return slot ? derive(builder, slot, goal, consumer, is_read) : NULL;
     }
     struct order sent = builder->plan->problem.input_orders[builder->ports[value->id]];
-    struct order order = order_of_strides(base->rank, base->shape, goal->strides, reader.order);
+    struct order order = order_of_strides(base->rank, base->shape, goal->strides, consumer.order);
     return gather(builder, value,
                   order_followed(sent, base->rank, base->shape, goal->strides) ? sent : order,
-                  goal->site, reader.node);
+                  goal->storage, consumer.node);
 }
 
 bool step_view(const struct step *step, size_t output, const int64_t *input_strides,
@@ -240,22 +234,22 @@ bool step_view(const struct step *step, size_t output, const int64_t *input_stri
 
 static bool add_view_outputs(struct builder *builder, struct step *step)
 {
-    struct slot *input = step->inputs->slot;
+    struct plan_slot *input = step->inputs->slot;
 
     for (size_t i = 0; i < step->output_count; i++) {
         const struct value *value = node_out(step->node, i);
         int rank = value->base.rank;
-        struct slot *slot =
+        struct plan_slot *slot =
             new_slot(builder, value,
                      rank == input->value->base.rank ? input->order
                                                      : problem_order(&builder->plan->problem, rank),
-                     input->site);
+                     input->storage);
 
         if (!write_to(&step->outputs[i], slot)) {
             return false;
         }
         slot->base = input;
-        step->on_device = input->site & SITE_DEVICE;
+        step->on_device = input->storage & STORAGE_DEVICE;
         (void)step_view(step, i, input->strides, slot->strides, &slot->offset);
     }
     return true;
@@ -264,12 +258,12 @@ static bool add_view_outputs(struct builder *builder, struct step *step)
 static bool add_outputs(struct builder *builder, struct step *step, struct order order)
 {
     for (size_t i = 0; i < step->output_count; i++) {
-        struct operand *output = &step->outputs[i];
+        struct plan_operand *output = &step->outputs[i];
         const struct value *value = node_out(region_last(step->candidate.region), i);
 
         output->need = candidate_need(&step->candidate, order, i, true);
         if (!write_to(output, new_slot(builder, value, output->need.order,
-                                       candidate_site(&step->candidate, i, true)))) {
+                                       candidate_storage(&step->candidate, i, true)))) {
             return false;
         }
     }
@@ -292,24 +286,24 @@ static bool add_decision(struct builder *builder, const struct decision *decisio
     step->candidate = *candidate;
     step->candidate.region = region;
     step->candidate.next = NULL;
-    step->on_device = candidate->site & SITE_DEVICE;
+    step->on_device = candidate->storage & STORAGE_DEVICE;
     step->node = node_of(region->nodes[region->heaviest]);
     builder->plan->starts[node_of(region->nodes[0])->index] = &step->candidate;
 
     for (size_t i = 0; i < step->input_count; i++) {
         const struct value *value = value_of(region->inputs[i]);
-        struct operand *input = &step->inputs[i];
+        struct plan_operand *input = &step->inputs[i];
 
         if (!value) {
             continue;
         }
         input->need = view ? (struct need){order_contiguous(value->base.rank), OPD_STRIDED}
                            : candidate_need(candidate, decision->order, i, false);
-        struct reader reader = {step->node, input->need.order};
-        struct slot *slot = value->constant
-                                ? constant_slot(builder, value, input->need.order,
-                                                candidate_site(candidate, i, false))
-                                : obtain(builder, value, decision->placements[i], reader, true);
+        struct consumer consumer = {step->node, input->need.order};
+        struct plan_slot *slot =
+            value->constant ? constant_slot(builder, value, input->need.order,
+                                            candidate_storage(candidate, i, false))
+                            : obtain(builder, value, decision->placements[i], consumer, true);
         if (!read_from(input, slot)) {
             return false;
         }
@@ -321,41 +315,42 @@ static bool add_decision(struct builder *builder, const struct decision *decisio
 /* Makes sure that an output has the slot to leave from that the search counted on. */
 static bool provide(struct builder *builder, const struct value *value)
 {
-    const struct problem *problem = &builder->plan->problem;
+    const struct plan_problem *problem = &builder->plan->problem;
     struct order order = problem_order(problem, value->base.rank);
-    int parting = builder->solution->parting[value->id];
+    int outgoing = builder->solution->outgoing[value->id];
 
     if (value->constant) {
-        return constant_slot(builder, value, order, SITE_PLAIN);
+        return constant_slot(builder, value, order, STORAGE_PLAIN);
     }
-    if (parting >= 0) {
-        return obtain(builder, value, parting, (struct reader){NULL, order}, true);
+    if (outgoing >= 0) {
+        return obtain(builder, value, outgoing, (struct consumer){NULL, order}, true);
     }
-    const struct slot *slot = builder->slots[value->id];
-    while (slot && slot->site != SITE_PLAIN) {
+    const struct plan_slot *slot = builder->slots[value->id];
+    while (slot && slot->storage != STORAGE_PLAIN) {
         slot = slot->sibling;
     }
     return value->base.producer || slot ||
-           gather(builder, value, problem->input_orders[builder->ports[value->id]], SITE_PLAIN,
+           gather(builder, value, problem->input_orders[builder->ports[value->id]], STORAGE_PLAIN,
                   NULL);
 }
 
-static double parting_cost(const struct problem *problem, const struct slot *slot)
+static double outgoing_cost(const struct plan_problem *problem, const struct plan_slot *slot)
 {
-    return edge_cost(&problem->policy, slot->value, slot->site,
+    return edge_cost(&problem->policy, slot->value, slot->storage,
                      !delivery_format(problem, &slot->value->base, slot->strides));
 }
 
 /* A wide slot if there is one, and of those the cheapest. */
-static struct slot *choose_parting(const struct problem *problem, struct slot *first)
+static struct plan_slot *choose_outgoing(const struct plan_problem *problem,
+                                         struct plan_slot *first)
 {
-    struct slot *best = first;
+    struct plan_slot *best = first;
 
-    for (struct slot *slot = first->sibling; slot; slot = slot->sibling) {
-        bool alike = !((slot->site ^ best->site) & SITE_NARROW);
+    for (struct plan_slot *slot = first->sibling; slot; slot = slot->sibling) {
+        bool alike = !((slot->storage ^ best->storage) & STORAGE_NARROW);
 
-        if (alike ? parting_cost(problem, slot) < parting_cost(problem, best)
-                  : best->site & SITE_NARROW) {
+        if (alike ? outgoing_cost(problem, slot) < outgoing_cost(problem, best)
+                  : best->storage & STORAGE_NARROW) {
             best = slot;
         }
     }
@@ -364,14 +359,14 @@ static struct slot *choose_parting(const struct problem *problem, struct slot *f
 
 static bool add_scatter(struct builder *builder, size_t port)
 {
-    const struct problem *problem = &builder->plan->problem;
+    const struct plan_problem *problem = &builder->plan->problem;
     const struct value *value = builder->plan->graph.outputs[port];
     struct step *step = new_step(builder, ACTION_SCATTER, 1, 0);
 
     if (!step || !append(builder, &builder->scatters, step) || !provide(builder, value)) {
         return false;
     }
-    struct slot *slot = choose_parting(problem, builder->slots[value->id]);
+    struct plan_slot *slot = choose_outgoing(problem, builder->slots[value->id]);
     step->format = delivery_format(problem, &value->base, slot->strides);
     if (!step->format) {
         opd_format wanted = problem->formats[value->base.rank];
@@ -380,7 +375,7 @@ static bool add_scatter(struct builder *builder, size_t port)
         count_conversion(builder->plan, step, slot);
     }
     step->port = port;
-    step->on_device = slot->site & SITE_DEVICE;
+    step->on_device = slot->storage & STORAGE_DEVICE;
     step->node = slot->source ? slot->source->step->node : NULL;
     return read_from(step->inputs, slot);
 }
@@ -448,7 +443,7 @@ static void sum_up(struct plan *plan)
         rounds |= narrow && may_round(plan->steps[i], narrow);
     }
     for (size_t i = 0; i < plan->slot_count; i++) {
-        rounds |= plan->slots[i]->site & SITE_NARROW;
+        rounds |= plan->slots[i]->storage & STORAGE_NARROW;
     }
     plan->precision = rounds ? narrow : OPD_FLOAT32;
 }
@@ -463,8 +458,8 @@ static bool same_nodes(const struct graph *a, const struct graph *b)
     return same;
 }
 
-opd_status plan_make(struct plan *plan, const struct problem *problem, const struct plan *like,
-                     struct reviser reviser, opd_error *error)
+opd_status plan_make(struct plan *plan, const struct plan_problem *problem, const struct plan *like,
+                     struct plan_hook hook, opd_error *error)
 {
     struct graph *graph = &plan->graph;
     struct pool scratch = {0};
@@ -495,8 +490,8 @@ opd_status plan_make(struct plan *plan, const struct problem *problem, const str
         return status;
     }
     plan_embed(plan);
-    if (afresh && reviser.revise) {
-        status = reviser.revise(plan, reviser.context, error);
+    if (afresh && hook.apply) {
+        status = hook.apply(plan, hook.context, error);
     }
     sum_up(plan);
     return status ? status : plan_lay_out(plan, error);

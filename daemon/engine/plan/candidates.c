@@ -4,7 +4,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/engine/plan/costs.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 struct finder {
     opd_offer offer;
@@ -146,44 +146,44 @@ static bool has_sensitive_reader(const opd_region *region, const opd_value *valu
     return false;
 }
 
-/* All that the operand offers: no site, one, or a wide and a narrow one in the same memory. */
-static unsigned offered_sites(const struct candidate *candidate, size_t index, bool output)
+/* All that the operand offers: no storage, one, or a wide and a narrow one in the same memory. */
+static unsigned offered_storages(const struct candidate *candidate, size_t index, bool output)
 {
     const opd_region *region = candidate->region;
     const opd_node *last = &region_last(region)->base;
     const opd_value *value = output ? last->outputs[index] : region->inputs[index];
 
     if (!candidate->signature) {
-        return OPD_BIT(candidate->site);
+        return OPD_BIT(candidate->storage);
     }
     const opd_operand *operand = output ? signature_output(candidate->signature, index)
                                         : signature_input(candidate->signature, index);
     if (!output && (operand->flags & OPD_OPERAND_PACKED)) {
-        return OPD_BIT(SITE_PLAIN);
+        return OPD_BIT(STORAGE_PLAIN);
     }
-    unsigned side = operand->flags & OPD_OPERAND_HOST ? 0 : candidate->site & SITE_DEVICE;
+    unsigned side = operand->flags & OPD_OPERAND_HOST ? 0 : candidate->storage & STORAGE_DEVICE;
     if (value->dtype != OPD_FLOAT32 || !operand->held) {
         return OPD_BIT(side);
     }
     bool narrow = candidate->narrow && (operand->held & OPD_BIT(candidate->narrow)) &&
                   !(output ? is_sensitive(last) : has_sensitive_reader(region, value));
     return (operand->held & OPD_BIT(OPD_FLOAT32) ? OPD_BIT(side) : 0) |
-           (narrow ? OPD_BIT(side | SITE_NARROW) : 0);
+           (narrow ? OPD_BIT(side | STORAGE_NARROW) : 0);
 }
 
-static bool has_two(unsigned sites)
+static bool has_two(unsigned storages)
 {
-    return sites & (sites - 1);
+    return storages & (storages - 1);
 }
 
-unsigned candidate_sites(const struct candidate *candidate, size_t index, bool output)
+unsigned candidate_storages(const struct candidate *candidate, size_t index, bool output)
 {
-    unsigned sites = offered_sites(candidate, index, output);
+    unsigned storages = offered_storages(candidate, index, output);
 
-    if (output && has_two(sites)) {
-        return OPD_BIT((unsigned)__builtin_ctz(sites) | (candidate->site & SITE_NARROW));
+    if (output && has_two(storages)) {
+        return OPD_BIT((unsigned)__builtin_ctz(storages) | (candidate->storage & STORAGE_NARROW));
     }
-    return sites;
+    return storages;
 }
 
 opd_call candidate_call(const opd_host *host, const struct policy *policy,
@@ -202,17 +202,17 @@ static bool same_order(const opd_operand *a, const opd_operand *b)
     return a->layout == b->layout && memcmp(a->order, b->order, sizeof a->order) == 0;
 }
 
-static bool same_sites(const struct candidate *a, const struct candidate *b)
+static bool same_storages(const struct candidate *a, const struct candidate *b)
 {
     const opd_region *region = a->region;
     bool same = true;
 
     for (size_t i = 0; same && i < region->input_count; i++) {
         same = !region->inputs[i] || (region->inputs[i]->flags & OPD_VALUE_CONSTANT) ||
-               candidate_sites(a, i, false) == candidate_sites(b, i, false);
+               candidate_storages(a, i, false) == candidate_storages(b, i, false);
     }
     for (size_t i = 0; same && i < region_last(region)->base.output_count; i++) {
-        same = candidate_sites(a, i, true) == candidate_sites(b, i, true);
+        same = candidate_storages(a, i, true) == candidate_storages(b, i, true);
     }
     return same;
 }
@@ -239,7 +239,7 @@ static bool beats(const struct candidate *a, const struct candidate *b)
 
         same = same_order(mine, other) && mine->density == other->density;
     }
-    return same && (!(a->narrow || a->site || b->site) || same_sites(a, b));
+    return same && (!(a->narrow || a->storage || b->storage) || same_storages(a, b));
 }
 
 static void add(struct finder *finder, const struct candidate *candidate)
@@ -273,17 +273,17 @@ static bool resembles(const struct candidate *like, const opd_signature *signatu
            region_last(like->region)->index == region_last(region)->index;
 }
 
-/* Where a signature fits, only a sensitive operator can leave an operand with no site. */
-static opd_status check_sites(const struct candidate *candidate, opd_error *error)
+/* Where a signature fits, only a sensitive operator can leave an operand with no storage. */
+static opd_status check_storages(const struct candidate *candidate, opd_error *error)
 {
     const opd_region *region = candidate->region;
     bool fits = true;
 
     for (size_t i = 0; candidate->narrow && i < region->input_count; i++) {
-        fits &= !region->inputs[i] || offered_sites(candidate, i, false);
+        fits &= !region->inputs[i] || offered_storages(candidate, i, false);
     }
     for (size_t i = 0; candidate->narrow && i < region_last(region)->base.output_count; i++) {
-        fits &= offered_sites(candidate, i, true) != 0;
+        fits &= offered_storages(candidate, i, true) != 0;
     }
     return fits ? OPD_OK : OPD_FAIL(error, OPD_UNSUPPORTED, "the operator needs float32");
 }
@@ -297,16 +297,16 @@ static void add_kernel(struct finder *finder, struct candidate candidate)
     size_t saved = 0;
 
     for (size_t i = 0; candidate.narrow && i < last->base.output_count; i++) {
-        if (has_two(offered_sites(&candidate, i, true))) {
-            saved += site_bytes(node_out(last, i), SITE_NARROW);
+        if (has_two(offered_storages(&candidate, i, true))) {
+            saved += storage_bytes(node_out(last, i), STORAGE_NARROW);
         }
     }
-    if (saved == 0 || !like || like->site == candidate.site) {
-        candidate.cost = cost + traffic_cost(finder->policy, candidate.site, saved);
+    if (saved == 0 || !like || like->storage == candidate.storage) {
+        candidate.cost = cost + traffic_cost(finder->policy, candidate.storage, saved);
         add(finder, &candidate);
     }
-    candidate.site |= SITE_NARROW;
-    if (saved > 0 && (!like || like->site == candidate.site)) {
+    candidate.storage |= STORAGE_NARROW;
+    if (saved > 0 && (!like || like->storage == candidate.storage)) {
         candidate.cost = cost;
         add(finder, &candidate);
     }
@@ -322,12 +322,13 @@ static void consider(struct finder *finder, const opd_region *region)
                                       .signature = &table->signatures[i],
                                       .region = region,
                                       .narrow = finder->policy->narrow,
-                                      .site = finder->kernel->on_device ? SITE_DEVICE : SITE_PLAIN};
+                                      .storage = finder->kernel->on_device ? STORAGE_DEVICE
+                                                                           : STORAGE_PLAIN};
         opd_call call = candidate_call(finder->host, finder->policy, &candidate);
 
         if ((finder->like && !resembles(finder->like, candidate.signature, region)) ||
             call_supports(&call, &candidate.estimate, finder->refusal) ||
-            check_sites(&candidate, finder->refusal)) {
+            check_storages(&candidate, finder->refusal)) {
             continue;
         }
         finder->taken = true;
@@ -367,13 +368,13 @@ static bool allows(const struct policy *policy, const struct kernel *kernel)
            (!policy->plugin || policy->plugin == kernel->plugin);
 }
 
-static void add_own(struct finder *finder, enum action action, unsigned site)
+static void add_own(struct finder *finder, enum action action, unsigned storage)
 {
     const opd_node *node = &finder->node->base;
     opd_region region = region_of_node(&node);
-    struct candidate candidate = {.action = action, .region = &region, .site = site};
+    struct candidate candidate = {.action = action, .region = &region, .storage = storage};
 
-    if (!finder->like || (finder->like->action == action && finder->like->site == site)) {
+    if (!finder->like || (finder->like->action == action && finder->like->storage == storage)) {
         candidate.cost = candidate_cost(finder->policy, &candidate);
         add(finder, &candidate);
     }
@@ -388,11 +389,11 @@ opd_status candidates_find(const opd_host *host, const struct node *node,
 
     if (!policy->plugin || policy->plugin == declaration->plugin) {
         if (declaration->table.view) {
-            add_own(&finder, ACTION_VIEW, SITE_PLAIN);
+            add_own(&finder, ACTION_VIEW, STORAGE_PLAIN);
         }
-        for (unsigned site = 0; declaration->table.place && site < SITE_COUNT; site++) {
-            if (policy_has_site(policy, node->base.outputs[0], site)) {
-                add_own(&finder, ACTION_PLACE, site);
+        for (unsigned storage = 0; declaration->table.place && storage < STORAGE_COUNT; storage++) {
+            if (policy_has_storage(policy, node->base.outputs[0], storage)) {
+                add_own(&finder, ACTION_PLACE, storage);
             }
         }
     }

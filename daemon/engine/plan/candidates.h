@@ -2,30 +2,7 @@
 #ifndef PLAN_CANDIDATES_H
 #define PLAN_CANDIDATES_H
 
-#include "daemon/engine/call.h"
-#include "daemon/engine/plan/policy.h"
-
-enum action {
-    ACTION_KERNEL,
-    ACTION_VIEW,
-    ACTION_PLACE,
-    ACTION_MOVE,     /* to another layout or dtype, within one memory */
-    ACTION_TRANSFER, /* the same bytes, to or from the device */
-    ACTION_GATHER,
-    ACTION_SCATTER,
-};
-
-struct candidate {
-    enum action action; /* a kernel, a view or a place */
-    const struct kernel *kernel;
-    const opd_signature *signature;
-    const opd_region *region;
-    opd_dtype narrow; /* the policy's */
-    unsigned site;    /* where it runs, and how it writes outputs that it can write either way */
-    opd_estimate estimate;
-    double cost; /* the estimate, and what the host must do around the call */
-    struct candidate *next;
-};
+#include "daemon/engine/plan/action.h"
 
 /* Lists in `pool` the candidates that start at `node`, less any that another beats in every layout.
  * With `like`, only the one that does the same as it does in another copy of the graph. */
@@ -33,13 +10,15 @@ opd_status candidates_find(const opd_host *host, const struct node *node,
                            const struct policy *policy, const struct candidate *like,
                            struct pool *pool, struct candidate **list, opd_error *error);
 
-/* The sites at which a kernel or a place takes an input, or the one at which it makes an output. */
-unsigned candidate_sites(const struct candidate *candidate, size_t index, bool output);
+/* The storages at which a kernel or a place takes an input, or the one at which it makes an output.
+ */
+unsigned candidate_storages(const struct candidate *candidate, size_t index, bool output);
 
 /* The first of those, which is wide if any is. */
-static inline unsigned candidate_site(const struct candidate *candidate, size_t index, bool output)
+static inline unsigned candidate_storage(const struct candidate *candidate, size_t index,
+                                         bool output)
 {
-    return (unsigned)__builtin_ctz(candidate_sites(candidate, index, output));
+    return (unsigned)__builtin_ctz(candidate_storages(candidate, index, output));
 }
 
 /* A kernel's call as `supports` sees it, with the variant once that is known. */

@@ -165,7 +165,7 @@ static struct choice *new_choice(struct space *space, const struct candidate *ca
     return choice;
 }
 
-/* Elementwise work against the grain is worse than converting first; other work hides some. */
+/* Elementwise work in the wrong order is worse than converting first; other work hides some. */
 static double surcharge(const struct policy *policy, const struct candidate *candidate,
                         size_t operand)
 {
@@ -178,7 +178,7 @@ static double surcharge(const struct policy *policy, const struct candidate *can
     if (packed || input->rank != output->rank) {
         return 0;
     }
-    return against_grain_cost(policy, value_of(input), candidate_site(candidate, operand, false)) *
+    return wrong_order_cost(policy, value_of(input), candidate_storage(candidate, operand, false)) *
            (same_shape ? 2 : 1);
 }
 
@@ -198,7 +198,7 @@ static struct choice *ordered_choice(struct space *space, const struct candidate
 
         if (input && !input->constant) {
             struct need need = candidate_need(candidate, order, i, false);
-            unsigned first = candidate_site(candidate, i, false);
+            unsigned first = candidate_storage(candidate, i, false);
             bool strided = need.density == OPD_STRIDED;
 
             choice->demands[choice->demand_count++] = (struct demand){
@@ -207,7 +207,7 @@ static struct choice *ordered_choice(struct space *space, const struct candidate
                 .node =
                     region->node_count > 1 ? region_first_use(region, &input->base) : last->index,
                 .need = need,
-                .sites = candidate_sites(candidate, i, false),
+                .storages = candidate_storages(candidate, i, false),
                 .surcharge = strided ? surcharge(&space->problem->policy, candidate, i) : INFINITY,
                 .target = strided ? -1 : space_place_dense(space, input, need.order, first),
             };
@@ -216,7 +216,7 @@ static struct choice *ordered_choice(struct space *space, const struct candidate
     for (size_t i = 0; i < last->base.output_count; i++) {
         choice->outputs[i] = space_place_dense(space, node_out(last, i),
                                                candidate_need(candidate, order, i, true).order,
-                                               candidate_site(candidate, i, true));
+                                               candidate_storage(candidate, i, true));
         if (choice->outputs[i] < 0) {
             return NULL;
         }
@@ -237,7 +237,8 @@ static struct choice *view_choice(struct space *space, const struct candidate *c
         int64_t offset;
 
         if (!node->declaration->table.view(&node->base, i, from.strides, strides, &offset) ||
-            (choice->outputs[i] = space_place(space, node_out(node, i), strides, from.site)) < 0) {
+            (choice->outputs[i] = space_place(space, node_out(node, i), strides, from.storage)) <
+                0) {
             return NULL;
         }
     }
@@ -245,7 +246,7 @@ static struct choice *view_choice(struct space *space, const struct candidate *c
         choice->demands[choice->demand_count++] = (struct demand){
             .value = input,
             .node = node->index,
-            .sites = OPD_BIT(from.site),
+            .storages = OPD_BIT(from.storage),
             .surcharge = INFINITY,
             .target = from.dense ? source : -1,
             .good = 1U << source,
@@ -256,26 +257,26 @@ static struct choice *view_choice(struct space *space, const struct candidate *c
 }
 
 /* A view may start from the input as it lies, or from a conversion to a usual format. An input of
- * the graph may also be gathered to any site. */
+ * the graph may also be gathered to any storage. */
 static uint32_t view_sources(struct space *space, const struct value *input)
 {
     const opd_value *base = &input->base;
     uint32_t sources = space->present[input->id];
-    unsigned sites = input->constant ? OPD_BIT(SITE_PLAIN) : 0;
+    unsigned storages = input->constant ? OPD_BIT(STORAGE_PLAIN) : 0;
 
     for (uint32_t rest = sources; rest; rest &= rest - 1) {
-        sites |= OPD_BIT(space_at(space, input, __builtin_ctz(rest))->site);
+        storages |= OPD_BIT(space_at(space, input, __builtin_ctz(rest))->storage);
     }
-    for (unsigned site = 0; site < SITE_COUNT; site++) {
+    for (unsigned storage = 0; storage < STORAGE_COUNT; storage++) {
         bool gathered = !base->producer && !input->constant &&
-                        policy_has_site(&space->problem->policy, base, site);
+                        policy_has_storage(&space->problem->policy, base, storage);
 
-        if (gathered || (sites & OPD_BIT(site))) {
-            sources |=
-                placement_bit(space_place_dense(space, input, order_contiguous(base->rank), site));
+        if (gathered || (storages & OPD_BIT(storage))) {
+            sources |= placement_bit(
+                space_place_dense(space, input, order_contiguous(base->rank), storage));
             sources |= input->constant ? 0
                                        : placement_bit(space_place_dense(
-                                             space, input, channels_last(base->rank), site));
+                                             space, input, channels_last(base->rank), storage));
         }
     }
     return sources;

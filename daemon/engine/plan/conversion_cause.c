@@ -1,6 +1,6 @@
 /* Both walks suppose that the conversion were left out, and follow the order that each tensor would
  * then have, until a step cannot go along. */
-#include "daemon/engine/plan/blame.h"
+#include "daemon/engine/plan/conversion_cause.h"
 
 #include <opd/tensor.h>
 
@@ -15,7 +15,7 @@ struct walk {
     struct supposition *slots; /* by id */
 };
 
-static void suppose(struct walk *walk, const struct slot *slot, struct order order)
+static void suppose(struct walk *walk, const struct plan_slot *slot, struct order order)
 {
     const opd_value *value = &slot->value->base;
 
@@ -25,7 +25,7 @@ static void suppose(struct walk *walk, const struct slot *slot, struct order ord
     }
 }
 
-static struct order order_of_slot(const struct slot *slot, const int64_t *strides)
+static struct order order_of_slot(const struct plan_slot *slot, const int64_t *strides)
 {
     return order_of_strides(slot->value->base.rank, slot->value->base.shape, strides, slot->order);
 }
@@ -51,10 +51,10 @@ static bool candidate_takes(const struct candidate *candidate, const struct step
     return false;
 }
 
-static bool step_takes(struct walk *walk, const struct step *step, const struct slot *slot,
+static bool step_takes(struct walk *walk, const struct step *step, const struct plan_slot *slot,
                        bool output)
 {
-    const struct problem *problem = &walk->plan->problem;
+    const struct plan_problem *problem = &walk->plan->problem;
     struct candidate *candidate;
     opd_error error;
 
@@ -88,8 +88,8 @@ static bool view_order(const struct step *step, size_t output, struct order inpu
 }
 
 /* Hands the supposed order of `slot` on to those of the operands that have its rank. */
-static void pass_on(struct walk *walk, const struct slot *slot, const struct operand *operands,
-                    size_t count)
+static void pass_on(struct walk *walk, const struct plan_slot *slot,
+                    const struct plan_operand *operands, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         if (operands[i].slot && operands[i].slot->value->base.rank == slot->value->base.rank) {
@@ -98,7 +98,7 @@ static void pass_on(struct walk *walk, const struct slot *slot, const struct ope
     }
 }
 
-static bool goes_forward(struct walk *walk, const struct step *step, const struct slot *input)
+static bool goes_forward(struct walk *walk, const struct step *step, const struct plan_slot *input)
 {
     struct order order;
 
@@ -120,7 +120,7 @@ static bool goes_forward(struct walk *walk, const struct step *step, const struc
 
 static bool goes_back(struct walk *walk, const struct step *step, size_t index)
 {
-    const struct slot *output = step->outputs[index].slot;
+    const struct plan_slot *output = step->outputs[index].slot;
     const opd_value *value = &output->value->base;
     int64_t wanted[OPD_MAX_RANK];
     struct order order;
@@ -146,11 +146,11 @@ static bool goes_back(struct walk *walk, const struct step *step, size_t index)
 
 static bool stops(struct walk *walk, const struct step *step, bool forward)
 {
-    const struct operand *operands = forward ? step->inputs : step->outputs;
+    const struct plan_operand *operands = forward ? step->inputs : step->outputs;
     size_t count = forward ? step->input_count : step->output_count;
 
     for (size_t i = 0; !step->conversion && i < count; i++) {
-        const struct slot *slot = operands[i].slot;
+        const struct plan_slot *slot = operands[i].slot;
 
         if (slot && walk->slots[slot->id].differs &&
             !(forward ? goes_forward(walk, step, slot) : goes_back(walk, step, i))) {
@@ -160,7 +160,7 @@ static bool stops(struct walk *walk, const struct step *step, bool forward)
     return false;
 }
 
-static const struct step *follow(const struct plan *plan, const struct slot *start,
+static const struct step *follow(const struct plan *plan, const struct plan_slot *start,
                                  struct order order, bool forward)
 {
     struct walk walk = {.plan = plan};
@@ -179,7 +179,7 @@ static const struct step *follow(const struct plan *plan, const struct slot *sta
     return found;
 }
 
-const struct step *blame_reader(const struct plan *plan, const struct step *conversion)
+const struct step *conversion_consumer(const struct plan *plan, const struct step *conversion)
 {
     if (conversion->action == ACTION_SCATTER) {
         return NULL;
@@ -192,12 +192,12 @@ const struct step *blame_reader(const struct plan *plan, const struct step *conv
     return follow(plan, conversion->outputs->slot, order, true);
 }
 
-const struct step *blame_writer(const struct plan *plan, const struct step *conversion)
+const struct step *conversion_producer(const struct plan *plan, const struct step *conversion)
 {
     if (conversion->action == ACTION_GATHER) {
         return NULL;
     }
-    const struct slot *source = conversion->inputs->slot;
+    const struct plan_slot *source = conversion->inputs->slot;
     struct order order = conversion->action == ACTION_SCATTER
                              ? order_of_format(conversion->format, source->value->base.rank)
                              : conversion->outputs->slot->order;

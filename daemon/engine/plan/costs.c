@@ -13,13 +13,18 @@
 #define REPACK_COST_PER_BYTE 1.0
 #define WINOGRAD_REPACK_FACTOR 4.0
 
+/* Winograd's packings are up to four times as large as the weights. When memory is short, it is
+ * charged its time once more for each this many bytes of weights. That leaves it the early layers,
+ * where it gains as much for little memory, and does not depend on the batch size. */
+#define SMALL_WEIGHTS_BYTES (512 * 1024.0)
+
 /* A node on the host leaves the device idle and cuts its recording in two. The charge is more than
  * a launch, so the smallest graph still goes to the device, and less than a round trip, so a cheap
  * step between two that need the host stays there. */
 #define STALL_COST 15000.0
 #define TRANSFER_LATENCY 10000.0
 
-static double repack_cost(const struct candidate *candidate)
+static double packing_cost(const struct policy *policy, const struct candidate *candidate)
 {
     const opd_region *region = candidate->region;
     double bytes = 0;
@@ -32,10 +37,12 @@ static double repack_cost(const struct candidate *candidate)
             varies |= !(region->inputs[i]->flags & OPD_VALUE_CONSTANT);
         }
     }
-    if (candidate->kernel->table.flags & OPD_KERNEL_WINOGRAD) {
-        bytes *= WINOGRAD_REPACK_FACTOR;
+    bool expands = candidate->kernel->table.flags & OPD_KERNEL_WINOGRAD;
+    if (varies) {
+        return bytes * REPACK_COST_PER_BYTE * (expands ? WINOGRAD_REPACK_FACTOR : 1);
     }
-    return varies ? bytes * REPACK_COST_PER_BYTE : 0;
+    return expands && policy->small_weights ? candidate->estimate.cost * bytes / SMALL_WEIGHTS_BYTES
+                                            : 0;
 }
 
 /* The request asked for the device, so the host gains nothing by fusing nodes, nor by sparing the
@@ -49,20 +56,21 @@ static double stall_cost(const struct policy *policy, const opd_region *region)
         const struct value *input = value_of(region->inputs[i]);
 
         if (input && !input->constant && !input->base.producer) {
-            cost += transfer_cost(policy, input, SITE_PLAIN);
+            cost += transfer_cost(policy, input, STORAGE_PLAIN);
         }
     }
     for (size_t i = 0; i < last->output_count; i++) {
         if (last->outputs[i]->flags & OPD_VALUE_OUTPUT) {
-            cost += transfer_cost(policy, value_of(last->outputs[i]), SITE_PLAIN);
+            cost += transfer_cost(policy, value_of(last->outputs[i]), STORAGE_PLAIN);
         }
     }
     return cost;
 }
 
-double traffic_cost(const struct policy *policy, unsigned site, size_t bytes)
+double traffic_cost(const struct policy *policy, unsigned storage, size_t bytes)
 {
-    return (double)bytes / (site & SITE_DEVICE ? policy->device->facts.memory_rate : HOST_RATE);
+    return (double)bytes /
+           (storage & STORAGE_DEVICE ? policy->device->facts.memory_rate : HOST_RATE);
 }
 
 double candidate_cost(const struct policy *policy, const struct candidate *candidate)
@@ -73,20 +81,21 @@ double candidate_cost(const struct policy *policy, const struct candidate *candi
         return 0;
     }
     /* A place is priced as a copy, although its inputs may turn out to be there already. */
-    double cost =
-        candidate->action == ACTION_PLACE
-            ? traffic_cost(policy, candidate->site, 2 * site_bytes(output, candidate->site))
-            : candidate->estimate.cost + CALL_COST + repack_cost(candidate);
+    double cost = candidate->action == ACTION_PLACE
+                      ? traffic_cost(policy, candidate->storage,
+                                     2 * storage_bytes(output, candidate->storage))
+                      : candidate->estimate.cost + CALL_COST + packing_cost(policy, candidate);
     if (!policy->device) {
         return cost;
     }
-    return cost + (candidate->site & SITE_DEVICE ? policy->device->facts.launch_cost
-                                                 : stall_cost(policy, candidate->region));
+    return cost + (candidate->storage & STORAGE_DEVICE ? policy->device->facts.launch_cost
+                                                       : stall_cost(policy, candidate->region));
 }
 
-double against_grain_cost(const struct policy *policy, const struct value *value, unsigned site)
+double wrong_order_cost(const struct policy *policy, const struct value *value, unsigned storage)
 {
-    return traffic_cost(policy, site, site_bytes(value, site)) * HOST_RATE * COPY_COST_PER_BYTE;
+    return traffic_cost(policy, storage, storage_bytes(value, storage)) * HOST_RATE *
+           COPY_COST_PER_BYTE;
 }
 
 double conversion_cost(const struct value *value)
@@ -97,28 +106,29 @@ double conversion_cost(const struct value *value)
 double move_cost(const struct policy *policy, const struct value *value, unsigned from, unsigned to,
                  bool rearranges)
 {
-    size_t bytes = site_bytes(value, from) + site_bytes(value, to);
+    size_t bytes = storage_bytes(value, from) + storage_bytes(value, to);
     double penalty = rearranges ? CONVERSION_PENALTY : CAST_PENALTY;
 
-    if (to & SITE_DEVICE) {
+    if (to & STORAGE_DEVICE) {
         return traffic_cost(policy, to, bytes) + policy->device->facts.launch_cost + penalty;
     }
     return (rearranges ? (double)bytes / 2 * COPY_COST_PER_BYTE : traffic_cost(policy, to, bytes)) +
            penalty;
 }
 
-double transfer_cost(const struct policy *policy, const struct value *value, unsigned site)
+double transfer_cost(const struct policy *policy, const struct value *value, unsigned storage)
 {
-    return (double)site_bytes(value, site) / policy->device->facts.link_rate + TRANSFER_LATENCY;
+    return (double)storage_bytes(value, storage) / policy->device->facts.link_rate +
+           TRANSFER_LATENCY;
 }
 
-double edge_cost(const struct policy *policy, const struct value *value, unsigned site,
+double edge_cost(const struct policy *policy, const struct value *value, unsigned storage,
                  bool rearranges)
 {
     double cost = rearranges ? conversion_cost(value) : 0;
 
-    if (site & SITE_DEVICE) {
-        cost += (double)site_bytes(value, site) / policy->device->facts.link_rate;
+    if (storage & STORAGE_DEVICE) {
+        cost += (double)storage_bytes(value, storage) / policy->device->facts.link_rate;
     }
-    return cost + (site & SITE_NARROW ? CAST_PENALTY : 0);
+    return cost + (storage & STORAGE_NARROW ? CAST_PENALTY : 0);
 }

@@ -9,12 +9,12 @@ enum {
     DEEPEST_VIEW = 64
 };
 
-static bool restride(struct slot *slot, const int64_t *strides, int depth, bool commit);
+static bool restride(struct plan_slot *slot, const int64_t *strides, int depth, bool commit);
 
 static bool restride_views(const struct step *step, const int64_t *strides, int depth, bool commit)
 {
     for (size_t i = 0; i < step->output_count; i++) {
-        struct slot *view = step->outputs[i].slot;
+        struct plan_slot *view = step->outputs[i].slot;
         int64_t viewed[OPD_MAX_RANK];
         int64_t offset;
 
@@ -27,12 +27,12 @@ static bool restride_views(const struct step *step, const int64_t *strides, int 
     return true;
 }
 
-static bool restride(struct slot *slot, const int64_t *strides, int depth, bool commit)
+static bool restride(struct plan_slot *slot, const int64_t *strides, int depth, bool commit)
 {
     const opd_value *value = &slot->value->base;
     bool fits = depth < DEEPEST_VIEW;
 
-    for (const struct operand *reader = slot->readers; fits && reader;
+    for (const struct plan_operand *reader = slot->readers; fits && reader;
          reader = reader->next_reader) {
         fits = reader->step->action == ACTION_VIEW
                    ? restride_views(reader->step, strides, depth, commit)
@@ -44,7 +44,7 @@ static bool restride(struct slot *slot, const int64_t *strides, int depth, bool 
     return fits;
 }
 
-static bool can_move(const struct slot *slot, const struct slot *whole)
+static bool can_move(const struct plan_slot *slot, const struct plan_slot *whole)
 {
     const opd_value *value = &slot->value->base;
 
@@ -62,10 +62,10 @@ static bool can_move(const struct slot *slot, const struct slot *whole)
 
 static void embed_inputs(const struct step *step)
 {
-    struct slot *whole = step->outputs->slot;
+    struct plan_slot *whole = step->outputs->slot;
 
     for (size_t i = 0; i < step->input_count; i++) {
-        struct slot *slot = step->inputs[i].slot;
+        struct plan_slot *slot = step->inputs[i].slot;
 
         if (slot && can_move(slot, whole) && restride(slot, whole->strides, 0, false)) {
             (void)restride(slot, whole->strides, 0, true);
@@ -86,8 +86,8 @@ void plan_embed(struct plan *plan)
 
 bool step_has_in_place(const struct step *step, size_t input)
 {
-    const struct slot *slot = step->inputs[input].slot;
-    const struct slot *whole = step->outputs->slot;
+    const struct plan_slot *slot = step->inputs[input].slot;
+    const struct plan_slot *whole = step->outputs->slot;
 
     return !slot || value_bytes(slot->value) == 0 ||
            (slot->base == whole && slot->offset == place_offset(step->node, input, whole->strides));

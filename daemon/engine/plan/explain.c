@@ -1,12 +1,14 @@
 #include "daemon/engine/plan/explain.h"
 
+#include <string.h>
+
 #include <opd/tensor.h>
 
-#include "daemon/engine/plan/blame.h"
-#include "proto/text.h"
+#include "daemon/engine/plan/conversion_cause.h"
+#include "proto/util/text.h"
 
 /* A tensor as one step sees it. */
-struct sight {
+struct tensor_info {
     const opd_value *value;
     size_t id;
     opd_dtype dtype;
@@ -17,9 +19,9 @@ struct sight {
 };
 
 /* A format that the order names comes first, which settles N1HW and its like. */
-static void name_layout(struct sight *sight, struct order order)
+static void name_layout(struct tensor_info *info, struct order order)
 {
-    const opd_value *value = sight->value;
+    const opd_value *value = info->value;
     const opd_format formats[] = {OPD_CONTIGUOUS, opd_format_channels_last(value->rank),
                                   OPD_COLUMN_MAJOR};
 
@@ -29,54 +31,52 @@ static void name_layout(struct sight *sight, struct order order)
                                 round < 2 ? OPD_DENSE : OPD_PITCHED};
 
             if (formats[i] && (round % 2 || order_equal(need.order, order)) &&
-                need_met(need, value, sight->strides)) {
-                need_regular_strides(need, value, sight->strides);
-                sight->format = opd_format_name(formats[i]);
-                sight->pitched = need.density == OPD_PITCHED;
+                need_met(need, value, info->strides)) {
+                need_regular_strides(need, value, info->strides);
+                info->format = opd_format_name(formats[i]);
+                info->pitched = need.density == OPD_PITCHED;
                 return;
             }
         }
     }
-    struct need dense = {order_of_strides(value->rank, value->shape, sight->strides, order),
+    struct need dense = {order_of_strides(value->rank, value->shape, info->strides, order),
                          OPD_DENSE};
-    sight->format = need_met(dense, value, sight->strides) ? "permuted" : "strided";
+    info->format = need_met(dense, value, info->strides) ? "permuted" : "strided";
 }
 
-static struct sight see_operand(const struct operand *operand)
+static struct tensor_info describe_operand(const struct plan_operand *operand)
 {
-    const struct slot *slot = operand->slot;
-    struct sight sight = {&slot->value->base, slot->id, slot->dtype,
-                          .on_device = slot->site & SITE_DEVICE};
+    const struct plan_slot *slot = operand->slot;
+    struct tensor_info info = {&slot->value->base, slot->id, slot->dtype,
+                               .on_device = slot->storage & STORAGE_DEVICE};
 
-    for (int axis = 0; axis < OPD_MAX_RANK; axis++) {
-        sight.strides[axis] = slot->strides[axis];
-    }
-    name_layout(&sight, operand->need.density == OPD_STRIDED ? slot->order : operand->need.order);
-    return sight;
+    memcpy(info.strides, slot->strides, sizeof info.strides);
+    name_layout(&info, operand->need.density == OPD_STRIDED ? slot->order : operand->need.order);
+    return info;
 }
 
-static struct sight see_dense(const struct value *value, size_t id, struct order order)
+static struct tensor_info describe_dense(const struct value *value, size_t id, struct order order)
 {
-    struct sight sight = {.value = &value->base, .id = id, .dtype = value->base.dtype};
+    struct tensor_info info = {.value = &value->base, .id = id, .dtype = value->base.dtype};
 
-    order_strides(order, value->base.rank, value->base.shape, sight.strides);
-    name_layout(&sight, order);
-    return sight;
+    order_strides(order, value->base.rank, value->base.shape, info.strides);
+    name_layout(&info, order);
+    return info;
 }
 
 /* Whether it is a step of the host's making that a user should know of. */
 static bool is_copy(const struct step *step)
 {
     if (step->action == ACTION_GATHER || step->action == ACTION_SCATTER) {
-        const struct slot *slot = (step->input_count ? step->inputs : step->outputs)->slot;
+        const struct plan_slot *slot = (step->input_count ? step->inputs : step->outputs)->slot;
 
-        return step->conversion || slot->site != SITE_PLAIN;
+        return step->conversion || slot->storage != STORAGE_PLAIN;
     }
     return !step->candidate.region;
 }
 
 /* Any other edge is not shown, so its tensor goes by the number of its slot. */
-static struct sight see_input(const struct plan *plan, size_t port)
+static struct tensor_info describe_input(const struct plan *plan, size_t port)
 {
     size_t id = plan->slot_count + port;
 
@@ -85,33 +85,33 @@ static struct sight see_input(const struct plan *plan, size_t port)
             id = plan->steps[i]->outputs->slot->id;
         }
     }
-    return see_dense(plan->graph.inputs[port], id, plan->problem.input_orders[port]);
+    return describe_dense(plan->graph.inputs[port], id, plan->problem.input_orders[port]);
 }
 
-static struct sight see_output(const struct plan *plan, size_t port)
+static struct tensor_info describe_output(const struct plan *plan, size_t port)
 {
-    const struct step *step = plan_scatter(plan, port);
+    const struct step *step = plan->steps[plan_scatter_index(plan, port)];
     const struct value *value = plan->graph.outputs[port];
     size_t id =
         is_copy(step) ? plan->slot_count + plan->graph.input_count + port : step->inputs->slot->id;
 
-    return see_dense(value, id, order_of_format(step->format, value->base.rank));
+    return describe_dense(value, id, order_of_format(step->format, value->base.rank));
 }
 
-/* Returns false past the end, and leaves sight->value NULL for an operand that is not shown. */
-static bool see(const struct plan *plan, const struct step *step, bool outputs, size_t index,
-                struct sight *sight)
+/* Returns false past the end, and leaves info->value NULL for an operand that is not shown. */
+static bool describe(const struct plan *plan, const struct step *step, bool outputs, size_t index,
+                     struct tensor_info *info)
 {
     if (step->action == (outputs ? ACTION_SCATTER : ACTION_GATHER)) {
-        *sight = outputs ? see_output(plan, step->port) : see_input(plan, step->port);
+        *info = outputs ? describe_output(plan, step->port) : describe_input(plan, step->port);
         return index == 0;
     }
     if (index >= (outputs ? step->output_count : step->input_count)) {
         return false;
     }
-    const struct operand *operand = outputs ? &step->outputs[index] : &step->inputs[index];
+    const struct plan_operand *operand = outputs ? &step->outputs[index] : &step->inputs[index];
     bool shown = operand->slot && (is_copy(step) || !operand->slot->value->constant);
-    *sight = shown ? see_operand(operand) : (struct sight){0};
+    *info = shown ? describe_operand(operand) : (struct tensor_info){0};
     return true;
 }
 
@@ -123,21 +123,22 @@ struct cause {
 
 static struct cause find_cause(const struct plan *plan, const struct step *copy)
 {
-    const struct step *reader = copy->conversion ? blame_reader(plan, copy) : NULL;
+    const struct step *reader = copy->conversion ? conversion_consumer(plan, copy) : NULL;
     const struct step *step = reader ? reader : copy;
     bool for_reply = step->action == ACTION_SCATTER;
-    const struct step *writer = for_reply && copy->conversion ? blame_writer(plan, copy) : NULL;
+    const struct step *writer =
+        for_reply && copy->conversion ? conversion_producer(plan, copy) : NULL;
 
     return (struct cause){writer ? writer->node : step->node, for_reply};
 }
 
 void explain_conversion(const struct plan *plan, const struct step *step, opd_error *error)
 {
-    struct sight from = {0};
-    struct sight to = {0};
+    struct tensor_info from = {0};
+    struct tensor_info to = {0};
 
-    if (!see(plan, step, false, 0, &from) || !see(plan, step, true, 0, &to) || !from.value ||
-        !to.value) {
+    if (!describe(plan, step, false, 0, &from) || !describe(plan, step, true, 0, &to) ||
+        !from.value || !to.value) {
         opd_error_set(error, OPD_FORMAT_MISMATCH, "a conversion is needed");
         return;
     }
@@ -152,13 +153,13 @@ void explain_conversion(const struct plan *plan, const struct step *step, opd_er
                   cause.for_reply ? "the request asks for" : "this operator needs", to.format);
 
     /* A kernel that reads one format and writes another loses it with no conversion before. */
-    const struct step *writer = cause.for_reply ? NULL : blame_writer(plan, step);
+    const struct step *writer = cause.for_reply ? NULL : conversion_producer(plan, step);
     if (writer) {
         error_append(error, ", which %s \"%.200s\" does not give", writer->node->base.op,
                      writer->node->base.name);
     }
     if (cause.node) {
-        (void)node_blame(cause.node, error);
+        (void)node_prefix_error(cause.node, error);
     }
 }
 
@@ -168,36 +169,36 @@ static const char *explain_device(const struct plan *plan, bool on_device)
     return on_device ? plan->problem.policy.device->name : "cpu";
 }
 
-static void pack_sight(const struct plan *plan, const struct sight *sight, struct pack *pack)
+static void pack_info(const struct plan *plan, const struct tensor_info *info, struct pack *pack)
 {
     pack_map(pack, NULL);
-    pack_int(pack, "id", (int64_t)sight->id);
-    pack_string(pack, "name", sight->value->name);
-    pack_string(pack, "dtype", opd_dtype_name(sight->dtype));
-    pack_string(pack, "device", explain_device(plan, sight->on_device));
-    pack_ints(pack, "shape", (size_t)sight->value->rank, sight->value->shape);
-    pack_ints(pack, "strides", (size_t)sight->value->rank, sight->strides);
-    pack_string(pack, "format", sight->format);
-    pack_bool(pack, "pitched", sight->pitched);
+    pack_int(pack, "id", (int64_t)info->id);
+    pack_string(pack, "name", info->value->name);
+    pack_string(pack, "dtype", opd_dtype_name(info->dtype));
+    pack_string(pack, "device", explain_device(plan, info->on_device));
+    pack_ints(pack, "shape", (size_t)info->value->rank, info->value->shape);
+    pack_ints(pack, "strides", (size_t)info->value->rank, info->strides);
+    pack_string(pack, "format", info->format);
+    pack_bool(pack, "pitched", info->pitched);
     pack_end(pack);
 }
 
 static void pack_operands(const struct plan *plan, const struct step *step, bool outputs,
                           struct pack *pack)
 {
-    struct sight sight;
+    struct tensor_info info;
 
     pack_array(pack, outputs ? "formats_out" : "formats_in");
-    for (size_t i = 0; see(plan, step, outputs, i, &sight); i++) {
-        if (sight.value) {
-            pack_string(pack, NULL, sight.format);
+    for (size_t i = 0; describe(plan, step, outputs, i, &info); i++) {
+        if (info.value) {
+            pack_string(pack, NULL, info.format);
         }
     }
     pack_end(pack);
     pack_array(pack, outputs ? "outputs" : "inputs");
-    for (size_t i = 0; see(plan, step, outputs, i, &sight); i++) {
-        if (sight.value) {
-            pack_sight(plan, &sight, pack);
+    for (size_t i = 0; describe(plan, step, outputs, i, &info); i++) {
+        if (info.value) {
+            pack_info(plan, &info, pack);
         }
     }
     pack_end(pack);
@@ -236,16 +237,16 @@ static size_t step_bytes(const struct step *step)
 
 static const char *copy_name(const struct step *step)
 {
-    const struct slot *from = step->input_count ? step->inputs->slot : NULL;
-    const struct slot *to = step->output_count ? step->outputs->slot : NULL;
-    unsigned start = from ? from->site : SITE_PLAIN;
-    unsigned changes = start ^ (to ? to->site : SITE_PLAIN);
+    const struct plan_slot *from = step->input_count ? step->inputs->slot : NULL;
+    const struct plan_slot *to = step->output_count ? step->outputs->slot : NULL;
+    unsigned start = from ? from->storage : STORAGE_PLAIN;
+    unsigned changes = start ^ (to ? to->storage : STORAGE_PLAIN);
 
     if (step->conversion) {
         return "Convert";
     }
-    if (changes & SITE_DEVICE) {
-        return start & SITE_DEVICE ? "Download" : "Upload";
+    if (changes & STORAGE_DEVICE) {
+        return start & STORAGE_DEVICE ? "Download" : "Upload";
     }
     return changes ? "Cast" : "Copy";
 }
@@ -313,16 +314,17 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
     pack_string(pack, "reason", find_reason(plan, step, &reason));
     pack_double(pack, "flops", step->candidate.estimate.flops);
     pack_int(pack, "bytes", (int64_t)step_bytes(step));
-    const struct node *culprit = is_copy(step) ? find_cause(plan, step).node : NULL;
-    if (culprit) {
+    const struct node *cause = is_copy(step) ? find_cause(plan, step).node : NULL;
+    if (cause) {
         pack_map(pack, "forced_by");
-        pack_string(pack, "op", culprit->base.op);
-        pack_string(pack, "node", culprit->base.name);
+        pack_string(pack, "op", cause->base.op);
+        pack_string(pack, "node", cause->base.name);
         pack_end(pack);
     }
 }
 
-static void pack_steps(const struct plan *plan, const int64_t *origin_ns, struct pack *pack)
+void explain_steps(const struct plan *plan, const struct step_time *times, int64_t origin_ns,
+                   struct pack *pack)
 {
     for (size_t i = 0; i < plan->step_count; i++) {
         const struct step *step = plan->steps[i];
@@ -332,17 +334,12 @@ static void pack_steps(const struct plan *plan, const int64_t *origin_ns, struct
         }
         pack_map(pack, NULL);
         pack_step(plan, step, pack);
-        if (origin_ns) {
-            pack_double(pack, "start_us", (double)(step->start_ns - *origin_ns) / 1e3);
-            pack_double(pack, "time_us", (double)step->time_ns / 1e3);
+        if (times) {
+            pack_double(pack, "start_us", (double)(times[i].start_ns - origin_ns) / 1e3);
+            pack_double(pack, "time_us", (double)times[i].time_ns / 1e3);
         }
         pack_end(pack);
     }
-}
-
-void explain_run(const struct plan *plan, int64_t origin_ns, struct pack *pack)
-{
-    pack_steps(plan, &origin_ns, pack);
 }
 
 void explain_plan(const struct plan *plan, struct pack *pack)
@@ -359,13 +356,13 @@ void explain_plan(const struct plan *plan, struct pack *pack)
         pack_array(pack, outputs ? "outputs" : "inputs");
         for (size_t i = 0; i < (outputs ? plan->graph.output_count : plan->graph.input_count);
              i++) {
-            struct sight sight = outputs ? see_output(plan, i) : see_input(plan, i);
+            struct tensor_info info = outputs ? describe_output(plan, i) : describe_input(plan, i);
 
-            pack_sight(plan, &sight, pack);
+            pack_info(plan, &info, pack);
         }
         pack_end(pack);
     }
     pack_array(pack, "steps");
-    pack_steps(plan, NULL, pack);
+    explain_steps(plan, NULL, 0, pack);
     pack_end(pack);
 }

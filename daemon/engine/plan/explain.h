@@ -3,13 +3,14 @@
 #define PLAN_EXPLAIN_H
 
 #include "daemon/engine/plan/plan.h"
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
 
 /* Adds the keys of an `explain` reply to the open map. */
 void explain_plan(const struct plan *plan, struct pack *pack);
 
-/* Adds the steps of the latest run, with their times, to the open array. */
-void explain_run(const struct plan *plan, int64_t origin_ns, struct pack *pack);
+/* Adds the steps to the open array, with a run's times since `origin_ns` unless those are NULL. */
+void explain_steps(const struct plan *plan, const struct step_time *times, int64_t origin_ns,
+                   struct pack *pack);
 
 /* Sets the message to the reason for a conversion: the operator, the tensor and both formats. */
 void explain_conversion(const struct plan *plan, const struct step *step, opd_error *error);

@@ -6,30 +6,30 @@
 #include "daemon/engine/plan/search.h"
 
 /* One value in one placement. It has memory of its own, or lies inside its base. */
-struct slot {
+struct plan_slot {
     const struct value *value;
     size_t id;
     struct order order; /* what it was made in; it names layouts that the strides leave open */
     int64_t strides[OPD_MAX_RANK];
-    unsigned site;
+    unsigned storage;
     opd_dtype dtype; /* as it is held */
-    struct slot *base;
-    int64_t offset;          /* in elements from the base's element [0,...,0] */
-    struct operand *source;  /* the output that makes it; NULL for a constant */
-    struct operand *readers; /* a list */
-    struct slot *sibling;    /* the same value in another placement */
+    struct plan_slot *base;
+    int64_t offset;               /* in elements from the base's element [0,...,0] */
+    struct plan_operand *source;  /* the output that makes it; NULL for a constant */
+    struct plan_operand *readers; /* a list */
+    struct plan_slot *sibling;    /* the same value in another placement */
 
     /* For a slot with no base that is no constant. Times are indices of steps. */
-    size_t born;
-    size_t dies;
+    size_t first_use;
+    size_t last_use;
     size_t position; /* bytes into the host's arena, or the device's */
 };
 
-struct operand {
+struct plan_operand {
     struct step *step;
-    struct slot *slot; /* NULL when absent */
+    struct plan_slot *slot; /* NULL when absent */
     struct need need;
-    struct operand *next_reader;
+    struct plan_operand *next_reader;
 };
 
 struct step {
@@ -41,11 +41,15 @@ struct step {
     size_t port;                /* of a gather or scatter: which input or output of the graph */
     opd_format format;          /* of a scatter */
     size_t staging;             /* of either, on the device: bytes into its pinned memory */
-    struct operand *inputs;
+    struct plan_operand *inputs;
     size_t input_count;
-    struct operand *outputs; /* in one array with the inputs, after them */
+    struct plan_operand *outputs; /* in one array with the inputs, after them */
     size_t output_count;
-    int64_t start_ns; /* of the latest run */
+};
+
+/* When one run began a step, and how long that took. */
+struct step_time {
+    int64_t start_ns;
     int64_t time_ns;
 };
 
@@ -59,11 +63,11 @@ struct footprint {
 
 struct plan {
     struct graph graph; /* its pool holds the rest */
-    struct problem problem;
+    struct plan_problem problem;
     struct step **steps; /* all gathers, then the work, then one scatter per output */
     size_t step_count;
     size_t gather_count;
-    struct slot **slots;
+    struct plan_slot **slots;
     size_t slot_count;
     const struct candidate **starts; /* by node index, for search() to make a plan like it */
     struct footprint bytes;          /* without workspaces */
@@ -76,15 +80,15 @@ struct plan {
 };
 
 /* May exchange the kernels of a plan whose layouts are settled. Zeroed, it does nothing. */
-struct reviser {
-    opd_status (*revise)(struct plan *plan, void *context, opd_error *error);
+struct plan_hook {
+    opd_status (*apply)(struct plan *plan, void *context, opd_error *error);
     void *context;
 };
 
 /* Plans plan->graph, which has its shapes. With `like`, a plan of the same graph at another batch
  * size, its kernels are kept if they all still fit. Of `problem`, the graph is ignored. */
-opd_status plan_make(struct plan *plan, const struct problem *problem, const struct plan *like,
-                     struct reviser reviser, opd_error *error);
+opd_status plan_make(struct plan *plan, const struct plan_problem *problem, const struct plan *like,
+                     struct plan_hook hook, opd_error *error);
 
 /* Lets producers write straight into the outputs of Concat and its like. */
 void plan_embed(struct plan *plan);
@@ -96,7 +100,7 @@ opd_status plan_lay_out(struct plan *plan, opd_error *error);
 bool step_view(const struct step *step, size_t output, const int64_t *input_strides,
                int64_t *strides, int64_t *offset);
 
-static inline struct slot *slot_root(struct slot *slot)
+static inline struct plan_slot *slot_root(struct plan_slot *slot)
 {
     while (slot->base) {
         slot = slot->base;
@@ -104,20 +108,20 @@ static inline struct slot *slot_root(struct slot *slot)
     return slot;
 }
 
-static inline size_t slot_bytes(const struct slot *slot)
+static inline size_t slot_bytes(const struct plan_slot *slot)
 {
-    return site_bytes(slot->value, slot->site);
+    return storage_bytes(slot->value, slot->storage);
 }
 
 /* Its dtype, shape and strides, without data. */
-opd_tensor slot_tensor(const struct slot *slot);
+opd_tensor slot_tensor(const struct plan_slot *slot);
 
 /* Whether this input of a place step lies in the output already. */
 bool step_has_in_place(const struct step *step, size_t input);
 
-static inline struct step *plan_scatter(const struct plan *plan, size_t output)
+static inline size_t plan_scatter_index(const struct plan *plan, size_t output)
 {
-    return plan->steps[plan->step_count - plan->graph.output_count + output];
+    return plan->step_count - plan->graph.output_count + output;
 }
 
 #endif

@@ -19,122 +19,124 @@ struct route {
 };
 
 /* The search for the best route of one value. */
-struct trip {
+struct route_search {
     struct space *space;
     const struct value *value;
     uint32_t present;
     struct route best;
 };
 
-static struct trip new_trip(struct space *space, const struct value *value, uint32_t present)
+static struct route_search new_search(struct space *space, const struct value *value,
+                                      uint32_t present)
 {
-    return (struct trip){space, value, present, {INFINITY, -1, -1, -1}};
+    return (struct route_search){space, value, present, {INFINITY, -1, -1, -1}};
 }
 
-static const struct placement *at(const struct trip *trip, int index)
+static const struct placement *at(const struct route_search *search, int index)
 {
-    return space_at(trip->space, trip->value, index);
+    return space_at(search->space, search->value, index);
 }
 
-static bool is_sent(const struct trip *trip, int index)
+static bool is_sent(const struct route_search *search, int index)
 {
-    return index == PLACEMENT_SENT && !trip->value->base.producer;
+    return index == PLACEMENT_SENT && !search->value->base.producer;
 }
 
-/* The same strides at another site. */
-static int twin(const struct trip *trip, int index, unsigned site)
+/* The same strides at another storage. */
+static int same_layout_at(const struct route_search *search, int index, unsigned storage)
 {
-    return at(trip, index)->site == site
+    return at(search, index)->storage == storage
                ? index
-               : space_place(trip->space, trip->value, at(trip, index)->strides, site);
+               : space_place(search->space, search->value, at(search, index)->strides, storage);
 }
 
-static double hop_cost(const struct trip *trip, int from, int to)
+static double hop_cost(const struct route_search *search, int from, int to)
 {
-    const struct policy *policy = &trip->space->problem->policy;
-    const struct placement *source = at(trip, from);
-    const struct placement *goal = at(trip, to);
+    const struct policy *policy = &search->space->problem->policy;
+    const struct placement *source = at(search, from);
+    const struct placement *goal = at(search, to);
     bool rearranges = memcmp(source->strides, goal->strides, sizeof goal->strides) != 0;
-    unsigned changes = source->site ^ goal->site;
+    unsigned changes = source->storage ^ goal->storage;
 
-    if (is_sent(trip, from)) {
-        return edge_cost(policy, trip->value, goal->site, rearranges);
+    if (is_sent(search, from)) {
+        return edge_cost(policy, search->value, goal->storage, rearranges);
     }
-    if (!(changes & SITE_DEVICE)) {
-        return move_cost(policy, trip->value, source->site, goal->site, rearranges);
+    if (!(changes & STORAGE_DEVICE)) {
+        return move_cost(policy, search->value, source->storage, goal->storage, rearranges);
     }
-    return changes == SITE_DEVICE && !rearranges ? transfer_cost(policy, trip->value, goal->site)
-                                                 : INFINITY;
+    return changes == STORAGE_DEVICE && !rearranges
+               ? transfer_cost(policy, search->value, goal->storage)
+               : INFINITY;
 }
 
-static void try_route(struct trip *trip, struct route route)
+static void try_route(struct route_search *search, struct route route)
 {
-    route.cost += route.via < 0
-                      ? hop_cost(trip, route.from, route.to)
-                      : hop_cost(trip, route.from, route.via) + hop_cost(trip, route.via, route.to);
-    if (route.cost < trip->best.cost) {
-        trip->best = route;
+    route.cost += route.via < 0 ? hop_cost(search, route.from, route.to)
+                                : hop_cost(search, route.from, route.via) +
+                                      hop_cost(search, route.via, route.to);
+    if (route.cost < search->best.cost) {
+        search->best = route;
     }
 }
 
-static void try_via(struct trip *trip, struct route route, int via)
+static void try_via(struct route_search *search, struct route route, int via)
 {
-    if (via >= 0 && via != route.to && !(trip->present & placement_bit(via))) {
+    if (via >= 0 && via != route.to && !(search->present & placement_bit(via))) {
         route.via = via;
-        try_route(trip, route);
+        try_route(search, route);
     }
 }
 
-/* What may stand for the value at this site. A wide tensor is never made from a rounded copy. */
-static uint32_t faithful(const struct trip *trip, unsigned site)
+/* What may stand for the value at this storage. A wide tensor is never made from a rounded copy. */
+static uint32_t valid_sources(const struct route_search *search, unsigned storage)
 {
-    uint32_t wide = trip->present & trip->space->placements[trip->value->id].wide;
+    uint32_t wide = search->present & search->space->placements[search->value->id].wide;
 
-    return wide && !(site & SITE_NARROW) ? wide : trip->present;
+    return wide && !(storage & STORAGE_NARROW) ? wide : search->present;
 }
 
-static void try_goal(struct trip *trip, int to, double surcharge)
+static void try_goal(struct route_search *search, int to, double surcharge)
 {
     if (to < 0) {
         return;
     }
-    unsigned site = at(trip, to)->site;
-    bool gathered = !trip->value->base.producer && !(site & SITE_DEVICE);
-    uint32_t sources = gathered ? placement_bit(PLACEMENT_SENT) : faithful(trip, site);
+    unsigned storage = at(search, to)->storage;
+    bool gathered = !search->value->base.producer && !(storage & STORAGE_DEVICE);
+    uint32_t sources = gathered ? placement_bit(PLACEMENT_SENT) : valid_sources(search, storage);
 
     for (; sources; sources &= sources - 1) {
         struct route route = {surcharge, __builtin_ctz(sources), -1, to};
-        unsigned start = at(trip, route.from)->site;
+        unsigned start = at(search, route.from)->storage;
 
-        try_route(trip, route);
-        if (!((start ^ site) & SITE_DEVICE)) {
+        try_route(search, route);
+        if (!((start ^ storage) & STORAGE_DEVICE)) {
             continue;
         }
-        if (is_sent(trip, route.from)) {
-            try_via(trip, route, twin(trip, route.from, site));
+        if (is_sent(search, route.from)) {
+            try_via(search, route, same_layout_at(search, route.from, storage));
             continue;
         }
-        try_via(trip, route, twin(trip, to, site ^ SITE_DEVICE));
-        if (at(trip, route.from)->dense) {
-            try_via(trip, route, twin(trip, route.from, start ^ SITE_DEVICE));
+        try_via(search, route, same_layout_at(search, to, storage ^ STORAGE_DEVICE));
+        if (at(search, route.from)->dense) {
+            try_via(search, route, same_layout_at(search, route.from, start ^ STORAGE_DEVICE));
         }
     }
 }
 
 /* Returns the placements that exist afterwards. */
-static uint32_t travel(const struct trip *trip)
+static uint32_t apply_route(const struct route_search *search)
 {
-    struct route route = trip->best;
+    struct route route = search->best;
 
-    if (trip->space->concluding && route.to >= 0) {
-        int from = is_sent(trip, route.from) ? -1 : route.from;
+    if (search->space->concluding && route.to >= 0) {
+        int from = is_sent(search, route.from) ? -1 : route.from;
 
-        space_at(trip->space, trip->value, route.to)->from = route.via < 0 ? from : route.via;
+        space_at(search->space, search->value, route.to)->from = route.via < 0 ? from : route.via;
         if (route.via >= 0) {
-            space_at(trip->space, trip->value, route.via)->from = from;
+            space_at(search->space, search->value, route.via)->from = from;
         }
     }
-    return trip->present | placement_bit(route.via) | placement_bit(route.to);
+    return search->present | placement_bit(route.via) | placement_bit(route.to);
 }
 
 /* ---- Inputs of steps ---- */
@@ -164,7 +166,7 @@ static void examine(const struct space *space, struct demand *demand)
         const struct placement *placement = &known->items[demand->examined];
         uint32_t bit = placement_bit(demand->examined);
 
-        if (!(demand->sites & OPD_BIT(placement->site))) {
+        if (!(demand->storages & OPD_BIT(placement->storage))) {
             continue;
         }
         if (demand->need.density != OPD_STRIDED) {
@@ -172,25 +174,27 @@ static void examine(const struct space *space, struct demand *demand)
         } else if (lies_along(demand->need.order, value, placement->strides)) {
             demand->good |= bit;
         } else {
-            demand->awkward |= bit;
+            demand->surcharged |= bit;
         }
     }
 }
 
 /* A strided reader takes any order, so what is brought to it keeps the one it has. */
-static void try_as_it_lies(struct trip *trip, const struct demand *demand, unsigned site)
+static void try_as_it_lies(struct route_search *search, const struct demand *demand,
+                           unsigned storage)
 {
-    const opd_value *value = &trip->value->base;
+    const opd_value *value = &search->value->base;
 
-    for (uint32_t rest = trip->present; rest; rest &= rest - 1) {
-        struct order order = order_of_strides(
-            value->rank, value->shape, at(trip, __builtin_ctz(rest))->strides, demand->need.order);
-        int to = space_place_dense(trip->space, trip->value, order, site);
+    for (uint32_t rest = search->present; rest; rest &= rest - 1) {
+        struct order order =
+            order_of_strides(value->rank, value->shape, at(search, __builtin_ctz(rest))->strides,
+                             demand->need.order);
+        int to = space_place_dense(search->space, search->value, order, storage);
 
         if (to >= 0) {
-            bool along = lies_along(demand->need.order, value, at(trip, to)->strides);
+            bool along = lies_along(demand->need.order, value, at(search, to)->strides);
 
-            try_goal(trip, to, along ? 0 : demand->surcharge);
+            try_goal(search, to, along ? 0 : demand->surcharge);
         }
     }
 }
@@ -198,18 +202,19 @@ static void try_as_it_lies(struct trip *trip, const struct demand *demand, unsig
 static struct known_route find_route(struct space *space, const struct demand *demand,
                                      uint32_t present)
 {
-    struct trip trip = new_trip(space, demand->value, present);
+    struct route_search search = new_search(space, demand->value, present);
 
-    for (unsigned sites = demand->sites; sites; sites &= sites - 1) {
-        unsigned site = (unsigned)__builtin_ctz(sites);
+    for (unsigned storages = demand->storages; storages; storages &= storages - 1) {
+        unsigned storage = (unsigned)__builtin_ctz(storages);
 
         if (demand->need.density == OPD_STRIDED) {
-            try_as_it_lies(&trip, demand, site);
+            try_as_it_lies(&search, demand, storage);
         } else if (demand->target >= 0) {
-            try_goal(&trip, twin(&trip, demand->target, site), 0);
+            try_goal(&search, same_layout_at(&search, demand->target, storage), 0);
         }
     }
-    return (struct known_route){demand, present, travel(&trip), trip.best.to, trip.best.cost};
+    return (struct known_route){demand, present, apply_route(&search), search.best.to,
+                                search.best.cost};
 }
 
 double route_demand(struct space *space, struct demand *demand, uint32_t *present, int *chosen)
@@ -219,11 +224,11 @@ double route_demand(struct space *space, struct demand *demand, uint32_t *presen
         *chosen = __builtin_ctz(*present & demand->good);
         return 0;
     }
-    if (*present & demand->awkward) {
-        *chosen = __builtin_ctz(*present & demand->awkward);
+    if (*present & demand->surcharged) {
+        *chosen = __builtin_ctz(*present & demand->surcharged);
         return demand->surcharge;
     }
-    if (!policy_has_sites(&space->problem->policy)) {
+    if (!policy_has_storages(&space->problem->policy)) {
         *chosen = demand->target;
         *present |= placement_bit(demand->target);
         return demand->target < 0 ? INFINITY : conversion_cost(demand->value);
@@ -241,12 +246,13 @@ double route_demand(struct space *space, struct demand *demand, uint32_t *presen
 
 double route_bound(const struct policy *policy, const struct value *value)
 {
-    return conversion_cost(value) + (policy->device ? transfer_cost(policy, value, SITE_PLAIN) : 0);
+    return conversion_cost(value) +
+           (policy->device ? transfer_cost(policy, value, STORAGE_PLAIN) : 0);
 }
 
 /* ---- Outputs of the graph ---- */
 
-opd_format delivery_format(const struct problem *problem, const opd_value *value,
+opd_format delivery_format(const struct plan_problem *problem, const opd_value *value,
                            const int64_t *strides)
 {
     opd_format wanted = problem->formats[value->rank];
@@ -265,29 +271,29 @@ opd_format delivery_format(const struct problem *problem, const opd_value *value
 
 double route_output(struct space *space, const struct value *value, uint32_t present, int *made)
 {
-    const struct problem *problem = space->problem;
-    struct trip trip = new_trip(space, value, present);
+    const struct plan_problem *problem = space->problem;
+    struct route_search search = new_search(space, value, present);
 
-    for (uint32_t rest = faithful(&trip, SITE_PLAIN); rest; rest &= rest - 1) {
+    for (uint32_t rest = valid_sources(&search, STORAGE_PLAIN); rest; rest &= rest - 1) {
         int from = __builtin_ctz(rest);
-        unsigned site = at(&trip, from)->site;
-        bool rearranges = !delivery_format(problem, &value->base, at(&trip, from)->strides);
-        double cost = edge_cost(&problem->policy, value, site, rearranges);
+        unsigned storage = at(&search, from)->storage;
+        bool rearranges = !delivery_format(problem, &value->base, at(&search, from)->strides);
+        double cost = edge_cost(&problem->policy, value, storage, rearranges);
 
-        if (cost < trip.best.cost) {
-            trip.best = (struct route){cost, from, -1, -1};
+        if (cost < search.best.cost) {
+            search.best = (struct route){cost, from, -1, -1};
         }
         /* The device rearranges faster than the scatter would. */
         int to =
-            rearranges && (site & SITE_DEVICE)
-                ? space_place_dense(space, value, problem_order(problem, value->base.rank), site)
+            rearranges && (storage & STORAGE_DEVICE)
+                ? space_place_dense(space, value, problem_order(problem, value->base.rank), storage)
                 : -1;
         if (to >= 0 && !(present & placement_bit(to))) {
-            cost = edge_cost(&problem->policy, value, site, false);
-            try_route(&trip, (struct route){cost, from, -1, to});
+            cost = edge_cost(&problem->policy, value, storage, false);
+            try_route(&search, (struct route){cost, from, -1, to});
         }
     }
-    (void)travel(&trip);
-    *made = trip.best.to;
-    return trip.best.cost;
+    (void)apply_route(&search);
+    *made = search.best.to;
+    return search.best.cost;
 }

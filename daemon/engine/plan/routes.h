@@ -10,13 +10,13 @@ struct demand {
     size_t operand;
     size_t node; /* the index of the node at which it is settled */
     struct need need;
-    unsigned sites;
+    unsigned storages;
     double surcharge; /* for a strided operand that is read against its order */
-    int target;       /* the placement to make, at the first of the sites; -1 if there is none */
+    int target;       /* the placement to make, at the first of the storages; -1 if there is none */
 
     /* Among the first `examined` placements: those that serve at no cost, and at the surcharge. */
     uint32_t good;
-    uint32_t awkward;
+    uint32_t surcharged;
     int examined;
 };
 
@@ -33,7 +33,7 @@ double route_bound(const struct policy *policy, const struct value *value);
 
 /* The format in which an output with these strides leaves with no conversion, or OPD_FORMAT_NONE.
  */
-opd_format delivery_format(const struct problem *problem, const opd_value *value,
+opd_format delivery_format(const struct plan_problem *problem, const opd_value *value,
                            const int64_t *strides);
 
 #endif

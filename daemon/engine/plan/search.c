@@ -11,25 +11,25 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
 enum {
     WIDEST_BEAM = 96,
     NARROWEST_BEAM = 8,
-    BEAM_CELLS = 4096, /* the beam narrows as states grow, which bounds the work per node */
-    RIVALS = 6,        /* how many cheaper states may try to make one needless */
-    TWIN_SLOTS = 1024,
+    BEAM_CELLS = 4096,    /* the beam narrows as states grow, which bounds the work per node */
+    DOMINANCE_CHECKS = 6, /* how many cheaper states may try to make one needless */
+    STATE_BUCKETS = 1024,
 };
 
-struct trail {
+struct path {
     struct choice *choice;
-    const struct trail *before;
+    const struct path *before;
 };
 
 struct state {
     double cost;
-    const struct trail *trail;
-    struct choice *opened; /* at the current node; not yet on the trail */
+    const struct path *path;
+    struct choice *opened; /* at the current node; not yet on the path */
     size_t cells;          /* where they start in its generation's array */
     uint64_t claims;       /* a hash of the claim cells */
 };
@@ -38,7 +38,7 @@ struct generation {
     struct state *states;
     uint32_t *cells;
     size_t count;
-    size_t used_cells; /* a state that replaces its twin leaves that one's behind */
+    size_t used_cells; /* a state that replaces an equal one leaves that one's behind */
     size_t capacity;
 };
 
@@ -49,7 +49,7 @@ struct node_facts {
 };
 
 /* The value that a cell is for, at the current node. */
-struct tenant {
+struct cell_value {
     const struct placements *placements;
     double worth; /* the most that one more placement could save */
 };
@@ -58,17 +58,17 @@ struct search {
     struct space space;
     const struct graph *graph;
     struct node_facts *nodes;
-    size_t *value_cells;  /* by value id */
-    size_t *input_births; /* by value id: the placement in which an input arrives, as a mask */
-    int *parting;         /* by value id, as in the solution */
-    size_t claim_cells;   /* these come first */
+    size_t *value_cells; /* by value id */
+    int *outgoing;       /* by value id, as in the solution */
+    size_t claim_cells;  /* these come first */
     size_t width;
-    struct tenant *tenants;    /* by cell */
-    struct choice **claimants; /* a claim cell holds an index into this, plus one */
-    size_t claimant_count;
+    struct cell_value *cell_values; /* by cell */
+    struct choice **open_regions;   /* a claim cell holds an index into this, plus one */
+    size_t open_region_count;
     struct generation now;
     struct generation next;
-    uint32_t twins[TWIN_SLOTS]; /* by a hash of all cells: a state in `next` that may have them */
+    uint32_t
+        buckets[STATE_BUCKETS]; /* by a hash of all cells: a state in `next` that may have them */
 };
 
 static size_t last_use(const struct value *value)
@@ -103,7 +103,7 @@ static bool is_first_use(const struct value *input, const struct node *node)
 static opd_status find_candidates(struct search *search, const struct candidate *const *like,
                                   opd_error *error)
 {
-    const struct problem *problem = search->space.problem;
+    const struct plan_problem *problem = search->space.problem;
 
     for (size_t i = 0; i < search->graph->node_count; i++) {
         struct node_facts *facts = &search->nodes[i];
@@ -193,14 +193,12 @@ static bool assign_cells(struct search *search)
         assign_value_cells(search, graph->nodes[i], &cells);
     }
     for (size_t i = 0; i < graph->input_count; i++) {
-        const struct value *input = graph->inputs[i];
-        int placement = space_place_dense(&search->space, input,
-                                          search->space.problem->input_orders[i], SITE_PLAIN);
-
-        search->input_births[input->id] = placement < 0 ? 0 : 1U << placement;
+        (void)space_place_dense(&search->space, graph->inputs[i],
+                                search->space.problem->input_orders[i], STORAGE_PLAIN);
     }
-    search->tenants = pool_allocate(search->space.pool, search->width, sizeof *search->tenants);
-    return search->tenants && !search->space.out_of_memory;
+    search->cell_values =
+        pool_allocate(search->space.pool, search->width, sizeof *search->cell_values);
+    return search->cell_values && !search->space.out_of_memory;
 }
 
 /* ---- One step of one state ---- */
@@ -216,7 +214,7 @@ static void admit_inputs(const struct search *search, const struct node *node, u
         const struct value *input = distinct_input(node, i);
 
         if (input && is_first_use(input, node)) {
-            *cell_of(search, cells, input) = (uint32_t)search->input_births[input->id];
+            *cell_of(search, cells, input) = placement_bit(PLACEMENT_SENT);
         }
     }
 }
@@ -230,7 +228,7 @@ static double retire(struct search *search, const struct node *node, const struc
         uint32_t *cell = cell_of(search, cells, value);
 
         if (value->base.flags & OPD_VALUE_OUTPUT) {
-            cost = route_output(&search->space, value, *cell, &search->parting[value->id]);
+            cost = route_output(&search->space, value, *cell, &search->outgoing[value->id]);
         }
         *cell = 0;
     }
@@ -310,16 +308,16 @@ static void add_successor(struct search *search, struct state child)
     struct generation *next = &search->next;
     const uint32_t *cells = next->cells + child.cells;
     size_t bytes = search->width * sizeof *cells;
-    uint32_t *twin = &search->twins[hash_bytes(cells, bytes) % TWIN_SLOTS];
+    uint32_t *bucket = &search->buckets[hash_bytes(cells, bytes) % STATE_BUCKETS];
 
-    if (*twin >= next->count ||
-        memcmp(next->cells + next->states[*twin].cells, cells, bytes) != 0) {
-        *twin = (uint32_t)next->count++;
-    } else if (next->states[*twin].cost <= child.cost) {
+    if (*bucket >= next->count ||
+        memcmp(next->cells + next->states[*bucket].cells, cells, bytes) != 0) {
+        *bucket = (uint32_t)next->count++;
+    } else if (next->states[*bucket].cost <= child.cost) {
         return;
     }
     child.claims = hash_bytes(cells, search->claim_cells * sizeof *cells);
-    next->states[*twin] = child;
+    next->states[*bucket] = child;
     next->used_cells += search->width;
 }
 
@@ -327,7 +325,7 @@ static void add_successor(struct search *search, struct state child)
 static void extend(struct search *search, const struct node *node, const struct state *state,
                    struct choice *choice, uint32_t claim)
 {
-    struct state child = {state->cost, state->trail, claim ? choice : NULL, search->next.used_cells,
+    struct state child = {state->cost, state->path, claim ? choice : NULL, search->next.used_cells,
                           0};
     uint32_t *cells = search->next.cells + child.cells;
 
@@ -358,39 +356,39 @@ static int by_cost(const void *left, const void *right)
     return a->cells < b->cells ? -1 : 1;
 }
 
-static bool could_imitate(const struct search *search, const struct state *cheap,
-                          const struct state *dear)
+static bool dominates(const struct search *search, const struct state *cheap,
+                      const struct state *costly)
 {
     const uint32_t *have = search->next.cells + cheap->cells;
-    const uint32_t *want = search->next.cells + dear->cells;
+    const uint32_t *want = search->next.cells + costly->cells;
     double cost = cheap->cost;
 
-    for (size_t i = search->claim_cells; i < search->width && cost <= dear->cost; i++) {
-        const struct tenant *tenant = &search->tenants[i];
+    for (size_t i = search->claim_cells; i < search->width && cost <= costly->cost; i++) {
+        const struct cell_value *cell = &search->cell_values[i];
 
         if (want[i] == have[i]) {
             continue;
         }
         /* Having more can cost too: a wide placement bars the use of narrow ones as its source. */
-        bool barred = (have[i] & tenant->placements->wide) && !(want[i] & tenant->placements->wide);
-        cost += tenant->worth * (__builtin_popcount(want[i] & ~have[i]) + barred);
+        bool barred = (have[i] & cell->placements->wide) && !(want[i] & cell->placements->wide);
+        cost += cell->worth * (__builtin_popcount(want[i] & ~have[i]) + barred);
     }
-    return cost <= dear->cost;
+    return cost <= costly->cost;
 }
 
 static bool is_needless(const struct search *search, const struct state *state, size_t kept)
 {
     const uint32_t *cells = search->next.cells;
-    size_t rivals = 0;
+    size_t others = 0;
 
     for (const struct state *other = search->next.states; other < search->next.states + kept;
          other++) {
         if (other->claims != state->claims) {
             continue;
         }
-        size_t count = rivals++ < RIVALS ? search->claim_cells : search->width;
+        size_t count = others++ < DOMINANCE_CHECKS ? search->claim_cells : search->width;
         if (memcmp(cells + other->cells, cells + state->cells, count * sizeof *cells) == 0 &&
-            could_imitate(search, other, state)) {
+            dominates(search, other, state)) {
             return true;
         }
     }
@@ -411,10 +409,10 @@ static bool select_beam(struct search *search)
             continue;
         }
         if (state.opened) {
-            struct trail trail = {state.opened, state.trail};
+            struct path path = {state.opened, state.path};
 
-            state.trail = pool_copy(search->space.pool, &trail, 1, sizeof trail);
-            if (!state.trail) {
+            state.path = pool_copy(search->space.pool, &path, 1, sizeof path);
+            if (!state.path) {
                 return false;
             }
         }
@@ -430,11 +428,11 @@ static bool select_beam(struct search *search)
 /* A strided reader cannot ask for a conversion, so each may pay a surcharge instead. */
 static void note_worth(struct search *search, const struct value *value)
 {
-    struct tenant *tenant = &search->tenants[search->value_cells[value->id]];
+    struct cell_value *cell = &search->cell_values[search->value_cells[value->id]];
 
-    tenant->placements = &search->space.placements[value->id];
-    tenant->worth = route_bound(&search->space.problem->policy, value) * 2 *
-                    (double)size_max(value->base.consumer_count, 1);
+    cell->placements = &search->space.placements[value->id];
+    cell->worth = route_bound(&search->space.problem->policy, value) * 2 *
+                  (double)size_max(value->base.consumer_count, 1);
 }
 
 static void survey(struct search *search, const struct node *node)
@@ -462,19 +460,17 @@ static void survey(struct search *search, const struct node *node)
 static bool visit(struct search *search, const struct node *node)
 {
     const struct node_facts *facts = &search->nodes[node->index];
-    size_t first = search->claimant_count;
+    size_t first = search->open_region_count;
 
     survey(search, node);
     for (struct choice *choice = space_choices(&search->space, facts->candidates); choice;
          choice = choice->next) {
-        search->claimants = pool_grow(search->space.pool, search->claimants, search->claimant_count,
-                                      sizeof *search->claimants);
-        if (!search->claimants) {
+        if (!POOL_APPEND(search->space.pool, search->open_regions, search->open_region_count,
+                         choice)) {
             return false;
         }
-        search->claimants[search->claimant_count++] = choice;
     }
-    size_t choices = search->claimant_count - first;
+    size_t choices = search->open_region_count - first;
     if (search->space.out_of_memory ||
         !reserve(&search->next, search->now.count * (choices + 1), search->width)) {
         return false;
@@ -485,10 +481,10 @@ static bool visit(struct search *search, const struct node *node)
             facts->cell == SIZE_MAX ? 0 : search->now.cells[state->cells + facts->cell];
 
         if (claim) {
-            extend(search, node, state, search->claimants[claim - 1], 0);
+            extend(search, node, state, search->open_regions[claim - 1], 0);
         }
-        for (size_t j = first; !claim && j < search->claimant_count; j++) {
-            extend(search, node, state, search->claimants[j], (uint32_t)j + 1);
+        for (size_t j = first; !claim && j < search->open_region_count; j++) {
+            extend(search, node, state, search->open_regions[j], (uint32_t)j + 1);
         }
     }
     return select_beam(search);
@@ -496,7 +492,7 @@ static bool visit(struct search *search, const struct node *node)
 
 /* ---- The whole graph ---- */
 
-/* Walks the best trail forward once more, to learn which placement each input was read from. */
+/* Walks the best path forward once more, to learn which placement each input was read from. */
 static bool conclude(struct search *search, struct solution *solution)
 {
     const struct graph *graph = search->graph;
@@ -509,24 +505,24 @@ static bool conclude(struct search *search, struct solution *solution)
         return false;
     }
     solution->placements = search->space.placements;
-    solution->parting = search->parting;
+    solution->outgoing = search->outgoing;
     solution->cost = 0;
     search->space.concluding = true;
     for (size_t i = 0; i < graph->value_count; i++) {
-        search->parting[i] = -1;
+        search->outgoing[i] = -1;
     }
-    for (const struct trail *trail = search->now.states[0].trail; trail; trail = trail->before) {
-        const struct candidate *candidate = trail->choice->candidate;
+    for (const struct path *path = search->now.states[0].path; path; path = path->before) {
+        const struct candidate *candidate = path->choice->candidate;
         struct decision *decision = &solution->decisions[region_last(candidate->region)->index];
 
         *decision = (struct decision){
-            candidate, trail->choice->order,
+            candidate, path->choice->order,
             pool_allocate(pool, candidate->region->input_count, sizeof *decision->placements)};
         if (!decision->placements) {
             return false;
         }
         for (size_t i = 0; i < candidate->region->node_count; i++) {
-            chosen[node_of(candidate->region->nodes[i])->index] = trail->choice;
+            chosen[node_of(candidate->region->nodes[i])->index] = path->choice;
         }
         solution->cost += candidate->cost;
     }
@@ -540,13 +536,14 @@ static bool conclude(struct search *search, struct solution *solution)
     return true;
 }
 
-static opd_status refuse(const struct problem *problem, const struct node *node, opd_error *error)
+static opd_status refuse(const struct plan_problem *problem, const struct node *node,
+                         opd_error *error)
 {
     opd_error_set(error, OPD_UNSUPPORTED, "no kernel%s%s takes it",
                   problem->policy.plugin ? " of plugin " : "",
                   problem->policy.plugin ? problem->policy.plugin->table.name : "");
     candidates_explain(problem->host, node, &problem->policy, error);
-    return node_blame(node, error);
+    return node_prefix_error(node, error);
 }
 
 static opd_status walk(struct search *search, struct solution *solution, opd_error *error)
@@ -569,7 +566,7 @@ static opd_status walk(struct search *search, struct solution *solution, opd_err
                                                                       : FAIL_NO_MEMORY(error);
 }
 
-opd_status search(const struct problem *problem, const struct candidate *const *like,
+opd_status search(const struct plan_problem *problem, const struct candidate *const *like,
                   struct pool *pool, struct solution *solution, opd_error *error)
 {
     const struct graph *graph = problem->graph;
@@ -581,12 +578,11 @@ opd_status search(const struct problem *problem, const struct candidate *const *
         .graph = graph,
         .nodes = pool_allocate(pool, graph->node_count, sizeof *search.nodes),
         .value_cells = pool_allocate(pool, graph->value_count, sizeof(size_t)),
-        .input_births = pool_allocate(pool, graph->value_count, sizeof(size_t)),
-        .parting = pool_allocate(pool, graph->value_count, sizeof(int)),
+        .outgoing = pool_allocate(pool, graph->value_count, sizeof(int)),
     };
 
     if (!search.space.placements || !search.space.present || !search.nodes || !search.value_cells ||
-        !search.input_births || !search.parting) {
+        !search.outgoing) {
         return FAIL_NO_MEMORY(error);
     }
     opd_status status = find_candidates(&search, like, error);

@@ -13,13 +13,13 @@ struct decision {
 struct solution {
     struct decision *decisions;          /* by node index */
     const struct placements *placements; /* by value id */
-    int *parting;                        /* by value id: what is made for its scatter, or -1 */
+    int *outgoing;                       /* by value id: what is made for its scatter, or -1 */
     double cost;
 };
 
 /* All that the solution points to lives in `pool`. With `like`, which gives by node index the
  * candidate that starts there in another copy of the graph, only those kernels are considered. */
-opd_status search(const struct problem *problem, const struct candidate *const *like,
+opd_status search(const struct plan_problem *problem, const struct candidate *const *like,
                   struct pool *pool, struct solution *solution, opd_error *error);
 
 #endif

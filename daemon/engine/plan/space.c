@@ -13,15 +13,15 @@ void canonical_strides(const opd_value *value, const int64_t *strides, int64_t *
 }
 
 int space_place(struct space *space, const struct value *value, const int64_t *strides,
-                unsigned site)
+                unsigned storage)
 {
     const opd_value *base = &value->base;
     struct placements *known = &space->placements[value->id];
-    struct placement placement = {.site = site, .from = -1};
+    struct placement placement = {.storage = storage, .from = -1};
 
     canonical_strides(base, strides, placement.strides);
     for (int i = 0; i < known->count; i++) {
-        if (known->items[i].site == site &&
+        if (known->items[i].storage == storage &&
             memcmp(known->items[i].strides, placement.strides, sizeof placement.strides) == 0) {
             return i;
         }
@@ -33,28 +33,24 @@ int space_place(struct space *space, const struct value *value, const int64_t *s
         order_of_strides(base->rank, base->shape, strides, order_contiguous(base->rank));
     placement.dense = need_met((struct need){order, OPD_DENSE}, base, strides);
 
-    struct placement *items =
-        pool_grow(space->pool, known->items, (size_t)known->count, sizeof *items);
-    if (!items) {
+    if (!POOL_APPEND(space->pool, known->items, known->count, placement)) {
         space->out_of_memory = true;
         return -1;
     }
-    items[known->count] = placement;
-    known->items = items;
-    known->wide |= site & SITE_NARROW ? 0 : placement_bit(known->count);
-    return known->count++;
+    known->wide |= storage & STORAGE_NARROW ? 0 : placement_bit(known->count - 1);
+    return known->count - 1;
 }
 
 int space_place_dense(struct space *space, const struct value *value, struct order order,
-                      unsigned site)
+                      unsigned storage)
 {
     int64_t strides[OPD_MAX_RANK];
 
     order_strides(order, value->base.rank, value->base.shape, strides);
-    return space_place(space, value, strides, site);
+    return space_place(space, value, strides, storage);
 }
 
-struct order problem_order(const struct problem *problem, int rank)
+struct order problem_order(const struct plan_problem *problem, int rank)
 {
     return order_of_format(problem->formats[rank], rank);
 }

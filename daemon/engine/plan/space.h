@@ -1,9 +1,9 @@
-/* A placement is one way in which a value can lie in memory: its strides and its site. The space
+/* A placement is one way in which a value can lie in memory: its strides and its storage. The space
  * numbers those that the search meets, so that sets of them are bit masks. */
 #ifndef PLAN_SPACE_H
 #define PLAN_SPACE_H
 
-#include "daemon/engine/layout.h"
+#include "daemon/engine/graph/layout.h"
 #include "daemon/engine/plan/policy.h"
 
 enum {
@@ -19,7 +19,7 @@ struct orders {
 };
 
 /* A graph to plan, and the layouts at its edges. */
-struct problem {
+struct plan_problem {
     const opd_host *host;
     const struct graph *graph;
     struct policy policy;
@@ -29,7 +29,7 @@ struct problem {
 
 struct placement {
     int64_t strides[OPD_MAX_RANK]; /* zero on axes of size 1, so equal layouts have equal bytes */
-    unsigned site;
+    unsigned storage;
     bool dense; /* in some order, so a move or a transfer can make it */
     int from;   /* in the solution: what it is made from; -1 for the value as it came to be */
 };
@@ -37,7 +37,7 @@ struct placement {
 struct placements {
     struct placement *items;
     int count;
-    uint32_t wide; /* those that are not at a narrow site */
+    uint32_t wide; /* those that are not at a narrow storage */
 };
 
 /* A route that was found, since many states ask for the same one. */
@@ -50,7 +50,7 @@ struct known_route {
 };
 
 struct space {
-    const struct problem *problem;
+    const struct plan_problem *problem;
     struct pool *pool;
     struct placements *placements; /* by value id */
     uint32_t *present;             /* by value id: in some state; the search keeps it up to date */
@@ -63,9 +63,9 @@ struct space {
 /* The index of the placement, which is added if it is new; -1 if there is no room. Adding one moves
  * the others. */
 int space_place(struct space *space, const struct value *value, const int64_t *strides,
-                unsigned site);
+                unsigned storage);
 int space_place_dense(struct space *space, const struct value *value, struct order order,
-                      unsigned site);
+                      unsigned storage);
 
 static inline struct placement *space_at(const struct space *space, const struct value *value,
                                          int index)
@@ -79,7 +79,7 @@ static inline uint32_t placement_bit(int placement)
 }
 
 /* The order that operands of this rank get when nothing speaks for another. */
-struct order problem_order(const struct problem *problem, int rank);
+struct order problem_order(const struct plan_problem *problem, int rank);
 
 void canonical_strides(const opd_value *value, const int64_t *strides, int64_t *canonical);
 

@@ -1,15 +1,16 @@
-#include "daemon/engine/program.h"
+#include "daemon/engine/runtime/program.h"
 
 #include <string.h>
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/engine/move.h"
-#include "daemon/engine/offload.h"
-#include "daemon/engine/packing.h"
-#include "daemon/engine/resident.h"
+#include "daemon/engine/graph/move.h"
+#include "daemon/engine/runtime/device_state.h"
 
-static opd_tensor operand_tensor(const struct operand *operand)
+/* Less work than this is over before a sleeping thread has woken. */
+#define LEAST_PARALLEL_NS 30000.0
+
+opd_tensor operand_tensor(const struct plan_operand *operand)
 {
     opd_tensor tensor = slot_tensor(operand->slot);
 
@@ -17,8 +18,7 @@ static opd_tensor operand_tensor(const struct operand *operand)
     return tensor;
 }
 
-/* In bytes, from the start of the slot whose memory it is. */
-static int64_t offset_in_root(const struct slot *slot)
+int64_t slot_offset_in_root(const struct plan_slot *slot)
 {
     int64_t element = slot_bytes(slot) ? (int64_t)opd_dtype_size(slot->dtype) : 0;
     int64_t offset = 0;
@@ -29,82 +29,57 @@ static int64_t offset_in_root(const struct slot *slot)
     return offset;
 }
 
-static char *slot_address(const struct program *program, struct slot *slot)
+opd_status program_make_call(const struct program *program, size_t index, struct pool *pool,
+                             struct step_call *call, opd_error *error)
 {
-    const struct slot *root = slot_root(slot);
-    char *arena = root->site & SITE_DEVICE ? program->device_arena : program->host_arena;
-
-    return (root->source ? arena + root->position
-                         : (char *)resident_data(program->residents[root->id])) +
-           offset_in_root(slot);
-}
-
-opd_tensor program_operand(const struct program *program, const struct operand *operand)
-{
-    opd_tensor tensor = operand_tensor(operand);
-
-    tensor.data = slot_address(program, operand->slot);
-    return tensor;
-}
-
-static opd_status house_constant(struct program *program, const struct slot *slot, opd_error *error)
-{
-    if (!slot->value->constant || slot->source || program->residents[slot->id]) {
-        return OPD_OK;
-    }
-    return resident_acquire(&program->weights->residents, &program->plan->problem, slot,
-                            &program->residents[slot->id], &program->private_bytes, error);
-}
-
-static bool is_packed(const struct step *step, const struct task *task, size_t input)
-{
-    return step->action == ACTION_KERNEL && call_packs(&task->call, input);
-}
-
-static opd_status describe_operands(struct program *program, const struct step *step,
-                                    struct task *task, opd_error *error)
-{
+    const struct step *step = program->plan->steps[index];
     size_t count = step->input_count + step->output_count;
-    opd_tensor **pointers = pool_allocate(&program->pool, count, sizeof *pointers);
+    opd_tensor **pointers = pool_allocate(pool, count, sizeof *pointers);
 
-    task->tensors = pool_allocate(&program->pool, count, sizeof *task->tensors);
-    if (!pointers || !task->tensors) {
+    call->tensors = pool_allocate(pool, count, sizeof *call->tensors);
+    if (!pointers || !call->tensors) {
         return FAIL_NO_MEMORY(error);
     }
-    for (size_t i = 0; i < step->input_count; i++) {
-        const struct slot *slot = step->inputs[i].slot;
+    for (size_t i = 0; i < count; i++) {
+        const struct plan_operand *operand = &step->inputs[i]; /* the outputs follow them */
 
-        if (slot) {
-            pointers[i] = &task->tensors[i];
-            task->tensors[i] = is_packed(step, task, i) ? value_tensor(slot->value, NULL)
-                                                        : operand_tensor(&step->inputs[i]);
-            task->repacks |= is_packed(step, task, i) && !slot->value->constant;
+        if (operand->slot) {
+            pointers[i] = &call->tensors[i];
+            call->tensors[i] = i < step->input_count && step_packs(step, i)
+                                   ? value_tensor(operand->slot->value, NULL)
+                                   : operand_tensor(operand);
         }
     }
-    for (size_t i = 0; i < step->input_count; i++) {
-        const struct slot *slot = step->inputs[i].slot;
-        opd_status status = slot && (task->repacks || !is_packed(step, task, i))
-                                ? house_constant(program, slot, error)
-                                : OPD_OK;
-
-        if (status) {
-            return status;
-        }
-    }
-    for (size_t i = step->input_count; i < count; i++) {
-        pointers[i] = &task->tensors[i];
-        task->tensors[i] = operand_tensor(&step->outputs[i - step->input_count]);
-    }
-    task->call.inputs = (const opd_tensor *const *)pointers;
-    task->call.input_count = step->input_count;
-    task->call.outputs = pointers + step->input_count;
-    task->call.output_count = step->output_count;
+    call->call = program->steps[index].call;
+    call->call.inputs = (const opd_tensor *const *)pointers;
+    call->call.input_count = step->input_count;
+    call->call.outputs = pointers + step->input_count;
+    call->call.output_count = step->output_count;
     return OPD_OK;
 }
 
-/* What a device's kernel is told beyond that. A step's outputs follow its inputs. */
-static opd_status describe_for_device(struct program *program, const struct step *step,
-                                      struct task *task, opd_error *error)
+static opd_status acquire_constants(struct program *program, const struct step *step,
+                                    struct bound_step *bound, opd_error *error)
+{
+    for (size_t i = 0; i < step->input_count; i++) {
+        bound->repacks |= step_packs(step, i) && !step->inputs[i].slot->value->constant;
+    }
+    for (size_t i = 0; i < step->input_count; i++) {
+        const struct plan_slot *slot = step->inputs[i].slot;
+        bool is_read = slot && (bound->repacks || !step_packs(step, i));
+
+        if (is_read && slot->value->constant && !slot->source && !program->constants[slot->id] &&
+            weight_acquire_constant(program->weights, &program->plan->problem, slot,
+                                    &program->constants[slot->id], &program->private_bytes,
+                                    error)) {
+            return error->status;
+        }
+    }
+    return OPD_OK;
+}
+
+static opd_status find_alignments(struct program *program, const struct step *step,
+                                  struct bound_step *bound, opd_error *error)
 {
     size_t count = step->input_count + step->output_count;
     uint32_t *alignments = pool_allocate(&program->pool, count, sizeof *alignments);
@@ -113,43 +88,46 @@ static opd_status describe_for_device(struct program *program, const struct step
         return FAIL_NO_MEMORY(error);
     }
     for (size_t i = 0; i < count; i++) {
-        const struct slot *slot = step->inputs[i].slot;
+        const struct plan_slot *slot = step->inputs[i].slot;
 
         if (slot) {
-            bool on_device = slot->site & SITE_DEVICE;
-            uint64_t bits =
-                (uint64_t)offset_in_root(slot) | (on_device ? OPD_DEVICE_ALIGNMENT : OPD_ALIGNMENT);
+            bool on_device = slot->storage & STORAGE_DEVICE;
+            uint64_t bits = (uint64_t)slot_offset_in_root(slot) |
+                            (on_device ? OPD_DEVICE_ALIGNMENT : OPD_ALIGNMENT);
 
             alignments[i] = (uint32_t)(bits & -bits);
-            task->uses_host |= !on_device && !slot->value->constant;
+            bound->uses_host |= !on_device && !slot->value->constant;
         }
     }
-    task->call.input_alignments = alignments;
-    task->call.output_alignments = alignments + step->input_count;
+    bound->call.input_alignments = alignments;
+    bound->call.output_alignments = alignments + step->input_count;
     return OPD_OK;
 }
 
-static opd_status bind_kernel(struct program *program, const struct step *step, struct task *task,
+static opd_status bind_kernel(struct program *program, const struct step *step,
+                              struct bound_step *bound, struct step_call *arguments,
                               opd_error *error)
 {
     const struct footprint *arenas = &program->plan->bytes;
-    opd_call *call = &task->call;
+    opd_call *call = &arguments->call;
 
-    if (step->on_device && describe_for_device(program, step, task, error)) {
+    if (weight_acquire_packing(program->weights, call, arguments->tensors, &bound->packing,
+                               error)) {
         return error->status;
     }
-    if (task->repacks) {
-        return OPD_OK;
-    }
-    if (call->kernel->prepare &&
-        packing_acquire(&program->weights->packings, call, task->tensors, &task->packing, error)) {
-        return error->status;
-    }
+    call->packing = weight_data(bound->packing);
+
     size_t before = memory_balance();
-    if (call_stage(call->kernel->bind, call, error)) {
-        return error->status;
+    weight_lock(bound->packing);
+    opd_status status = call_stage(call->kernel->bind, call, error);
+    weight_unlock(bound->packing);
+    if (status) {
+        return status;
     }
-    task->bound = true;
+    bound->bound = true;
+    bound->call.packing = call->packing;
+    bound->call.binding = call->binding;
+    bound->call.workspace_bytes = call->workspace_bytes;
     program->private_bytes +=
         (ptrdiff_t)(memory_balance() - before) > 0 ? memory_balance() - before : 0;
 
@@ -159,127 +137,151 @@ static opd_status bind_kernel(struct program *program, const struct step *step, 
     return OPD_OK;
 }
 
-static opd_status bind_moves(struct program *program, const struct step *step, struct task *task,
-                             opd_error *error)
+static opd_status bind_moves(struct program *program, const struct step *step,
+                             struct bound_step *bound, const opd_tensor *tensors, opd_error *error)
 {
-    const opd_tensor *whole = task->call.outputs[0];
+    const opd_tensor *whole = &tensors[step->input_count];
     bool places = step->action == ACTION_PLACE;
-    bool copies = !step->on_device && (places || task->tensors[0].dtype == whole->dtype);
+    bool copies = !step->on_device;
 
-    task->offsets = pool_allocate(&program->pool, step->input_count, sizeof *task->offsets);
-    task->moves =
-        copies ? pool_allocate(&program->pool, step->input_count, sizeof *task->moves) : NULL;
-    if (!task->offsets || (copies && !task->moves)) {
+    bound->offsets = pool_allocate(&program->pool, step->input_count, sizeof *bound->offsets);
+    bound->moves =
+        copies ? pool_allocate(&program->pool, step->input_count, sizeof *bound->moves) : NULL;
+    if (!bound->offsets || (copies && !bound->moves)) {
         return FAIL_NO_MEMORY(error);
     }
     for (size_t i = 0; i < step->input_count; i++) {
-        opd_tensor part = task->tensors[i];
+        opd_tensor part = tensors[i];
 
         if (places ? step_has_in_place(step, i) : slot_bytes(step->inputs->slot) == 0) {
-            task->offsets[i] = -1;
+            bound->offsets[i] = -1;
             continue;
         }
         if (places) {
-            task->offsets[i] =
+            bound->offsets[i] =
                 place_offset(step->node, i, whole->strides) * (int64_t)opd_dtype_size(whole->dtype);
         }
+        part.dtype = whole->dtype;
         memcpy(part.strides, whole->strides, sizeof part.strides);
         if (copies) {
-            move_init(&task->moves[i], program->plan->problem.host, &part, &task->tensors[i]);
+            move_init(&bound->moves[i], program->plan->problem.host, &part, &tensors[i]);
         }
     }
     return OPD_OK;
 }
 
-static opd_status bind_step(struct program *program, const struct step *step, struct task *task,
+static opd_status bind_step(struct program *program, size_t index, struct pool *scratch,
                             opd_error *error)
 {
-    const struct problem *problem = &program->plan->problem;
+    const struct plan_problem *problem = &program->plan->problem;
+    const struct step *step = program->plan->steps[index];
+    struct bound_step *bound = &program->steps[index];
+    bool is_kernel = step->action == ACTION_KERNEL;
+    struct step_call call;
 
-    if (step->action == ACTION_KERNEL) {
-        task->call = candidate_call(problem->host, &problem->policy, &step->candidate);
+    if (is_kernel) {
+        bound->call = candidate_call(problem->host, &problem->policy, &step->candidate);
     }
-    opd_status status = describe_operands(program, step, task, error);
-    if (!status && step->action == ACTION_KERNEL) {
-        status = bind_kernel(program, step, task, error);
+    opd_status status = acquire_constants(program, step, bound, error);
+    if (!status && is_kernel && step->on_device) {
+        status = find_alignments(program, step, bound, error);
+    }
+    status = status ? status : program_make_call(program, index, scratch, &call, error);
+    if (!status && is_kernel && !bound->repacks) {
+        status = bind_kernel(program, step, bound, &call, error);
     } else if (!status && (step->action == ACTION_PLACE || step->action == ACTION_MOVE)) {
-        status = bind_moves(program, step, task, error);
+        status = bind_moves(program, step, bound, call.tensors, error);
     }
     return status;
 }
 
-opd_status program_init(struct program *program, struct plan *plan, struct weights *weights,
-                        opd_error *error)
+static bool can_join_group(const struct step *step)
 {
-    *program = (struct program){.plan = plan, .weights = weights, .bytes = plan->bytes};
-    program->tasks = pool_allocate(&program->pool, plan->step_count, sizeof *program->tasks);
-    program->residents =
-        pool_allocate(&program->pool, plan->slot_count, sizeof *program->residents);
-    opd_status status = program->tasks && program->residents ? OPD_OK : FAIL_NO_MEMORY(error);
+    bool takes_pool = step->action == ACTION_KERNEL &&
+                      (step->candidate.kernel->table.flags & OPD_KERNEL_PTHREADPOOL);
 
-    for (size_t i = 0; !status && i < plan->step_count; i++) {
-        status = bind_step(program, plan->steps[i], &program->tasks[i], error);
-    }
-    program->private_bytes += program->pool.bytes;
-    return status;
+    return step_is_idle(step) || (!step->on_device && !takes_pool);
 }
 
-static void drop_recordings(struct program *program)
+/* A parallel group flushes denormals to zero throughout. Groups are therefore fixed here, so that
+ * a run gives the same bits wherever it pauses, and on any number of threads. */
+static void form_groups(struct program *program)
 {
-    for (size_t i = 0; program->recorded && i < program->plan->step_count; i++) {
-        if (program->tasks[i].recording) {
-            DRIVE(program->plan->problem.policy.device, recording_free,
-                  program->tasks[i].recording);
-            program->tasks[i].recording = NULL;
+    const struct plan *plan = program->plan;
+
+    for (size_t first = plan->gather_count; first < plan->step_count;) {
+        size_t end = first;
+        double cost = 0;
+
+        for (; end < plan->step_count && can_join_group(plan->steps[end]); end++) {
+            cost += plan->steps[end]->candidate.cost;
+        }
+        for (end = size_max(end, first + 1); first < end; first++) {
+            program->steps[first].group_end = end;
+            program->steps[first].parallel = cost >= LEAST_PARALLEL_NS;
         }
     }
-    program->recorded = false;
+}
+
+opd_status program_init(struct program *program, const struct plan *plan, struct weights *weights,
+                        opd_error *error)
+{
+    struct pool *pool = &program->pool;
+    struct pool scratch = {0};
+    opd_status status = OPD_OK;
+
+    *program = (struct program){.plan = plan, .weights = weights, .bytes = plan->bytes};
+    program->steps = pool_allocate(pool, plan->step_count, sizeof *program->steps);
+    program->constants = pool_allocate(pool, plan->slot_count, sizeof *program->constants);
+    if (plan->uses_device) {
+        program->recordings = pool_allocate(pool, 1,
+                                            sizeof *program->recordings +
+                                                plan->step_count * sizeof *program->recordings->at);
+    }
+    if (!program->steps || !program->constants || (plan->uses_device && !program->recordings)) {
+        return FAIL_NO_MEMORY(error);
+    }
+    for (size_t i = 0; !status && i < plan->step_count; i++) {
+        status = bind_step(program, i, &scratch, error);
+    }
+    pool_fini(&scratch);
+    form_groups(program);
+    program->private_bytes += pool->bytes;
+    return status;
+}
+
+void program_drop_recordings(const struct program *program)
+{
+    struct recordings *recordings = program->recordings;
+
+    if (!recordings || !recordings->made) {
+        return;
+    }
+    for (size_t i = 0; i < program->plan->step_count; i++) {
+        if (recordings->at[i].handle) {
+            DRIVE(program->plan->problem.policy.device, recording_free, recordings->at[i].handle);
+            recordings->at[i].handle = NULL;
+        }
+    }
+    recordings->made = false;
 }
 
 void program_fini(struct program *program)
 {
-    drop_recordings(program);
-    for (size_t i = 0; program->tasks && i < program->plan->step_count; i++) {
-        if (program->tasks[i].bound) {
-            call_unbind(&program->tasks[i].call);
+    program_drop_recordings(program);
+    for (size_t i = 0; program->steps && i < program->plan->step_count; i++) {
+        struct bound_step *step = &program->steps[i];
+
+        if (step->bound) {
+            weight_lock(step->packing);
+            call_unbind(&step->call);
+            weight_unlock(step->packing);
         }
-        packing_release(&program->weights->packings, program->tasks[i].packing);
+        weight_release(program->weights, step->packing);
     }
-    for (size_t i = 0; program->residents && i < program->plan->slot_count; i++) {
-        resident_release(&program->weights->residents, program->residents[i]);
+    for (size_t i = 0; program->constants && i < program->plan->slot_count; i++) {
+        weight_release(program->weights, program->constants[i]);
     }
     pool_fini(&program->pool);
     *program = (struct program){0};
-}
-
-static void set_addresses(struct program *program, const struct step *step, struct task *task)
-{
-    const struct footprint *arenas = &program->plan->bytes;
-
-    for (size_t i = 0; i < step->input_count; i++) {
-        if (step->inputs[i].slot && !is_packed(step, task, i)) {
-            task->tensors[i].data = slot_address(program, step->inputs[i].slot);
-        }
-    }
-    for (size_t i = 0; i < step->output_count; i++) {
-        task->call.outputs[i]->data = slot_address(program, step->outputs[i].slot);
-    }
-    task->call.workspace = step->on_device ? program->device_arena + arenas->device
-                                           : program->host_arena + arenas->host;
-}
-
-void program_enter(struct program *program, char *host_arena, char *device_arena,
-                   uint64_t device_serial)
-{
-    bool moved = program->host_arena != host_arena || program->device_arena != device_arena;
-
-    if (program->device_serial != device_serial) {
-        drop_recordings(program);
-    }
-    program->device_serial = device_serial;
-    program->host_arena = host_arena;
-    program->device_arena = device_arena;
-    for (size_t i = 0; moved && i < program->plan->step_count; i++) {
-        set_addresses(program, program->plan->steps[i], &program->tasks[i]);
-    }
 }

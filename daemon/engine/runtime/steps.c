@@ -1,316 +1,332 @@
 /* The host and the device take turns. Work for the device is queued, and the host waits for all of
  * it before a step of its own: that step may read a download, or reuse the memory of an upload. */
-#include "daemon/engine/steps.h"
+#include "daemon/engine/runtime/steps.h"
 
 #include <string.h>
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
-#include "daemon/engine/move.h"
-#include "daemon/registry/team.h"
+#include "daemon/engine/graph/move.h"
+#include "daemon/registry/thread_pool.h"
 
-/* Less work than this is over before a sleeping thread has woken. */
-#define LEAST_TEAM_NS 30000.0
+/* Asked before each step. */
+static bool goes_on(struct context *context)
+{
+    if (!thread_pool_checkpoint()) {
+        context->outcome = RUN_CANCELLED;
+    }
+    return context->outcome == RUN_DONE;
+}
 
 /* ---- Kernels, wherever they run ---- */
 
 /* Packs from the inputs as they are now, through a contiguous copy where they lie otherwise. */
-static opd_status repack_and_run(struct program *program, const struct step *step,
-                                 struct task *task, opd_error *error)
+static opd_status repack_and_run(const struct context *context, const struct step *step,
+                                 struct step_call *call, opd_error *error)
 {
     opd_status status = OPD_OK;
 
     for (size_t i = 0; !status && i < step->input_count; i++) {
-        if (call_packs(&task->call, i)) {
-            opd_tensor from = program_operand(program, &step->inputs[i]);
+        if (step_packs(step, i)) {
+            opd_tensor from = operand_tensor(&step->inputs[i]);
             const struct value *value = step->inputs[i].slot->value;
 
-            task->tensors[i].data = from.data;
+            call->tensors[i].data = from.data = context_address(context, step->inputs[i].slot);
             if (need_met((struct need){order_contiguous(from.rank), OPD_DENSE}, &value->base,
                          from.strides)) {
                 continue;
             }
-            task->tensors[i].data = memory_allocate(value_bytes(value));
-            if (task->tensors[i].data) {
-                move_tensor(task->call.host, &task->tensors[i], &from);
+            call->tensors[i].data = memory_allocate(value_bytes(value));
+            if (call->tensors[i].data) {
+                move_tensor(context->host, &call->tensors[i], &from);
             } else {
                 status = FAIL_NO_MEMORY(error);
             }
         }
     }
-    status = status ? status : call_once(&task->call, error);
+    status = status ? status : call_once(&call->call, error);
     for (size_t i = 0; i < step->input_count; i++) {
-        if (call_packs(&task->call, i)) {
-            if (task->tensors[i].data != program_operand(program, &step->inputs[i]).data) {
-                memory_free(task->tensors[i].data);
+        if (step_packs(step, i)) {
+            if (call->tensors[i].data != context_address(context, step->inputs[i].slot)) {
+                memory_free(call->tensors[i].data);
             }
-            task->tensors[i].data = NULL;
+            call->tensors[i].data = NULL;
         }
     }
     return status;
 }
 
-bool step_is_data_dependent(const struct step *step)
-{
-    return step->action == ACTION_KERNEL &&
-           (step->node->declaration->table.flags & OPD_OPERATOR_DATA_DEPENDENT);
-}
-
-static opd_status check_bounds(const struct step *step, const struct task *task, opd_error *error)
+static opd_status check_bounds(const struct step *step, const opd_call *call, opd_error *error)
 {
     for (size_t i = 0; i < step->output_count; i++) {
         const opd_value *bound = step->node->base.outputs[i];
 
         for (int axis = 0; axis < bound->rank; axis++) {
-            if ((uint64_t)task->call.outputs[i]->shape[axis] > (uint64_t)bound->shape[axis]) {
+            if ((uint64_t)call->outputs[i]->shape[axis] > (uint64_t)bound->shape[axis]) {
                 opd_error_set(error, OPD_INTERNAL, "its kernel passed the output's upper bound");
-                return node_blame(step->node, error);
+                return node_prefix_error(step->node, error);
             }
         }
     }
     return OPD_OK;
 }
 
-static opd_status run_kernel(struct program *program, const struct step *step, struct task *task,
-                             opd_error *error)
+static opd_status run_kernel(struct context *context, size_t index, opd_error *error)
 {
+    const struct step *step = context->plan->steps[index];
+    const struct bound_step *bound = &context->program->steps[index];
+    opd_call *call = &context->calls[index].call;
+    struct run_control *control = thread_pool_control();
     bool shrinks = step_is_data_dependent(step);
+    opd_status status;
 
     for (size_t i = 0; shrinks && i < step->output_count; i++) {
-        memcpy(task->call.outputs[i]->shape, step->node->base.outputs[i]->shape,
-               sizeof task->tensors->shape);
+        memcpy(call->outputs[i]->shape, step->node->base.outputs[i]->shape,
+               sizeof call->outputs[i]->shape);
     }
-    opd_status status =
-        task->repacks ? repack_and_run(program, step, task, error) : call_run(&task->call, error);
-    return !status && shrinks ? check_bounds(step, task, error) : status;
+    call->host = context->host;
+    /* The job that passes might need the lock on this packing. */
+    if (control) {
+        control->in_pieces = bound->repacks || (call->kernel->flags & OPD_KERNEL_REENTRANT);
+    }
+    if (bound->repacks) {
+        status = repack_and_run(context, step, &context->calls[index], error);
+    } else {
+        weight_lock(bound->packing);
+        status = call_run(call, error);
+        weight_unlock(bound->packing);
+    }
+    if (control) {
+        control->in_pieces = false;
+    }
+    /* It may have left pieces out. */
+    if (control && control->cancel) {
+        context->outcome = RUN_CANCELLED;
+        return status;
+    }
+    return !status && shrinks ? check_bounds(step, call, error) : status;
 }
 
 /* ---- The host ---- */
 
-static opd_status run_on_host(struct program *program, const struct step *step, struct task *task,
-                              opd_error *error)
+static opd_status run_on_host(struct context *context, size_t index, opd_error *error)
 {
-    const opd_host *host = program->plan->problem.host;
+    const struct step *step = context->plan->steps[index];
+    const struct bound_step *bound = &context->program->steps[index];
+    const opd_tensor *inputs = context->calls[index].tensors;
+    const opd_tensor *output = inputs + step->input_count;
 
     if (step->action == ACTION_KERNEL) {
-        return run_kernel(program, step, task, error);
+        return run_kernel(context, index, error);
     }
-    if (step->action == ACTION_MOVE && !task->moves) {
-        move_cast(host, task->call.outputs[0], &task->tensors[0]);
-    }
-    for (size_t i = 0; task->moves && i < step->input_count; i++) {
-        if (task->offsets[i] >= 0) {
-            move_run(&task->moves[i], host, (char *)task->call.outputs[0]->data + task->offsets[i],
-                     task->tensors[i].data);
+    for (size_t i = 0; bound->moves && i < step->input_count; i++) {
+        if (bound->offsets[i] >= 0) {
+            move_run(&bound->moves[i], context->host, (char *)output->data + bound->offsets[i],
+                     inputs[i].data);
         }
     }
     return OPD_OK;
 }
 
-/* Where a run has got to. */
-struct progress {
-    struct program *program;
-    size_t next;
-    size_t end; /* of the steps that run in one team, or of one step that cannot */
+struct step_group {
+    struct context *context;
+    size_t end;
+    bool single_thread;
     opd_status status;
     opd_error *error;
 };
 
-static void run_stretch(void *context)
+static bool is_single_thread(void)
 {
-    struct progress *progress = context;
-    struct program *program = progress->program;
-    int64_t now = clock_ns();
+    const struct run_control *control = thread_pool_control();
 
-    for (; !progress->status && progress->next < progress->end; progress->next++) {
-        struct step *step = program->plan->steps[progress->next];
+    return control && control->single_thread;
+}
 
-        progress->status =
-            run_on_host(program, step, &program->tasks[progress->next], progress->error);
-        step->start_ns = now;
-        now = clock_ns();
-        step->time_ns = now - step->start_ns;
+/* It ends early if the run is to have other threads. */
+static void run_group(void *argument, size_t unused)
+{
+    struct step_group *group = argument;
+    struct context *context = group->context;
+
+    (void)unused;
+    do {
+        size_t index = context->next_step++;
+        int64_t start = context_clock(context);
+
+        group->status = run_on_host(context, index, group->error);
+        context->times[index] = (struct step_time){start, context_clock(context) - start};
+    } while (!group->status && context->next_step < group->end && goes_on(context) &&
+             is_single_thread() == group->single_thread);
+}
+
+static opd_status advance_on_host(struct context *context, opd_error *error)
+{
+    const struct bound_step *first = &context->program->steps[context->next_step];
+    struct step_group group = {context, first->group_end, is_single_thread(), OPD_OK, error};
+    const opd_host *host = context->host;
+
+    group.status = context->device ? device_state_wait(context->device, error) : OPD_OK;
+    if (group.status) {
+        return group.status;
     }
-}
+    const opd_host *threaded = thread_pool_host(host);
+    opd_host single = host_without_pool(host);
 
-static bool is_idle(const struct step *step)
-{
-    return step->action == ACTION_VIEW || step->action == ACTION_SCATTER;
-}
-
-static bool takes_pool(const struct step *step)
-{
-    return step->action == ACTION_KERNEL &&
-           (step->candidate.kernel->table.flags & OPD_KERNEL_PTHREADPOOL);
-}
-
-static bool fits_team(const struct step *step)
-{
-    return is_idle(step) || (!step->on_device && !takes_pool(step));
-}
-
-static void advance_on_host(struct progress *progress)
-{
-    const struct plan *plan = progress->program->plan;
-    double cost = 0;
-
-    for (progress->end = progress->next;
-         progress->end < plan->step_count && fits_team(plan->steps[progress->end]);
-         progress->end++) {
-        cost += plan->steps[progress->end]->candidate.cost;
-    }
-    if (progress->end == progress->next) {
-        progress->end++;
-        team_note_woken();
-    }
-    if (cost < LEAST_TEAM_NS) {
-        run_stretch(progress);
+    context->host = threaded ? threaded : &single;
+    if (first->parallel) {
+        thread_pool_run(context->host, run_group, &group, group.end == context->plan->step_count);
     } else {
-        team_run(plan->problem.host, run_stretch, progress, progress->end == plan->step_count);
+        run_group(&group, 0);
     }
+    context->host = host;
+    return group.status;
 }
 
 /* ---- The device ---- */
 
-static opd_status queue_moves(struct offload *offload, const struct step *step,
-                              const struct task *task, opd_error *error)
+static opd_status queue_moves(struct device_state *state, const struct step *step,
+                              const int64_t *offsets, const opd_tensor *tensors, opd_error *error)
 {
     opd_status status = OPD_OK;
 
     for (size_t i = 0; !status && i < step->input_count; i++) {
-        opd_tensor part = *task->call.outputs[0];
+        opd_tensor part = tensors[step->input_count];
 
-        if (task->offsets[i] >= 0) {
-            memcpy(part.shape, task->tensors[i].shape, sizeof part.shape);
-            part.data = (char *)part.data + task->offsets[i];
-            status = DRIVE(offload->device, move, offload->work, &part, &task->tensors[i], error);
+        if (offsets[i] >= 0) {
+            memcpy(part.shape, tensors[i].shape, sizeof part.shape);
+            part.data = (char *)part.data + offsets[i];
+            status = DRIVE(state->device, move, state->work, &part, &tensors[i], error);
         }
     }
     return status;
 }
 
-static opd_status queue_transfer(struct offload *offload, const struct step *step,
-                                 const struct task *task, opd_error *error)
+static opd_status queue_transfer(struct device_state *state, const struct step *step,
+                                 const opd_tensor *tensors, opd_error *error)
 {
-    struct slot *source = step->inputs->slot;
-    void *to = task->call.outputs[0]->data;
-    const void *from = task->tensors[0].data;
+    struct plan_slot *source = step->inputs->slot;
+    void *to = tensors[1].data;
+    const void *from = tensors[0].data;
     size_t bytes = slot_bytes(source);
 
     if (bytes == 0) {
         return OPD_OK;
     }
-    if (source->site & SITE_DEVICE) {
-        return DRIVE(offload->device, download, offload->work, to, from, bytes, error);
+    if (source->storage & STORAGE_DEVICE) {
+        return DRIVE(state->device, download, state->work, to, from, bytes, error);
     }
     if (slot_root(source)->source) {
-        return DRIVE(offload->device, upload, offload->work, to, from, bytes, error);
+        return DRIVE(state->device, upload, state->work, to, from, bytes, error);
     }
     /* A view of a constant is not in pinned memory. */
-    opd_status status = offload_settle(offload, error);
-    return status ? status : DRIVE(offload->device, upload, NULL, to, from, bytes, error);
+    opd_status status = device_state_wait(state, error);
+    return status ? status : DRIVE(state->device, upload, NULL, to, from, bytes, error);
 }
 
-static opd_status queue_step(struct program *program, struct offload *offload, size_t index,
-                             opd_error *error)
+static opd_status queue_step(struct context *context, size_t index, opd_error *error)
 {
-    const struct step *step = program->plan->steps[index];
-    struct task *task = &program->tasks[index];
-    opd_status status = task->uses_host ? offload_settle(offload, error) : OPD_OK;
+    const struct step *step = context->plan->steps[index];
+    const struct bound_step *bound = &context->program->steps[index];
+    struct step_call *call = &context->calls[index];
+    struct device_state *state = context->device;
+    opd_status status = bound->uses_host ? device_state_wait(state, error) : OPD_OK;
 
-    if (status || is_idle(step)) {
+    if (status || step_is_idle(step)) {
         return status;
     }
-    offload->queued = true;
+    state->queued = true;
     if (step->action == ACTION_KERNEL) {
-        task->call.stream = offload->work;
-        return run_kernel(program, step, task, error);
+        call->call.stream = state->work;
+        return run_kernel(context, index, error);
     }
-    return step->action == ACTION_TRANSFER ? queue_transfer(offload, step, task, error)
-                                           : queue_moves(offload, step, task, error);
+    return step->action == ACTION_TRANSFER
+               ? queue_transfer(state, step, call->tensors, error)
+               : queue_moves(state, step, bound->offsets, call->tensors, error);
 }
 
-static opd_status time_step(struct program *program, struct offload *offload, size_t index,
-                            opd_error *error)
+static opd_status time_step(struct context *context, size_t index, opd_error *error)
 {
-    const struct device *device = offload->device;
-    struct step *step = program->plan->steps[index];
-    void **ticks = offload->ticks;
+    struct device_state *state = context->device;
+    const struct device *device = state->device;
+    struct step_time *time = &context->times[index];
+    void **timers = state->timers;
 
-    step->start_ns = clock_ns();
-    opd_status status = DRIVE(device, event_mark, ticks[0], offload->work, error);
-    status = status ? status : queue_step(program, offload, index, error);
-    status = status ? status : DRIVE(device, event_mark, ticks[1], offload->work, error);
-    status = status ? status : DRIVE(device, event_finish, ticks[1], error);
+    time->start_ns = clock_ns();
+    opd_status status = DRIVE(device, event_mark, timers[0], state->work, error);
+    status = status ? status : queue_step(context, index, error);
+    status = status ? status : DRIVE(device, event_mark, timers[1], state->work, error);
+    status = status ? status : DRIVE(device, event_finish, timers[1], error);
     return status ? status
-                  : DRIVE(device, event_interval, ticks[0], ticks[1], &step->time_ns, error);
+                  : DRIVE(device, event_interval, timers[0], timers[1], &time->time_ns, error);
 }
 
-static void advance_on_device(struct progress *progress, struct offload *offload, bool timed)
+static opd_status advance_on_device(struct context *context, opd_error *error)
 {
-    struct program *program = progress->program;
-    const struct task *task = &program->tasks[progress->next];
+    const struct recordings *recordings = context->program->recordings;
+    struct device_state *state = context->device;
+    size_t index = context->next_step++;
 
-    if (timed) {
-        progress->status = time_step(program, offload, progress->next++, progress->error);
-    } else if (task->recording) {
-        offload->queued = true;
-        progress->status =
-            DRIVE(offload->device, replay, offload->work, task->recording, progress->error);
-        progress->next = task->recorded_end;
-    } else {
-        progress->status = queue_step(program, offload, progress->next++, progress->error);
+    if (context->options.timed) {
+        return time_step(context, index, error);
     }
+    if (!recordings->at[index].handle) {
+        return queue_step(context, index, error);
+    }
+    state->queued = true;
+    context->next_step = recordings->at[index].end;
+    return DRIVE(state->device, replay, state->work, recordings->at[index].handle, error);
 }
 
 static bool is_recordable(const struct program *program, size_t index)
 {
     const struct step *step = program->plan->steps[index];
-    const struct task *task = &program->tasks[index];
+    const struct bound_step *bound = &program->steps[index];
 
     if (!step->on_device || step->action != ACTION_KERNEL) {
         return step->on_device && (step->action == ACTION_MOVE || step->action == ACTION_PLACE);
     }
-    return !task->uses_host && !step_is_data_dependent(step) &&
-           !(task->call.kernel->flags & OPD_KERNEL_UNRECORDED);
+    return !bound->uses_host && !step_is_data_dependent(step) &&
+           !(bound->call.kernel->flags & OPD_KERNEL_UNRECORDED);
 }
 
-static opd_status record_stretch(struct program *program, struct offload *offload, size_t first,
-                                 size_t end, opd_error *error)
+static opd_status record_steps(struct context *context, size_t first, size_t end, opd_error *error)
 {
-    const struct device *device = offload->device;
+    struct device_state *state = context->device;
     void *recording = NULL;
     opd_error later;
-    opd_status status = DRIVE(device, record_begin, offload->work, error);
+    opd_status status = DRIVE(state->device, record_begin, state->work, error);
 
     if (status) {
         return status;
     }
     for (size_t i = first; !status && i < end; i++) {
-        status = queue_step(program, offload, i, error);
+        status = queue_step(context, i, error);
     }
     opd_status ended =
-        DRIVE(device, record_end, offload->work, &recording, status ? &later : error);
+        DRIVE(state->device, record_end, state->work, &recording, status ? &later : error);
     if (status && !ended) {
-        DRIVE(device, recording_free, recording);
+        DRIVE(state->device, recording_free, recording);
     } else if (!ended) {
-        program->tasks[first].recording = recording;
-        program->tasks[first].recorded_end = end;
+        context->program->recordings->at[first].handle = recording;
+        context->program->recordings->at[first].end = end;
     }
     return status ? status : ended;
 }
 
-void steps_record(struct program *program, struct offload *offload)
+void steps_record(struct context *context)
 {
-    const struct plan *plan = program->plan;
+    const struct plan *plan = context->plan;
+    const struct program *program = context->program;
+    const struct device *device = context->device->device;
+    struct recordings *recordings = program->recordings;
     opd_error error;
 
-    if (!plan->uses_device || !offload->device->driver->replay || !program->has_run ||
-        program->recorded) {
+    if (!recordings || !device->driver->replay || !recordings->has_run || recordings->made) {
         return;
     }
-    program->recorded = true;
+    recordings->made = true;
     for (size_t first = plan->gather_count, end; first < plan->step_count; first = end) {
         end = first + 1;
         if (!is_recordable(program, first)) {
@@ -320,45 +336,28 @@ void steps_record(struct program *program, struct offload *offload)
                (is_recordable(program, end) || plan->steps[end]->action == ACTION_VIEW)) {
             end++;
         }
-        if (record_stretch(program, offload, first, end, &error)) {
+        if (record_steps(context, first, end, &error)) {
             log_warning("%zu steps on %s cannot be recorded, and are queued one by one: %s",
-                        end - first, offload->device->name, error.message);
+                        end - first, device->name, error.message);
         }
     }
 }
 
 /* ---- Both ---- */
 
-opd_status steps_run(struct program *program, struct offload *offload, bool timed, opd_error *error)
+opd_status steps_run(struct context *context, opd_error *error)
 {
-    const struct plan *plan = program->plan;
-    struct progress progress = {program, plan->gather_count, 0, OPD_OK, error};
+    const struct plan *plan = context->plan;
+    opd_status status = OPD_OK;
 
-    while (!progress.status && progress.next < plan->step_count) {
-        struct step *step = plan->steps[progress.next];
+    while (!status && context->next_step < plan->step_count && goes_on(context)) {
+        const struct step *step = plan->steps[context->next_step];
 
-        if (is_idle(step)) {
-            step->start_ns = clock_ns();
-            step->time_ns = 0;
-            progress.next++;
-        } else if (step->on_device) {
-            advance_on_device(&progress, offload, timed);
+        if (step_is_idle(step)) {
+            context->times[context->next_step++] = (struct step_time){context_clock(context), 0};
         } else {
-            progress.status = offload_settle(offload, error);
-            advance_on_host(&progress);
+            status = (step->on_device ? advance_on_device : advance_on_host)(context, error);
         }
     }
-    program->has_run |= !progress.status;
-    return progress.status;
-}
-
-opd_status steps_run_aside(struct program *program, opd_error *error)
-{
-    const struct plan *plan = program->plan;
-    struct progress progress = {program, plan->gather_count, plan->step_count, OPD_OK, error};
-
-    team_note_woken();
-    run_stretch(&progress);
-    program->has_run |= !progress.status;
-    return progress.status;
+    return status;
 }

@@ -1,31 +1,13 @@
-#include "daemon/server/calls/admission.h"
+#include "daemon/server/api/admission.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/server.h"
-#include "proto/fit.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
-
-void lane_configure(struct lane *lane, const struct config *config, const struct settings *settings,
-                    bool batchable)
-{
-    lane->queue.max_batch = settings && batchable ? settings->max_batch : 1;
-    lane->queue.max_length = settings ? settings->max_queue : config->max_queue;
-    lane->queue.max_delay_ns = settings ? (int64_t)settings->max_delay_us * 1000 : 0;
-}
-
-void admission_pack_limits(const struct settings *settings, struct pack *pack)
-{
-    pack_map(pack, "limits");
-    pack_int(pack, "max_batch", (int64_t)settings->max_batch);
-    pack_int(pack, "max_delay_us", (int64_t)settings->max_delay_us);
-    pack_int(pack, "max_queue", (int64_t)settings->max_queue);
-    pack_int(pack, "max_run_ms", (int64_t)settings->max_run_ms);
-    pack_end(pack);
-}
+#include "daemon/server/workers/supervisor.h"
+#include "proto/messages/request_check.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 static opd_status check_bound(const struct request_input *input, const struct named_shape *bound,
                               opd_error *error)
@@ -75,37 +57,35 @@ static opd_status check_shapes(const struct request *request, const struct shape
     return OPD_OK;
 }
 
-static opd_status route_to_model(struct call *call, opd_error *error)
+static opd_status route_to_model(struct api *api, struct rpc_call *call, opd_error *error)
 {
     struct request *request = &call->request;
-    struct model *model = NULL;
-    opd_status status =
-        models_find(&call->server->models, request->model, request->version, &model, error);
+    struct served_model *model = NULL;
+    opd_status status = models_find(api->models, request->model, request->version, &model, error);
 
     if (status != OPD_OK) {
         return status;
     }
-    call->lane = &model->lane;
+    call->queue = &model->queue;
     status = interface_check(&model->interface, request, error);
     return status ? status : check_shapes(request, &model->settings.max_shape, error);
 }
 
-static opd_status route_to_operator(struct call *call, opd_error *error)
-{
-    struct server *server = call->server;
-
-    call->lane = &server->operators;
-    return culprits_check(&server->supervisor.culprits, call->request.op, call->ticket.arrived_ns,
-                          error);
-}
-
-opd_status admission_route(struct call *call, opd_error *error)
+opd_status admission_route(struct api *api, struct rpc_call *call, opd_error *error)
 {
     const struct request *request = &call->request;
-    size_t limit = call->server->config->max_request_bytes;
+    size_t limit = api->config->max_request_bytes;
+    opd_status status;
 
-    if ((request->method == METHOD_RUN_OP ? route_to_operator : route_to_model)(call, error)) {
-        return error->status;
+    if (request->method == METHOD_RUN_OP) {
+        call->queue = &api->scheduler->operators;
+        status = operator_breakers_check(&api->scheduler->operator_breakers, request->op,
+                                         call->entry.arrived_ns, error);
+    } else {
+        status = route_to_model(api, call, error);
+    }
+    if (status != OPD_OK) {
+        return status;
     }
     call->input_bytes = 0;
     for (size_t i = 0; i < request->input_count; i++) {
@@ -117,7 +97,7 @@ opd_status admission_route(struct call *call, opd_error *error)
                         "the inputs expand to %zu bytes; the limit is %zu (--max-request-bytes)",
                         call->input_bytes, limit);
     }
-    call->ticket.bytes = call->input_bytes;
+    call->entry.bytes = call->input_bytes;
     return OPD_OK;
 }
 
@@ -129,10 +109,10 @@ static opd_status refuse_as_full(const struct queue *queue, opd_error *error)
                     queue->length);
 }
 
-/* `in_flight` counts the request in question. Sets *excess to a ticket that must leave, or NULL. */
+/* `in_flight` counts the request in question. Sets *excess to an entry that must leave, or NULL. */
 static opd_status find_room(const struct config *config, const struct queue *queue,
-                            struct caller *caller, size_t in_flight, struct ticket **excess,
-                            opd_error *error)
+                            struct rpc_caller *caller, size_t in_flight,
+                            struct queue_entry **excess, opd_error *error)
 {
     *excess = NULL;
     if (in_flight > config->max_in_flight) {
@@ -148,29 +128,27 @@ static opd_status find_room(const struct config *config, const struct queue *que
     return *excess ? OPD_OK : refuse_as_full(queue, error);
 }
 
-static opd_status admit(const struct call *call, const struct queue *queue, struct ticket **excess,
-                        opd_error *error)
+static opd_status admit(struct api *api, const struct rpc_call *call, const struct queue *queue,
+                        struct queue_entry **excess, opd_error *error)
 {
-    const struct server *server = call->server;
-
-    if (server->phase > (call->caller->lingers ? SERVER_DRAINING : SERVER_SERVING)) {
+    if (api_phase(api) >= (call->caller->admitted_in_drain ? PHASE_CLOSING : PHASE_DRAINING)) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "the daemon is stopping");
     }
     opd_status status =
-        supervisor_check(&server->supervisor, call->lane, call->request.device, error);
+        placement_check(&api->supervisor->pool, model_of(call->queue), call->request.device, error);
     if (status == OPD_OK) {
         status =
-            find_room(server->config, queue, call->caller, call->caller->in_flight, excess, error);
+            find_room(api->config, queue, call->caller, call->caller->in_flight, excess, error);
     }
-    return status || call->slot ? status : call_refuse_message(call, error);
+    return status || call->block ? status : call_refuse_message(call, error);
 }
 
-void admission_enqueue(struct call *call, struct queue *queue)
+void admission_enqueue(struct api *api, struct rpc_call *call, struct queue *queue)
 {
-    struct ticket *excess = NULL;
+    struct queue_entry *excess = NULL;
     opd_error error;
 
-    if (admit(call, queue, &excess, &error) != OPD_OK) {
+    if (admit(api, call, queue, &excess, &error) != OPD_OK) {
         call_fail(call, &error);
         return;
     }
@@ -179,59 +157,76 @@ void admission_enqueue(struct call *call, struct queue *queue)
         (void)error_prefix(&error, "this connection had more than its share, and ");
         call_fail(call_of(excess), &error);
     }
-    queue_add(queue, &call->ticket);
-}
-
-const struct lane *admission_foresee(struct server *server, struct caller *caller,
-                                     const char *model, int64_t version, opd_error *error)
-{
-    struct model *found = NULL;
-    struct ticket *excess;
-
-    if (server->phase != SERVER_SERVING ||
-        models_find(&server->models, model, version, &found, error) != OPD_OK ||
-        find_room(server->config, &found->lane.queue, caller, caller->in_flight + 1, &excess,
-                  error) == OPD_OK) {
-        return NULL;
+    queue_add(queue, &call->entry);
+    if (model_of(queue)) {
+        model_note_request(api->models, model_of(queue), call->entry.arrived_ns);
     }
-    return &found->lane;
 }
 
-static const struct lane *screen_heading(struct server *server, struct caller *caller,
-                                         const msgpack_unpacked *heading, opd_error *error)
+static opd_status precheck_queue(struct api *api, struct rpc_caller *caller,
+                                 const struct queue *queue, opd_error *error)
 {
-    const msgpack_object *map = &heading->data;
-    const char *model = unpack_string(unpack_find(map, "model"), heading->zone);
-    const char *token = unpack_string(unpack_find(map, "token"), heading->zone);
+    struct queue_entry *excess;
+
+    if (api_phase(api) >= PHASE_DRAINING ||
+        find_room(api->config, queue, caller, caller->in_flight + 1, &excess, error) == OPD_OK) {
+        return OPD_OK;
+    }
+    count_answer(queue->counters, error->status, 0);
+    return error->status;
+}
+
+opd_status admission_precheck(struct api *api, struct rpc_caller *caller, const char *model,
+                              int64_t version, opd_error *error)
+{
+    struct served_model *found = NULL;
+
+    if (models_find(api->models, model, version, &found, error) != OPD_OK) {
+        return OPD_OK;
+    }
+    return precheck_queue(api, caller, &found->queue, error);
+}
+
+static opd_status precheck_header(struct api *api, struct rpc_caller *caller,
+                                  const msgpack_unpacked *header, opd_error *error)
+{
+    const msgpack_object *map = &header->data;
+    const msgpack_object *method = unpack_find(map, "method");
+    const char *model = unpack_string(unpack_find(map, "model"), header->zone);
+    const char *token = unpack_string(unpack_find(map, "token"), header->zone);
     const msgpack_object *version = unpack_find(map, "version");
     int64_t number = 0;
 
-    if (!model || !unpack_equals(unpack_find(map, "method"), "infer") ||
-        (version && (!unpack_int(version, &number) || number < 1)) ||
-        access_check(&server->access, RIGHT_USE, token, caller->admin, error) != OPD_OK) {
-        return NULL;
+    if (access_check(api->access, RIGHT_USE, token, caller->admin, error) != OPD_OK) {
+        return OPD_OK;
     }
-    return admission_foresee(server, caller, model, number, error);
+    if (unpack_equals(method, "run_op")) {
+        return precheck_queue(api, caller, &api->scheduler->operators, error);
+    }
+    if (!model || !unpack_equals(method, "infer") ||
+        (version && (!unpack_int(version, &number) || number < 1))) {
+        return OPD_OK;
+    }
+    return admission_precheck(api, caller, model, number, error);
 }
 
 /* A message that ends with its inputs says before them all that decides its queue. */
-const struct lane *admission_screen(struct server *server, struct caller *caller,
-                                    const char prefix[static ADMISSION_PREFIX], opd_error *error)
+opd_status admission_precheck_prefix(struct api *api, struct rpc_caller *caller,
+                                     const char prefix[static ADMISSION_PREFIX], opd_error *error)
 {
     static const char last_key[] = "\xa6inputs";
-    size_t size = unpack_last_entry(prefix, ADMISSION_PREFIX - strlen(last_key));
-    const struct lane *full = NULL;
+    opd_status status = OPD_OK;
     char copy[ADMISSION_PREFIX];
-    msgpack_unpacked heading;
+    msgpack_unpacked header;
 
+    memcpy(copy, prefix, sizeof copy);
+    size_t size = unpack_drop_last_entry(copy, sizeof copy - strlen(last_key));
     if (size == 0 || memcmp(prefix + size, last_key, strlen(last_key)) != 0) {
-        return NULL;
+        return OPD_OK;
     }
-    memcpy(copy, prefix, size);
-    copy[0]--; /* the number of entries */
-    if (unpack_message(&heading, copy, size, ADMISSION_PREFIX, error) == OPD_OK) {
-        full = screen_heading(server, caller, &heading, error);
+    if (unpack_message(&header, copy, size, ADMISSION_PREFIX, error) == OPD_OK) {
+        status = precheck_header(api, caller, &header, error);
     }
-    msgpack_unpacked_destroy(&heading);
-    return full;
+    msgpack_unpacked_destroy(&header);
+    return status;
 }

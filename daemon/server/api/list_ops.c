@@ -1,7 +1,8 @@
-#include "daemon/server/calls/catalogue.h"
+#include "daemon/server/api/list_ops.h"
 
-#include "proto/channel.h"
-#include "proto/unpack.h"
+#include "daemon/link/messages.h"
+#include "daemon/server/workers/supervisor.h"
+#include "proto/msgpack/unpack.h"
 
 /* The reports that differ. */
 struct sources {
@@ -10,14 +11,13 @@ struct sources {
     size_t count;
 };
 
-static void gather(struct sources *sources, const struct supervisor *supervisor, bool expected)
+static void gather(struct sources *sources, const struct worker_pool *pool, bool expected)
 {
-    for (size_t i = 0; i < supervisor->count; i++) {
-        const struct worker *worker = supervisor->workers[i];
-        bool skip = worker->greeting.ops.size == 0 || worker_is_expected(worker) != expected;
+    FOR_EACH_WORKER (worker, pool) {
+        bool skip = worker->hello.ops.size == 0 || worker_is_expected(worker) != expected;
 
         for (size_t j = 0; !skip && j < sources->count; j++) {
-            skip = greeting_has_same_ops(&sources->workers[j]->greeting, &worker->greeting);
+            skip = hello_has_same_ops(&sources->workers[j]->hello, &worker->hello);
         }
         if (!skip) {
             sources->workers[sources->count++] = worker;
@@ -56,21 +56,6 @@ static size_t owner_of(const struct sources *sources, const msgpack_object *name
     return owner;
 }
 
-static void pack_object(struct pack *pack, const msgpack_object *object)
-{
-    msgpack_sbuffer buffer;
-    msgpack_packer packer;
-
-    msgpack_sbuffer_init(&buffer);
-    msgpack_packer_init(&packer, &buffer, msgpack_sbuffer_write);
-    if (msgpack_pack_object(&packer, *object) == 0) {
-        pack_raw(pack, NULL, buffer.data, buffer.size);
-    } else {
-        pack->failed = true;
-    }
-    msgpack_sbuffer_destroy(&buffer);
-}
-
 static void merge_list(const struct sources *sources, const char *key, const char *plugin_key,
                        struct pack *pack)
 {
@@ -87,24 +72,24 @@ static void merge_list(const struct sources *sources, const char *key, const cha
     pack_end(pack);
 }
 
-static void merge(const struct supervisor *supervisor, struct pack *pack)
+static void merge(const struct worker_pool *pool, struct pack *pack)
 {
     struct sources sources = {0};
 
-    gather(&sources, supervisor, true);
+    gather(&sources, pool, true);
     if (sources.count == 0) {
-        gather(&sources, supervisor, false);
+        gather(&sources, pool, false);
     }
     if (sources.count == 1) {
-        pack_raw(pack, NULL, sources.workers[0]->greeting.ops.data,
-                 sources.workers[0]->greeting.ops.size);
+        pack_raw(pack, NULL, sources.workers[0]->hello.ops.data,
+                 sources.workers[0]->hello.ops.size);
         return;
     }
     for (size_t i = 0; i < sources.count; i++) {
-        const struct pack *ops = &sources.workers[i]->greeting.ops;
+        const struct pack *ops = &sources.workers[i]->hello.ops;
         opd_error error;
 
-        if (unpack_message(&sources.replies[i], ops->data, ops->size, CHANNEL_MAX_ITEMS, &error) !=
+        if (unpack_message(&sources.replies[i], ops->data, ops->size, LINK_MAX_ITEMS, &error) !=
             OPD_OK) {
             sources.replies[i].data.type = MSGPACK_OBJECT_NIL;
         }
@@ -119,18 +104,31 @@ static void merge(const struct supervisor *supervisor, struct pack *pack)
     }
 }
 
-/* A merge holds the loop for milliseconds, so its result is kept. */
-void catalogue_pack(struct supervisor *supervisor, struct pack *pack)
+/* A merge holds the loop for milliseconds, as does a redaction, so their results are kept. */
+void list_ops_answer(struct api *api, struct rpc_call *call)
 {
-    struct pack *kept = &supervisor->catalogue;
+    const struct worker_pool *pool = &api->supervisor->pool;
+    struct pack *kept = &api->ops;
+    struct pack pack;
 
-    if (kept->size == 0) {
-        merge(supervisor, kept);
+    if (kept->size == 0 || api->ops_changes != pool->changes) {
+        pack_fini(kept);
+        pack_fini(&api->public_ops);
+        merge(pool, kept);
+        api->ops_changes = pool->changes;
     }
+    if (!call->admin && !kept->failed) {
+        if (api->public_ops.size == 0) {
+            redact_reply(api->scheduler->redaction, kept->data, kept->size, &api->public_ops);
+        }
+        kept = &api->public_ops;
+    }
+    pack_init(&pack);
     if (kept->failed) {
         pack_fini(kept);
-        pack->failed = true;
+        pack.failed = true;
     } else {
-        pack_raw(pack, NULL, kept->data, kept->size);
+        pack_raw(&pack, NULL, kept->data, kept->size);
     }
+    call_succeed(call, &pack);
 }

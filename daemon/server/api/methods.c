@@ -1,14 +1,13 @@
-#include "daemon/server/calls/methods.h"
-
-#include <string.h>
+#include "daemon/server/api/methods.h"
 
 #include "daemon/base/clock.h"
 #include "daemon/base/size.h"
-#include "daemon/server/calls/admission.h"
-#include "daemon/server/calls/catalogue.h"
-#include "daemon/server/server.h"
-#include "proto/picture.h"
-#include "proto/unpack.h"
+#include "daemon/server/api/admission.h"
+#include "daemon/server/api/list_ops.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/workers/supervisor.h"
+#include "proto/messages/picture.h"
+#include "proto/msgpack/unpack.h"
 
 static void pack_size(struct pack *pack, const char *key, size_t value)
 {
@@ -18,8 +17,8 @@ static void pack_size(struct pack *pack, const char *key, size_t value)
 static void describe_daemon(const struct config *config, struct pack *pack)
 {
     static const char *const features[] = {
-        "batching", "explain", "images",     "labels", "load", "priority",
-        "profile",  "run_op",  "timeout_ms", "top_k",  "tune", "versions",
+        "batching", "cancel", "explain",    "images", "labels", "load",     "priority",
+        "profile",  "run_op", "timeout_ms", "top_k",  "tune",   "versions",
     };
 
     pack_string(pack, "version", PACKAGE_VERSION);
@@ -27,6 +26,7 @@ static void describe_daemon(const struct config *config, struct pack *pack)
     pack_size(pack, "max_message_bytes", config->max_message_bytes);
     pack_size(pack, "max_request_bytes", config->max_request_bytes);
     pack_size(pack, "max_memory_bytes", config->max_memory_bytes);
+    pack_size(pack, "max_model_bytes", config->max_model_bytes);
     pack_size(pack, "max_batch", config->max_batch);
     pack_size(pack, "max_queue", config->max_queue);
     pack_size(pack, "max_in_flight", config->max_in_flight);
@@ -48,23 +48,34 @@ static void describe_daemon(const struct config *config, struct pack *pack)
     pack_end(pack);
 }
 
-static opd_status describe(const struct call *call, struct pack *pack, opd_error *error)
+static void pack_limits(const struct settings *settings, struct pack *pack)
+{
+    pack_map(pack, "limits");
+    pack_size(pack, "max_batch", settings->max_batch);
+    pack_size(pack, "max_delay_us", settings->max_delay_us);
+    pack_size(pack, "max_queue", settings->max_queue);
+    pack_size(pack, "max_run_ms", settings->max_run_ms);
+    pack_end(pack);
+}
+
+static opd_status describe(const struct api *api, const struct rpc_call *call, struct pack *pack,
+                           opd_error *error)
 {
     const struct request *request = &call->request;
-    struct model *model = NULL;
+    struct served_model *model = NULL;
 
     if (!request->model) {
-        describe_daemon(call->server->config, pack);
+        describe_daemon(api->config, pack);
         return OPD_OK;
     }
-    opd_status status =
-        models_find(&call->server->models, request->model, request->version, &model, error);
+    opd_status status = models_find(api->models, request->model, request->version, &model, error);
     if (status == OPD_OK) {
         pack_string(pack, "name", model->name);
         pack_int(pack, "version", model->version);
         pack_string(pack, "file", call->caller->admin ? model->path : NULL);
+        pack_bool(pack, "resident", model_is_resident(model));
         interface_pack(&model->interface, pack);
-        admission_pack_limits(&model->settings, pack);
+        pack_limits(&model->settings, pack);
         if (request->labels) {
             interface_pack_labels(&model->interface, pack);
         }
@@ -72,75 +83,71 @@ static opd_status describe(const struct call *call, struct pack *pack, opd_error
     return status;
 }
 
-static void pack_lane(struct pack *pack, const struct lane *lane)
+static void pack_queue(struct pack *pack, const struct queue *queue)
 {
-    counters_pack(lane->counters, pack);
-    pack_size(pack, "queued", lane->queue.length);
+    counters_pack(queue->counters, pack);
+    pack_size(pack, "queued", queue->length);
 }
 
 static void pack_models(struct pack *pack, const struct models *models, bool counters)
 {
     pack_array(pack, "models");
-    for (const struct model *model = TAILQ_FIRST(&models->all); model;
-         model = TAILQ_NEXT(model, link)) {
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
         pack_map(pack, NULL);
         model_pack(model, pack);
         if (counters) {
-            pack_lane(pack, &model->lane);
+            pack_queue(pack, &model->queue);
         }
         pack_end(pack);
     }
     pack_end(pack);
 }
 
-static void stats(const struct server *server, struct pack *pack)
+static size_t count_models(const struct models *models, const struct worker *worker)
 {
-    const struct rollout *rollout = &server->supervisor.rollout;
+    size_t count = 0;
 
-    pack_int(pack, "uptime_us", (clock_ns() - server->started_ns) / 1000);
-    pack_size(pack, "connections", server->seats.taken);
-    pack_size(pack, "memory_bytes", server->requests.used + server->replies.used);
-    pack_int(pack, "reloads", rollout->generation);
-    pack_bool(pack, "reloading", server_is_reloading(server));
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
+        count += (model->queue.workers & worker_bit(worker)) != 0;
+    }
+    return count;
+}
+
+static void stats(const struct api *api, struct pack *pack)
+{
+    const struct rollout *rollout = &api->supervisor->rollout;
+    const struct worker_pool *pool = &api->supervisor->pool;
+
+    pack_int(pack, "uptime_us", (clock_ns() - api->started_ns) / 1000);
+    pack_size(pack, "connections", *api->connections);
+    pack_size(pack, "memory_bytes", budget_used(api->memory));
+    pack_size(pack, "model_bytes", api->models->held_bytes);
+    pack_int(pack, "reloads", pool->shared.generation);
+    pack_bool(pack, "reloading", api_is_reloading(api));
     pack_string(pack, "reload_error", rollout->error.status ? rollout->error.message : NULL);
     pack_array(pack, "workers");
-    for (size_t i = 0; i < server->supervisor.count; i++) {
+    FOR_EACH_WORKER (worker, pool) {
         pack_map(pack, NULL);
-        worker_pack(server->supervisor.workers[i], pack);
+        worker_pack(worker, count_models(api->models, worker), pack);
         pack_end(pack);
     }
     pack_end(pack);
-    pack_models(pack, &server->models, true);
+    pack_models(pack, api->models, true);
     pack_map(pack, "run_op");
-    pack_lane(pack, &server->operators);
+    pack_queue(pack, &api->scheduler->operators);
     pack_end(pack);
 }
 
-static void health(const struct server *server, struct pack *pack)
+static void health(const struct api *api, struct pack *pack)
 {
-    struct census census = models_census(&server->models);
+    struct model_summary summary = api_health(api);
 
-    pack_bool(pack, "ready",
-              census.all_ready && !server->leaving && supervisor_has_worker(&server->supervisor));
-    pack_int(pack, "loading", census.loading);
-    pack_int(pack, "failed", census.failed);
+    pack_bool(pack, "ready", summary.all_ready);
+    pack_int(pack, "loading", summary.loading);
+    pack_int(pack, "failed", summary.failed);
 }
 
-static void list_ops(struct call *call)
-{
-    struct supervisor *supervisor = &call->server->supervisor;
-    struct pack pack;
-
-    if (!supervisor_knows_ops(supervisor)) {
-        admission_enqueue(call, &supervisor->awaiting_hello);
-        return;
-    }
-    pack_init(&pack);
-    catalogue_pack(supervisor, &pack);
-    call_succeed(call, &pack);
-}
-
-static void answer_here(struct call *call)
+static void answer_here(struct api *api, struct rpc_call *call)
 {
     opd_status status = OPD_OK;
     opd_error error;
@@ -150,16 +157,19 @@ static void answer_here(struct call *call)
     pack_success(&pack);
     switch (call->request.method) {
     case METHOD_DESCRIBE:
-        status = describe(call, &pack, &error);
+        status = describe(api, call, &pack, &error);
         break;
     case METHOD_LIST_MODELS:
-        pack_models(&pack, &call->server->models, false);
+        pack_models(&pack, api->models, false);
         break;
     case METHOD_STATS:
-        stats(call->server, &pack);
+        stats(api, &pack);
+        break;
+    case METHOD_CANCEL:
+        pack_size(&pack, "cancelled", call_cancel_named(call));
         break;
     default:
-        health(call->server, &pack);
+        health(api, &pack);
         break;
     }
     pack_end(&pack);
@@ -171,7 +181,7 @@ static void answer_here(struct call *call)
     }
 }
 
-void methods_serve(struct call *call)
+static void serve(struct api *api, struct rpc_call *call)
 {
     opd_error error;
 
@@ -180,24 +190,66 @@ void methods_serve(struct call *call)
     case METHOD_RUN_OP:
     case METHOD_EXPLAIN:
     case METHOD_TUNE:
-        if (admission_route(call, &error) == OPD_OK) {
-            admission_enqueue(call, &call->lane->queue);
+        if (admission_route(api, call, &error) == OPD_OK) {
+            admission_enqueue(api, call, call->queue);
         } else {
             call_fail(call, &error);
         }
         break;
     case METHOD_LOAD:
     case METHOD_UNLOAD:
-        lifecycle_serve(&call->server->lifecycle, call);
+        lifecycle_serve(&api->lifecycle, call);
         break;
     case METHOD_LIST_OPS:
-        list_ops(call);
+        if (worker_pool_knows_ops(&api->supervisor->pool)) {
+            list_ops_answer(api, call);
+        } else {
+            admission_enqueue(api, call, &api->awaiting_hello);
+        }
         break;
     case METHOD_DESCRIBE:
     case METHOD_LIST_MODELS:
     case METHOD_STATS:
     case METHOD_HEALTH:
-        answer_here(call);
+    case METHOD_CANCEL:
+        answer_here(api, call);
         break;
     }
 }
+
+void api_submit(struct api *api, struct rpc_call *call, const struct reply_address *address)
+{
+    struct rpc_caller *caller = call->caller;
+    opd_error error;
+
+    if (call_open(call, address, &error) ||
+        access_check_request(api->access, &call->request, caller->admin, &error)) {
+        call_fail(call, &error);
+        return;
+    }
+    call->admin = access_is_admin(api->access, call->request.token, caller->admin);
+    caller->authorized |= access_right_for(call->request.method) != RIGHT_NONE;
+    serve(api, call);
+}
+
+static void on_load_ended(void *api, struct served_model *model)
+{
+    lifecycle_check_files(&((struct api *)api)->lifecycle, model);
+}
+
+static void on_reviewed(void *context)
+{
+    struct api *api = context;
+
+    while (api->awaiting_hello.length > 0 && worker_pool_knows_ops(&api->supervisor->pool)) {
+        list_ops_answer(api, call_of(TAILQ_FIRST(&api->awaiting_hello.entries)));
+    }
+    lifecycle_tend(&api->lifecycle);
+}
+
+static void on_rolled_out(void *api)
+{
+    lifecycle_rescan(&((struct api *)api)->lifecycle, true);
+}
+
+const struct supervisor_events api_supervisor_events = {on_load_ended, on_reviewed, on_rolled_out};

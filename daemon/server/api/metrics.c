@@ -1,12 +1,14 @@
-/* /metrics, in Prometheus's text format. A label's value is the name of a model in the folder, or a
- * word of the daemon's own: never anything that a client sent. */
+#include "daemon/server/api/metrics.h"
+
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "daemon/base/clock.h"
 #include "daemon/base/size.h"
-#include "daemon/server/http/exchange.h"
-#include "daemon/server/server.h"
-#include "proto/text.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/workers/supervisor.h"
+#include "proto/util/text.h"
 
 enum {
     LONGEST_VALUE = 8 * NAME_MAX + 3, /* every byte as \\xNN, in quotes */
@@ -18,10 +20,12 @@ struct label_value {
 };
 
 /* A model's version, or run_op. */
-struct subject {
-    const struct counters *counters;
-    size_t queued;
-    bool ready;
+struct series {
+    struct counters counters;
+    int64_t queued;
+    int64_t ready;
+    int64_t resident;
+    int64_t bytes;
     char labels[LONGEST_VALUE + 48];
 };
 
@@ -83,9 +87,9 @@ static bool is_shown(int64_t bound_us)
     return bound_us >= SHORTEST_BOUND_US && (digits == 1 || digits == 25 || digits == 5);
 }
 
-static void put_durations(const struct page *page, const char *labels,
-                          const struct histogram *histogram)
+static void put_durations(const struct page *page, const char *labels, const void *value)
 {
+    const struct histogram *histogram = value;
     int64_t count = 0;
 
     for (size_t i = 0; i < HISTOGRAM_BOUNDS; i++) {
@@ -97,32 +101,19 @@ static void put_durations(const struct page *page, const char *labels,
     put_totals(page, labels, (double)histogram->sum_us / 1e6, histogram->count);
 }
 
-static void put_outcomes(const struct page *page, const struct subject *subject)
+static void put_outcomes(const struct page *page, const char *labels, const void *value)
 {
+    const int64_t *outcomes = value;
+
     for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++) {
-        (void)fprintf(page->file, "%s{%s,outcome=\"%s\"} %" PRId64 "\n", page->name,
-                      subject->labels, outcome_name(outcome), subject->counters->outcomes[outcome]);
+        (void)fprintf(page->file, "%s{%s,outcome=\"%s\"} %" PRId64 "\n", page->name, labels,
+                      outcome_name(outcome), outcomes[outcome]);
     }
 }
 
-static void put_latency(const struct page *page, const struct subject *subject)
+static void put_batches(const struct page *page, const char *labels, const void *value)
 {
-    put_durations(page, subject->labels, &subject->counters->latency);
-}
-
-static void put_queue_time(const struct page *page, const struct subject *subject)
-{
-    put_durations(page, subject->labels, &subject->counters->queue);
-}
-
-static void put_compute_time(const struct page *page, const struct subject *subject)
-{
-    put_durations(page, subject->labels, &subject->counters->compute);
-}
-
-static void put_batches(const struct page *page, const struct subject *subject)
-{
-    const struct counters *counters = subject->counters;
+    const struct counters *counters = value;
     int64_t samples = 0;
     int64_t runs = 0;
 
@@ -131,149 +122,131 @@ static void put_batches(const struct page *page, const struct subject *subject)
             runs += counters->batches[size].runs;
             samples += counters->batches[size].runs * (int64_t)size;
         }
-        put_bucket(page, subject->labels, (double)bound, runs);
+        put_bucket(page, labels, (double)bound, runs);
     }
-    put_totals(page, subject->labels, (double)samples, runs);
+    put_totals(page, labels, (double)samples, runs);
 }
 
-static void put_samples(const struct page *page, const struct subject *subject)
+static void put_count(const struct page *page, const char *labels, const void *value)
 {
-    put(page, "", subject->labels, (double)subject->counters->samples);
+    put(page, "", labels, (double)*(const int64_t *)value);
 }
 
-static void put_conversions(const struct page *page, const struct subject *subject)
-{
-    put(page, "", subject->labels, (double)subject->counters->conversions);
-}
-
-static void put_conversion_bytes(const struct page *page, const struct subject *subject)
-{
-    put(page, "", subject->labels, (double)subject->counters->conversion_bytes);
-}
-
-static void put_queue_depth(const struct page *page, const struct subject *subject)
-{
-    put(page, "", subject->labels, (double)subject->queued);
-}
-
-static void put_ready(const struct page *page, const struct subject *subject)
-{
-    put(page, "", subject->labels, subject->ready);
-}
+#define AT(member) offsetof(struct series, member)
 
 static const struct model_metric {
     const char *name;
     const char *type;
-    void (*put)(const struct page *, const struct subject *);
+    void (*put)(const struct page *, const char *labels, const void *value);
+    size_t offset; /* of that value in the series */
     const char *help;
 } model_metrics[] = {
-    {"opd_requests_total", "counter", put_outcomes, "Requests that reached a model, by outcome."},
-    {"opd_request_duration_seconds", "histogram", put_latency,
+    {"opd_requests_total", "counter", put_outcomes, AT(counters.outcomes),
+     "Requests that reached a model, by outcome."},
+    {"opd_request_duration_seconds", "histogram", put_durations, AT(counters.latency),
      "From a successful request's arrival to its answer."},
-    {"opd_queue_duration_seconds", "histogram", put_queue_time,
+    {"opd_queue_duration_seconds", "histogram", put_durations, AT(counters.queue),
      "From a request's arrival until a worker took it."},
-    {"opd_compute_duration_seconds", "histogram", put_compute_time, "A run's time in its worker."},
-    {"opd_batch_size", "histogram", put_batches, "Samples in a run."},
-    {"opd_samples_total", "counter", put_samples, "Samples computed."},
-    {"opd_conversions_total", "counter", put_conversions, "Layout conversions, over all requests."},
-    {"opd_conversion_bytes_total", "counter", put_conversion_bytes,
+    {"opd_compute_duration_seconds", "histogram", put_durations, AT(counters.compute),
+     "A run's time in its worker."},
+    {"opd_batch_size", "histogram", put_batches, AT(counters), "Samples in a run."},
+    {"opd_samples_total", "counter", put_count, AT(counters.samples), "Samples computed."},
+    {"opd_conversions_total", "counter", put_count, AT(counters.conversions),
+     "Layout conversions, over all requests."},
+    {"opd_conversion_bytes_total", "counter", put_count, AT(counters.conversion_bytes),
      "Bytes that layout conversions moved."},
-    {"opd_queue_depth", "gauge", put_queue_depth, "Requests that wait."},
-    {"opd_model_ready", "gauge", put_ready, "Whether the version is ready."},
+    {"opd_queue_depth", "gauge", put_count, AT(queued), "Requests that wait."},
+    {"opd_model_ready", "gauge", put_count, AT(ready), "Whether the version is ready."},
+    {"opd_model_resident", "gauge", put_count, AT(resident), "Whether a worker has the version."},
+    {"opd_model_bytes", "gauge", put_count, AT(bytes), "What it takes in the local workers."},
+    {"opd_model_loads_total", "counter", put_count, AT(counters.loads),
+     "Times that a worker has loaded the version."},
+    {"opd_model_evictions_total", "counter", put_count, AT(counters.evictions),
+     "Times that the version went idle to make room."},
+    {"opd_model_load_failures_total", "counter", put_count, AT(counters.failed_loads),
+     "Loads of the version that failed, also while its old files went on serving."},
 };
 
-/* While a version is replaced, two loads of it share its account. */
-static void describe(struct subject *subject, const struct models *models,
-                     const struct account *account)
+/* While a version is replaced, two loads of it share its counters. */
+static void describe(struct series *series, const struct models *models,
+                     const struct model_counters *item)
 {
-    subject->counters = &account->counters;
-    subject->queued = 0;
-    subject->ready = false;
-    for (const struct model *model = TAILQ_FIRST(&models->alive); model;
-         model = TAILQ_NEXT(model, alive_link)) {
-        if (model->lane.counters == subject->counters) {
-            subject->queued += model->lane.queue.length;
-            subject->ready |= model->state == MODEL_READY && !model->retired;
+    series->counters = item->counters;
+    series->queued = 0;
+    series->ready = false;
+    series->resident = false;
+    series->bytes = 0;
+    FOR_EACH_IN_TAILQ (model, &models->alive, alive_link) {
+        if (model->queue.counters == &item->counters) {
+            series->queued += (int64_t)model->queue.length;
+            series->ready |= model->state == MODEL_READY && !model->retired;
+            series->resident |= model_is_resident(model);
+            series->bytes += (int64_t)model->residency.held_bytes;
         }
     }
-    (void)snprintf(subject->labels, sizeof subject->labels, "model=%s,version=\"%" PRId64 "\"",
-                   quoted(account->name).text, account->version);
+    (void)snprintf(series->labels, sizeof series->labels, "model=%s,version=\"%" PRId64 "\"",
+                   quoted(item->name).text, item->version);
 }
 
-static void put_models(struct page *page, const struct server *server)
+static void put_models(struct page *page, const struct api *api)
 {
-    const struct ledger *ledger = &server->models.ledger;
-    const struct subject operators = {
-        .counters = &ledger->run_op,
-        .queued = server->operators.queue.length,
+    const struct counter_table *table = &api->scheduler->counters;
+    const struct series operators = {
+        .counters = table->run_op,
+        .queued = (int64_t)api->scheduler->operators.length,
         .labels = "model=\"\",version=\"\"",
     };
-    bool has_operators = counters_requests(operators.counters) > 0 || operators.queued > 0;
-    struct subject subject;
+    bool has_operators =
+        operators.counters.outcomes[OPD_OK] + counters_failures(&operators.counters) > 0 ||
+        operators.queued > 0;
+    struct series series;
 
     for (size_t i = 0; i < COUNT_OF(model_metrics); i++) {
         const struct model_metric *metric = &model_metrics[i];
 
         declare(page, metric->name, metric->type, metric->help);
-        for (const struct account *account = TAILQ_FIRST(&ledger->accounts); account;
-             account = TAILQ_NEXT(account, link)) {
-            if (account->users > 0) {
-                describe(&subject, &server->models, account);
-                metric->put(page, &subject);
+        FOR_EACH_IN_TAILQ (item, &table->items, link) {
+            if (item->users > 0) {
+                describe(&series, api->models, item);
+                metric->put(page, series.labels, (const char *)&series + metric->offset);
             }
         }
-        if (has_operators && metric->put != put_ready) {
-            metric->put(page, &operators);
+        if (has_operators && strncmp(metric->name, "opd_model_", strlen("opd_model_")) != 0) {
+            metric->put(page, operators.labels, (const char *)&operators + metric->offset);
         }
     }
     declare(page, "opd_refused_requests_total", "counter",
             "Requests that were refused before they reached a model, by outcome.");
-    for (int outcome = OPD_OK + 1; outcome < OUTCOME_ABANDONED; outcome++) {
+    for (int outcome = OPD_OK + 1; outcome <= OPD_INTERNAL; outcome++) {
         (void)fprintf(page->file, "%s{outcome=\"%s\"} %" PRId64 "\n", page->name,
-                      outcome_name(outcome), ledger->unrouted.outcomes[outcome]);
+                      outcome_name(outcome), table->unrouted.outcomes[outcome]);
     }
 }
 
-static double is_up(const struct worker *worker)
-{
-    return strcmp(worker_state_name(worker), "ready") == 0;
-}
-
-static double restarts(const struct worker *worker)
-{
-    return (double)worker->restarts;
-}
-
-static double busy_seconds(const struct worker *worker)
-{
-    return (double)worker->compute_us / 1e6;
-}
-
-static const struct worker_metric {
+static const struct {
     const char *name;
     const char *type;
-    double (*value)(const struct worker *);
     const char *help;
 } worker_metrics[] = {
-    {"opd_worker_up", "gauge", is_up, "Whether the worker is ready."},
-    {"opd_worker_restarts_total", "counter", restarts, "Times that the worker was started again."},
-    {"opd_worker_busy_seconds_total", "counter", busy_seconds, "The worker's time on jobs."},
+    {"opd_worker_up", "gauge", "Whether the worker is ready."},
+    {"opd_worker_restarts_total", "counter", "Times that the worker was started again."},
+    {"opd_worker_busy_seconds_total", "counter", "The worker's time on jobs."},
 };
 
-static void put_workers(struct page *page, const struct supervisor *supervisor)
+static void put_workers(struct page *page, const struct worker_pool *pool)
 {
     char labels[LONGEST_VALUE + 32];
 
     for (size_t i = 0; i < COUNT_OF(worker_metrics); i++) {
-        const struct worker_metric *metric = &worker_metrics[i];
-
-        declare(page, metric->name, metric->type, metric->help);
-        for (size_t id = 0; id < supervisor->count; id++) {
-            const struct worker *worker = supervisor->workers[id];
+        declare(page, worker_metrics[i].name, worker_metrics[i].type, worker_metrics[i].help);
+        FOR_EACH_WORKER (worker, pool) {
+            double values[COUNT_OF(worker_metrics)] = {worker->phase == WORKER_UP,
+                                                       (double)worker->restarts,
+                                                       (double)worker->compute_us / 1e6};
 
             (void)snprintf(labels, sizeof labels, "worker=\"%u\",device=%s", worker->id,
-                           quoted(worker->greeting.device).text);
-            put(page, "", labels, metric->value(worker));
+                           quoted(worker->hello.device).text);
+            put(page, "", labels, values[i]);
         }
     }
 }
@@ -284,38 +257,37 @@ static void put_gauge(struct page *page, const char *name, const char *help, dou
     put(page, "", "", value);
 }
 
-static void put_daemon(struct page *page, const struct server *server)
+static void put_daemon(struct page *page, const struct api *api)
 {
-    put_gauge(page, "opd_connections", "Open connections, native and HTTP.",
-              (double)server->seats.taken);
+    put_gauge(page, "opd_connections", "Open connections, of all protocols.",
+              (double)*api->connections);
     put_gauge(page, "opd_memory_bytes", "The part of the budget that requests and replies hold.",
-              (double)(server->requests.used + server->replies.used));
+              (double)budget_used(api->memory));
     put_gauge(page, "opd_memory_limit_bytes", "The budget for requests and replies.",
-              (double)server->config->max_memory_bytes);
+              (double)api->config->max_memory_bytes);
+    put_gauge(page, "opd_model_limit_bytes", "The budget for models.",
+              (double)api->config->max_model_bytes);
     put_gauge(page, "opd_uptime_seconds", "Since the daemon started.",
-              (double)(clock_ns() - server->started_ns) / 1e9);
+              (double)(clock_ns() - api->started_ns) / 1e9);
     declare(page, "opd_build_info", "gauge", "The daemon's version.");
     put(page, "", "version=\"" PACKAGE_VERSION "\"", 1);
 }
 
-void serve_metrics(struct exchange *exchange)
+opd_status metrics_write(const struct api *api, char **text, size_t *size, opd_error *error)
 {
-    struct answer *answer = &exchange->answer;
-    struct page page = {.file = open_memstream(&answer->heap, &answer->whole.iov_len)};
+    struct page page = {.file = open_memstream(text, size)};
 
-    if (!page.file) {
-        exchange_fail_for_memory(exchange);
-        return;
+    if (page.file) {
+        put_models(&page, api);
+        put_workers(&page, &api->supervisor->pool);
+        put_daemon(&page, api);
+
+        bool failed = ferror(page.file);
+        if (fclose(page.file) == 0 && !failed) {
+            return OPD_OK;
+        }
+        free(*text);
     }
-    put_models(&page, exchange->server);
-    put_workers(&page, &exchange->server->supervisor);
-    put_daemon(&page, exchange->server);
-    bool failed = ferror(page.file);
-    if (fclose(page.file) != 0 || failed) {
-        exchange_fail_for_memory(exchange);
-        return;
-    }
-    answer->whole.iov_base = answer->heap;
-    answer->type = "text/plain; version=0.0.4; charset=utf-8";
-    exchange_send(exchange);
+    *text = NULL;
+    return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
 }

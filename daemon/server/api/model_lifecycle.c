@@ -1,146 +1,20 @@
-#include "daemon/server/models/lifecycle.h"
+#include "daemon/server/api/model_lifecycle.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
-#include "daemon/server/server.h"
-#include "daemon/server/workers/rollout.h"
-#include "proto/text.h"
-
-/* Whether it may have read, or missed, files that only its contents or its settings name. */
-static bool depends_on_neighbours(const struct model *model)
-{
-    bool refused = model->state == MODEL_FAILED && model->error.status != OPD_WORKER_CRASHED;
-
-    return refused || model->standing.has_external_data;
-}
-
-/* False if the listing is older than the model, and so knows nothing of them. */
-static bool stamp_labels(const struct model *model, const struct listing *listing, uint64_t *stamp)
-{
-    const struct port_settings *ports = &model->settings.ports;
-    bool known = true;
-
-    *stamp = 0;
-    for (size_t i = 0; known && i < ports->label_file_count; i++) {
-        known = listing_add_stamp(listing, ports->label_files[i], stamp);
-    }
-    return known;
-}
-
-static bool has_new_labels(const struct model *model, const struct listing *listing,
-                           const struct listing *before)
-{
-    uint64_t now;
-    uint64_t earlier;
-
-    return stamp_labels(model, listing, &now) && stamp_labels(model, before, &earlier) &&
-           now == earlier && now != model->labels_stamp;
-}
-
-static bool has_new_files(const struct model *model, const struct entry *entry,
-                          const struct entry *earlier)
-{
-    bool near = entry->stamp.near == earlier->stamp.near && entry->stamp.near != model->stamp.near;
-
-    return entry->stamp.own != model->stamp.own || (near && depends_on_neighbours(model));
-}
-
-/* Files that changed since the last scan may still be on their way. */
-static bool is_steady(struct versions now, struct versions before)
-{
-    bool same = now.count == before.count;
-
-    for (size_t i = 0; same && i < now.count; i++) {
-        same = now.entries[i].version == before.entries[i].version &&
-               now.entries[i].stamp.own == before.entries[i].stamp.own;
-    }
-    return same;
-}
-
-static bool add(struct models *models, const struct listing *listing, const struct entry *entry)
-{
-    if (models_add(models, listing->root, entry)) {
-        return true;
-    }
-    log_error("out of memory for model \"%s\"", entry->name);
-    return false;
-}
-
-/* Notes which versions, from this one down, have lost their files. */
-static void mark_gone(struct models *models, struct model *highest, struct versions found)
-{
-    for (struct model *model = highest; model; model = model_next_version(model)) {
-        bool gone = !versions_find(found, model->version) && !versions_find(found, 0);
-
-        models->changed |= gone != model->gone;
-        model->gone = gone;
-    }
-}
-
-/* Brings one name in line with the folder. `highest` is its first version in the table, or NULL. */
-static void follow_name(struct models *models, struct model *highest, const char *name,
-                        const struct listing *listing, const struct listing *before, bool retry)
-{
-    struct versions found = listing_find(listing, name);
-    struct versions earlier = listing_find(before, name);
-
-    if (!is_steady(found, earlier)) {
-        return;
-    }
-    mark_gone(models, highest, found);
-    for (size_t i = 0; i < found.count; i++) {
-        const struct entry *entry = &found.entries[i];
-        struct model *listed = highest;
-
-        if (entry->version == 0 || holds_has(&models->holds, name, entry->version)) {
-            continue;
-        }
-        while (listed && listed->version != entry->version) {
-            listed = model_next_version(listed);
-        }
-        const struct model *model = listed ? model_newest(listed) : NULL;
-        if (!model || has_new_files(model, entry, &earlier.entries[i]) ||
-            has_new_labels(model, listing, before) || (retry && model->state == MODEL_FAILED)) {
-            (void)add(models, listing, entry);
-            highest = models_get(models, name, 0);
-        }
-    }
-}
-
-/* Acts on what is the same in both listings, which may be one. Both they and the table are sorted.
- */
-static void follow(struct models *models, const struct listing *listing,
-                   const struct listing *before, bool retry)
-{
-    struct model *model = TAILQ_FIRST(&models->all);
-    size_t index = 0;
-
-    if (listing->error.status != OPD_OK || before->error.status != OPD_OK) {
-        return;
-    }
-    while (model || index < listing->count) {
-        const char *name = index < listing->count ? listing->entries[index].name : NULL;
-        struct model *highest = NULL;
-
-        if (model && (!name || strcmp(model->name, name) <= 0)) {
-            highest = model;
-            name = model->name;
-            model = model_next_name(model);
-        }
-        index += listing_find(listing, name).count;
-        follow_name(models, highest, name, listing, before, retry);
-    }
-}
+#include "daemon/server/core/list.h"
+#include "daemon/server/models/folder_warnings.h"
+#include "proto/util/text.h"
 
 static bool is_meant(const struct request *request, int64_t version)
 {
     return version > 0 && (request->version == 0 || request->version == version);
 }
 
-static bool is_found(const struct request *request, struct versions found)
+static bool is_found(const struct request *request, struct listing_versions found)
 {
     bool any = false;
 
@@ -157,104 +31,104 @@ static opd_status not_in_folder(const struct request *request, opd_error *error)
     if (request->version != 0) {
         error_append(error, "version %" PRId64 " of ", request->version);
     }
-    error_append(error, "model \"%s\"; a model is NAME.onnx or NAME/VERSION/model.onnx",
+    error_append(error,
+                 "model \"%s\"; a model is NAME.onnx or NAME/VERSION/model.onnx, if no "
+                 "version_policy rules it out",
                  request->model);
     return OPD_NOT_FOUND;
 }
 
-static opd_status begin_load(struct models *models, const struct request *request,
-                             const struct listing *listing, opd_error *error)
+static opd_status read_versions(struct models *models, const struct request *request,
+                                const struct listing *listing, opd_error *error)
 {
-    struct versions found = listing_find(listing, request->model);
+    struct listing_versions found = listing_find(listing, request->model);
+    bool was_unloaded = unloaded_has_name(&models->unloaded, request->model);
 
+    if (!is_found(request, found)) {
+        return not_in_folder(request, error);
+    }
+    if (unloaded_remove(&models->unloaded, request->model, request->version, error)) {
+        return error->status;
+    }
+    reconcile_removed(models, request->model, found);
+    for (size_t i = 0; i < found.count; i++) {
+        if (is_meant(request, found.entries[i].version) &&
+            reconcile_load(models, listing, &found.entries[i], error)) {
+            return error->status;
+        }
+    }
+    return was_unloaded ? unloaded_save(&models->unloaded, error) : OPD_OK;
+}
+
+static opd_status begin_load(struct reconciler *reconciler, const struct request *request,
+                             struct listing *listing, opd_error *error)
+{
     if (listing->error.status != OPD_OK) {
         *error = listing->error;
         return error->status;
     }
-    listing_warn(listing, request->model);
-    if (!is_found(request, found)) {
-        return not_in_folder(request, error);
-    }
-    bool done = holds_set(&models->holds, request->model, request->version, false);
-    mark_gone(models, models_get(models, request->model, 0), found);
-    for (size_t i = 0; done && i < found.count; i++) {
-        const struct entry *entry = &found.entries[i];
-        struct model *listed = models_get(models, entry->name, entry->version);
-        const struct model *model = listed ? model_newest(listed) : NULL;
-        bool joins = model && model->state == MODEL_LOADING &&
-                     memcmp(&model->stamp, &entry->stamp, sizeof entry->stamp) == 0 &&
-                     !has_new_labels(model, listing, listing);
-
-        if (is_meant(request, entry->version) && !joins) {
-            done = add(models, listing, entry);
-        }
-    }
-    return done ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    opd_status status = read_versions(reconciler->models, request, listing, error);
+    warnings_log(reconciler, listing, request->model);
+    return status;
 }
 
 static opd_status begin_unload(struct models *models, const struct request *request,
                                const struct listing *listing, opd_error *error)
 {
     const char *name = request->model;
+    struct listing_versions found = listing_find(listing, name);
 
-    if (!models_get(models, name, request->version) &&
-        !is_found(request, listing_find(listing, name))) {
+    if (!models_get(models, name, request->version) && !is_found(request, found)) {
         return not_in_folder(request, error);
     }
-    if (!holds_set(&models->holds, name, request->version, true)) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    if (unloaded_add(&models->unloaded, name, request->version, found, error)) {
+        return error->status;
     }
-    for (struct model *model = models_get(models, name, request->version); model;
+    for (struct served_model *model = models_get(models, name, request->version); model;
          model = models_get(models, name, request->version)) {
         log_info("unloading model \"%s\" version %" PRId64, name, model->version);
         models_retire(models, model);
     }
-    return OPD_OK;
+    return unloaded_save(&models->unloaded, error);
 }
 
-static void begin_calls(struct lifecycle *lifecycle, const struct scan *scan)
+static void begin_calls(struct lifecycle *lifecycle, const struct folder_scan *scan)
 {
-    struct models *models = &lifecycle->server->models;
+    struct models *models = lifecycle->models;
     opd_error error;
 
-    for (struct ticket *ticket = TAILQ_FIRST(&lifecycle->awaiting_scan.tickets), *next; ticket;
-         ticket = next) {
-        const struct request *request = ticket->request;
+    FOR_EACH_IN_TAILQ (entry, &lifecycle->awaiting_scan.entries, link) {
+        const struct request *request = entry->request;
 
-        next = TAILQ_NEXT(ticket, link);
-        if (ticket->arrived_ns > scan->started_ns) {
+        if (entry->arrived_ns > scan->started_ns) {
             continue;
         }
         opd_status status = request->method == METHOD_LOAD
-                                ? begin_load(models, request, scan->listing, &error)
+                                ? begin_load(&lifecycle->reconciler, request, scan->listing, &error)
                                 : begin_unload(models, request, scan->listing, &error);
         if (status == OPD_OK) {
-            queue_remove(ticket);
-            queue_add(&lifecycle->underway, ticket);
+            queue_remove(entry);
+            queue_add(&lifecycle->underway, entry);
             models->changed = true;
         } else {
-            call_fail(call_of(ticket), &error);
+            call_fail(call_of(entry), &error);
         }
     }
 }
 
-static void track_labels(struct folder_watch *watch, struct listing *listing)
+/* Has the listing look at every file that a model was read from. */
+static void track_files(struct folder_watch *watch, struct listing *listing)
 {
-    const struct models *models = &((struct lifecycle *)watch)->server->models;
-    struct model *model;
-
-    TAILQ_FOREACH(model, &models->all, link)
-    {
-        const struct port_settings *ports = &model_newest(model)->settings.ports;
-
-        for (size_t i = 0; i < ports->label_file_count; i++) {
-            listing_track(listing, ports->label_files[i]);
+    FOR_EACH_IN_TAILQ (model, &((struct lifecycle *)watch)->models->all, link) {
+        for (const struct dependency *file = model_newest(model)->dependencies.first; file;
+             file = file->next) {
+            listing_track(listing, file->path);
         }
     }
 }
 
-/* Whether a wish that was made at `*made_ns` is met by this scan, which ends it. */
-static bool meets(const struct scan *scan, int64_t *made_ns)
+/* Whether a request for a scan that was made at `*made_ns` is met by this scan, which ends it. */
+static bool meets(const struct folder_scan *scan, int64_t *made_ns)
 {
     bool met = *made_ns != 0 && *made_ns <= scan->started_ns;
 
@@ -262,44 +136,58 @@ static bool meets(const struct scan *scan, int64_t *made_ns)
     return met;
 }
 
-/* What a model makes of its files is known only once it has loaded. */
-static bool is_any_loading(const struct models *models)
-{
-    for (struct model *model = TAILQ_FIRST(&models->all); model; model = TAILQ_NEXT(model, link)) {
-        if (model_newest(model)->state == MODEL_LOADING) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static bool on_scan(struct folder_watch *watch, const struct scan *scan)
+static bool on_scan(struct folder_watch *watch, const struct folder_scan *scan)
 {
     struct lifecycle *lifecycle = (struct lifecycle *)watch;
-    struct models *models = &lifecycle->server->models;
+    struct reconciler *reconciler = &lifecycle->reconciler;
     bool rescan = meets(scan, &lifecycle->rescan_ns);
     bool retry = meets(scan, &lifecycle->retry_ns);
 
-    if (rescan && scan->listing->error.status != OPD_OK) {
+    if (rescan && scan->listing->error.status != OPD_OK && scan->before->error.status != OPD_OK) {
         log_error("%s; the models stay as they are", scan->listing->error.message);
-    } else if (rescan) {
-        listing_warn(scan->listing, NULL);
     }
     begin_calls(lifecycle, scan);
-    if (rescan || retry || scan->before) {
-        follow(models, scan->listing, rescan || retry ? scan->listing : scan->before, retry);
+    bool settled = reconcile(reconciler, scan,
+                             retry    ? RECONCILE_RETRY
+                             : rescan ? RECONCILE_NOW
+                                      : RECONCILE_SETTLED);
+    if (rescan) {
+        warnings_log(reconciler, scan->listing, NULL);
     }
-    return !models->changed && !is_any_loading(models);
+    bool told = warnings_log_news(reconciler, scan);
+    /* A model that was just added has files that this scan did not know of. */
+    return settled && (told || !watch->follows) && !reconciler->models->changed;
+}
+
+void lifecycle_check_files(struct lifecycle *lifecycle, struct served_model *model)
+{
+    const struct state_folder *state = lifecycle->state;
+    bool is_new =
+        !model->placement.has_snapshot && state_has_snapshot(state, model->queue.model_id);
+    const struct dependency *known = model->dependencies.first;
+    char snapshot[PATH_MAX];
+    opd_error error;
+
+    model->placement.has_snapshot |= is_new;
+    state_snapshot_path(state, model->queue.model_id, snapshot);
+    opd_status status = depfile_take(snapshot, &model->dependencies, &error);
+    if (is_new && (status || reconcile_verify(model, &lifecycle->watch, &error))) {
+        model->has_bad_files = true;
+        model->read_again = true;
+        model->error = error;
+    }
+    if (model->read_again || model->dependencies.first != known) {
+        watch_wake(&lifecycle->watch);
+    }
 }
 
 /* A version whose file has gone serves on until the versions that are there can take over. */
-static bool is_still_needed(const struct models *models, const struct model *gone)
+static bool is_still_needed(const struct models *models, const struct served_model *gone)
 {
     bool others = false;
     bool ready = false;
 
-    for (const struct model *model = models_get(models, gone->name, 0); model;
-         model = model_next_version(model)) {
+    FOR_EACH_VERSION (model, models_get(models, gone->name, 0)) {
         if (!model->gone && model->state == MODEL_LOADING) {
             return gone->state == MODEL_READY;
         }
@@ -311,8 +199,7 @@ static bool is_still_needed(const struct models *models, const struct model *gon
 
 static void retire_gone(struct models *models)
 {
-    for (struct model *model = TAILQ_FIRST(&models->all), *next; model; model = next) {
-        next = TAILQ_NEXT(model, link);
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
         if (model->gone && !is_still_needed(models, model)) {
             log_info("unloading model \"%s\" version %" PRId64 ", whose file is gone", model->name,
                      model->version);
@@ -321,15 +208,14 @@ static void retire_gone(struct models *models)
     }
 }
 
-static void succeed(struct call *call, const struct models *models)
+static void succeed(struct rpc_call *call, const struct models *models)
 {
     struct pack pack;
 
     pack_init(&pack);
     pack_success(&pack);
     pack_array(&pack, "models");
-    for (const struct model *model = models_get(models, call->request.model, 0); model;
-         model = model_next_version(model)) {
+    FOR_EACH_VERSION (model, models_get(models, call->request.model, 0)) {
         pack_map(&pack, NULL);
         model_pack(model, &pack);
         pack_end(&pack);
@@ -340,13 +226,12 @@ static void succeed(struct call *call, const struct models *models)
 }
 
 /* The highest version that was asked for decides, since it is the one that would take traffic. */
-static void finish_load(struct call *call, const struct models *models)
+static void finish_load(struct rpc_call *call, const struct models *models)
 {
-    const struct model *highest = NULL;
+    const struct served_model *highest = NULL;
     opd_error error;
 
-    for (struct model *model = models_get(models, call->request.model, 0); model;
-         model = model_next_version(model)) {
+    FOR_EACH_VERSION (model, models_get(models, call->request.model, 0)) {
         if (model->gone || !is_meant(&call->request, model->version)) {
             continue;
         }
@@ -368,10 +253,9 @@ static void finish_load(struct call *call, const struct models *models)
     call_fail(call, &error);
 }
 
-static void finish_unload(struct call *call, const struct models *models)
+static void finish_unload(struct rpc_call *call, const struct models *models)
 {
-    for (const struct model *model = TAILQ_FIRST(&models->alive); model;
-         model = TAILQ_NEXT(model, alive_link)) {
+    FOR_EACH_IN_TAILQ (model, &models->alive, alive_link) {
         if (model->retired && is_meant(&call->request, model->version) &&
             strcmp(model->name, call->request.model) == 0) {
             return;
@@ -382,39 +266,37 @@ static void finish_unload(struct call *call, const struct models *models)
 
 void lifecycle_tend(struct lifecycle *lifecycle)
 {
-    struct models *models = &lifecycle->server->models;
+    struct models *models = lifecycle->models;
 
     retire_gone(models);
-    for (struct ticket *ticket = TAILQ_FIRST(&lifecycle->underway.tickets), *next; ticket;
-         ticket = next) {
-        next = TAILQ_NEXT(ticket, link);
-        if (ticket->request->method == METHOD_LOAD) {
-            finish_load(call_of(ticket), models);
+    FOR_EACH_IN_TAILQ (entry, &lifecycle->underway.entries, link) {
+        if (entry->request->method == METHOD_LOAD) {
+            finish_load(call_of(entry), models);
         } else {
-            finish_unload(call_of(ticket), models);
+            finish_unload(call_of(entry), models);
         }
     }
 }
 
 static opd_status admit(const struct lifecycle *lifecycle, opd_error *error)
 {
-    const struct server *server = lifecycle->server;
+    const struct scheduler *scheduler = lifecycle->models->scheduler;
     size_t waiting = lifecycle->awaiting_scan.length + lifecycle->underway.length;
 
-    if (server->phase != SERVER_SERVING) {
+    if (scheduler->phase >= PHASE_DRAINING) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "the daemon is stopping");
     }
-    if (!server->config->models) {
+    if (!scheduler->config->models) {
         return OPD_FAIL(error, OPD_NOT_FOUND, "opd was started without --models");
     }
-    if (waiting >= server->config->max_queue) {
+    if (waiting >= scheduler->config->max_queue) {
         return OPD_FAIL(error, OPD_OVERLOADED,
                         "%zu loads and unloads are under way (--max-queue); retry later", waiting);
     }
     return OPD_OK;
 }
 
-void lifecycle_serve(struct lifecycle *lifecycle, struct call *call)
+void lifecycle_serve(struct lifecycle *lifecycle, struct rpc_call *call)
 {
     opd_error error;
 
@@ -422,46 +304,62 @@ void lifecycle_serve(struct lifecycle *lifecycle, struct call *call)
         call_fail(call, &error);
         return;
     }
-    queue_add(&lifecycle->awaiting_scan, &call->ticket);
+    queue_add(&lifecycle->awaiting_scan, &call->entry);
     watch_demand(&lifecycle->watch);
 }
 
-static void wish(struct lifecycle *lifecycle, int64_t *made_ns)
+void lifecycle_rescan(struct lifecycle *lifecycle, bool retry)
 {
-    if (lifecycle->server->config->models) {
-        *made_ns = clock_ns();
+    if (lifecycle->models->config->models) {
+        *(retry ? &lifecycle->retry_ns : &lifecycle->rescan_ns) = clock_ns();
         watch_demand(&lifecycle->watch);
     }
 }
 
-void lifecycle_retry(struct lifecycle *lifecycle)
+static void log_unloaded(void *unused, const char *name, int64_t version)
 {
-    wish(lifecycle, &lifecycle->retry_ns);
+    (void)unused;
+    if (version == 0) {
+        log_info("model \"%s\" was unloaded, and stays out until the next load", name);
+    } else {
+        log_info("model \"%s\" version %" PRId64 " was unloaded, and stays out until the next load",
+                 name, version);
+    }
 }
 
-opd_status lifecycle_start(struct lifecycle *lifecycle, struct server *server, opd_error *error)
+opd_status lifecycle_start(struct lifecycle *lifecycle, struct models *models,
+                           const struct state_folder *state, opd_error *error)
 {
-    const struct config *config = server->config;
-    struct models *models = &server->models;
-    struct listing listing = {0};
+    const struct config *config = models->config;
+    const struct listing *listing = &lifecycle->watch.last;
 
-    *lifecycle = (struct lifecycle){
-        .watch = {.folder = config->models, .prepare = track_labels, .report = on_scan},
-        .server = server};
+    *lifecycle = (struct lifecycle){.models = models,
+                                    .state = state,
+                                    .reconciler.models = models,
+                                    .rescan_ns = config->models ? 1 : 0};
     batcher_init(&lifecycle->batcher);
     queue_init(&lifecycle->awaiting_scan, &lifecycle->batcher);
     queue_init(&lifecycle->underway, &lifecycle->batcher);
     if (!config->models) {
         return OPD_OK;
     }
-    listing_read(&listing, config->models);
-    follow(models, &listing, &listing, false);
-    for (struct model *model = TAILQ_FIRST(&models->all); model; model = TAILQ_NEXT(model, link)) {
-        model->at_start = true;
+    if (unloaded_read(&models->unloaded, state->folder, config->models, error)) {
+        return error->status;
     }
-    *error = listing.error;
-    watch_start(&lifecycle->watch, &server->loop, &listing, config->watch);
-    if (error->status == OPD_OK && TAILQ_EMPTY(&models->all)) {
+    unloaded_each(&models->unloaded, log_unloaded, NULL);
+    lifecycle->watch = (struct folder_watch){.folder = config->models,
+                                             .follows = config->watch,
+                                             .prepare = track_files,
+                                             .report = on_scan};
+    watch_start(&lifecycle->watch, models->scheduler->loop);
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
+        const struct listing_entry *entry =
+            versions_find(listing_find(listing, model->name), model->version);
+
+        model->at_start = !entry->is_foreign;
+    }
+    *error = listing->error;
+    if (error->status == OPD_OK && listing->count == 0) {
         log_warning("%s holds no NAME.onnx and no NAME/VERSION/model.onnx", config->models);
     }
     return error->status;
@@ -470,25 +368,5 @@ opd_status lifecycle_start(struct lifecycle *lifecycle, struct server *server, o
 void lifecycle_fini(struct lifecycle *lifecycle)
 {
     watch_fini(&lifecycle->watch);
-}
-
-void server_reload(struct server *server)
-{
-    if (server->phase == SERVER_SERVING) {
-        log_info("reloading");
-        wish(&server->lifecycle, &server->lifecycle.rescan_ns);
-        rollout_begin(&server->supervisor);
-    }
-}
-
-bool server_is_reloading(const struct server *server)
-{
-    return server->supervisor.rollout.running || server->lifecycle.rescan_ns != 0 ||
-           server->lifecycle.retry_ns != 0;
-}
-
-bool server_settled(const struct server *server)
-{
-    return supervisor_has_worker(&server->supervisor) && !server_is_reloading(server) &&
-           models_census(&server->models).loading == 0;
+    reconciler_fini(&lifecycle->reconciler);
 }

@@ -9,10 +9,22 @@
 
 #include "daemon/base/cpu_features.h"
 #include "daemon/base/log.h"
+#include "daemon/base/memory_limit.h"
 #include "daemon/base/size.h"
-#include "daemon/remote/dial.h"
-#include "proto/installed.h"
-#include "proto/text.h"
+#include "daemon/link/remote_link.h"
+#include "proto/util/installed.h"
+#include "proto/util/text.h"
+
+/* Shares of the machine's or the cgroup's memory, in percent. */
+enum {
+    MESSAGES_SHARE = 20,
+    WORKING_SHARE = 25, /* for all local workers together */
+    MODELS_SHARE = 40,  /* and whatever those two leave of theirs */
+    UNREAD_SHARE = 3,   /* the rest is for code, plan caches and the peaks of loads */
+};
+
+static const size_t largest_default = (size_t)2 << 30;
+static const size_t most_unread_bytes = 128 << 20;
 
 /* Turns each word such as --token-file into token_file. */
 static void spell_as_keys(char *message)
@@ -32,8 +44,8 @@ static void spell_as_keys(char *message)
     *to = '\0';
 }
 
-opd_status config_blame(const struct config *config, const void *member, const char *flag,
-                        opd_error *error)
+opd_status config_error_at(const struct config *config, const void *member, const char *flag,
+                           opd_error *error)
 {
     for (const struct origin *origin = config->origins; origin; origin = origin->next) {
         if (origin->member == member) {
@@ -52,7 +64,7 @@ static opd_status check_folder(const struct config *config, const char *flag,
     if (!folder) {
         opd_error_set(error, OPD_UNAVAILABLE, "cannot read the folder %s: %s", *path,
                       strerror(errno));
-        return config_blame(config, path, flag, error);
+        return config_error_at(config, path, flag, error);
     }
     (void)closedir(folder);
     return OPD_OK;
@@ -79,6 +91,29 @@ static void fit_descriptors(struct config *config)
     }
 }
 
+static void fit_memory(struct config *config)
+{
+    size_t percent = memory_limit() / 100;
+    size_t local = config->workers + config->gpus.count;
+
+    if (config->max_memory_bytes == 0) {
+        config->max_memory_bytes = size_min(MESSAGES_SHARE * percent, largest_default);
+    }
+    if (config->max_request_bytes == 0) {
+        config->max_request_bytes =
+            size_min(local > 0 ? WORKING_SHARE * percent / local : SIZE_MAX, largest_default);
+    }
+    if (config->max_model_bytes == 0) {
+        size_t taken = config->max_memory_bytes + local * config->max_request_bytes;
+
+        config->max_model_bytes = MODELS_SHARE * percent +
+                                  size_subtract((MESSAGES_SHARE + WORKING_SHARE) * percent, taken);
+    }
+    config->max_unread_bytes = size_min(UNREAD_SHARE * percent, most_unread_bytes);
+    /* A request and its reply must fit the budget together. */
+    config->max_message_bytes = size_min(config->max_message_bytes, config->max_memory_bytes / 2);
+}
+
 static opd_status check_files(const struct config *config, opd_error *error)
 {
     const struct {
@@ -96,7 +131,7 @@ static opd_status check_files(const struct config *config, opd_error *error)
 
         if (path && access(path, R_OK) != 0) {
             opd_error_set(error, OPD_UNAVAILABLE, "cannot read %s: %s", path, strerror(errno));
-            return config_blame(config, files[i].path, files[i].flag, error);
+            return config_error_at(config, files[i].path, files[i].flag, error);
         }
     }
     return OPD_OK;
@@ -106,7 +141,7 @@ static opd_status conflict(const struct config *config, const void *member, cons
                            opd_error *error)
 {
     opd_error_set(error, OPD_INVALID_ARGUMENT, "%s", message);
-    return config_blame(config, member, NULL, error);
+    return config_error_at(config, member, NULL, error);
 }
 
 static opd_status check_certificates(const struct config *config, opd_error *error)
@@ -129,11 +164,12 @@ static opd_status check_certificates(const struct config *config, opd_error *err
 
 static opd_status check_remote_workers(const struct config *config, opd_error *error)
 {
-    struct credentials credentials = {config->remote_cert, config->remote_key, config->remote_ca};
+    struct tls_files files = {config->remote_cert, config->remote_key, config->remote_ca};
 
     for (size_t i = 0; i < config->remote_workers.count; i++) {
-        if (dial_check(config->remote_workers.items[i], &credentials, error)) {
-            return config_blame(config, &config->remote_workers.items[i], "remote-worker", error);
+        if (remote_link_check(config->remote_workers.items[i], &files, error)) {
+            return config_error_at(config, &config->remote_workers.items[i], "remote-worker",
+                                   error);
         }
     }
     return OPD_OK;
@@ -152,17 +188,7 @@ static opd_status check_workers(const struct config *config, opd_error *error)
         opd_error_set(error, OPD_INVALID_ARGUMENT,
                       "--workers, --gpu and --remote-worker make %zu workers; expected 1 to %d",
                       count, CONFIG_MAX_WORKERS - 1);
-        return config_blame(config, &config->workers, NULL, error);
-    }
-    return OPD_OK;
-}
-
-static opd_status check_mask(const struct config *config, opd_error *error)
-{
-    uint64_t masked;
-
-    if (config->cpu_mask && cpu_mask_parse(config->cpu_mask, &masked, error)) {
-        return config_blame(config, &config->cpu_mask, "cpu-mask", error);
+        return config_error_at(config, &config->workers, NULL, error);
     }
     return OPD_OK;
 }
@@ -171,7 +197,9 @@ opd_status config_complete(struct config *config, opd_error *error)
 {
     opd_status status = check_workers(config, error);
 
-    status = status ? status : check_mask(config, error);
+    if (!status && config->cpu_mask && cpu_mask_parse(config->cpu_mask, &(uint64_t){0}, error)) {
+        return config_error_at(config, &config->cpu_mask, "cpu-mask", error);
+    }
     status = status ? status : check_certificates(config, error);
     status = status ? status : check_files(config, error);
     status = status ? status : check_remote_workers(config, error);
@@ -191,8 +219,7 @@ opd_status config_complete(struct config *config, opd_error *error)
                         "cannot run %s: %s; opd runs from where \"make install\" puts it",
                         config->worker_program, strerror(errno));
     }
-    /* A request and its reply must fit the budget together. */
-    config->max_message_bytes = size_min(config->max_message_bytes, config->max_memory_bytes / 2);
+    fit_memory(config);
     fit_descriptors(config);
     return OPD_OK;
 }

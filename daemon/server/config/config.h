@@ -39,9 +39,11 @@ struct config {
     const char *token_file;
     const char *admin_token_file;
     bool allow_anonymous;
+    struct strings allowed_hosts;
 
     const char *models;
     bool watch;
+    size_t settle_ms;
     struct strings plugins;
     const char *state_folder;
     opd_log_level log_level;
@@ -63,8 +65,10 @@ struct config {
     size_t max_in_flight;
     size_t max_connections;
     size_t max_message_bytes;
-    size_t max_request_bytes;
+    size_t max_request_bytes; /* these three are 0 until config_complete(), unless they are set */
     size_t max_memory_bytes;
+    size_t max_model_bytes;
+    size_t max_unread_bytes; /* of replies that no worker wrote; it has no flag */
     size_t max_image_pixels;
     size_t start_timeout_ms;
     size_t load_timeout_ms;
@@ -89,11 +93,11 @@ struct config {
 opd_status config_complete(struct config *config, opd_error *error);
 void config_fini(struct config *config);
 
-/* Lays an error at the door of the setting that `member` points to, and returns its status. If the
+/* Makes an error name the setting that `member` points to, and returns its status. If the
  * file set it, the message gains "FILE:LINE: KEY: " and spells flags as keys. If not, it gains
  * "--FLAG: ", unless `flag` is NULL. */
-opd_status config_blame(const struct config *config, const void *member, const char *flag,
-                        opd_error *error);
+opd_status config_error_at(const struct config *config, const void *member, const char *flag,
+                           opd_error *error);
 
 /* Of all kinds. */
 size_t config_worker_count(const struct config *config);

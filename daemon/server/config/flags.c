@@ -6,9 +6,9 @@
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
-#include "daemon/server/config/inifile.h"
 #include "daemon/server/config/values.h"
-#include "proto/text.h"
+#include "proto/util/inifile.h"
+#include "proto/util/text.h"
 
 #define SECTION "opd"
 
@@ -19,6 +19,7 @@ enum kind {
     PATH,
     URLS,
     PATHS,
+    HOSTS,
     GPUS,
     LEVEL,
     PRECISION,
@@ -55,10 +56,14 @@ static const struct flag flags[] = {
      "tokens that may also load, unload and tune"},
     {"allow-anonymous", "", SWITCH, AT(allow_anonymous), NULL, 0, 0,
      "listen beyond loopback without a token file"},
+    {"allow-host", "NAME", HOSTS, AT(allowed_hosts), NULL, 0, 0,
+     "a proxy's or a page's host, for HTTP without tokens; repeatable"},
     {"models", "DIR", PATH, AT(models), NULL, 0, 0,
      "serve DIR/NAME.onnx and DIR/NAME/VERSION/model.onnx"},
     {"watch", "", SWITCH, AT(watch), "true", 0, 0,
      "follow changes there, unless given as --watch=false"},
+    {"settle-ms", "N", COUNT, AT(settle_ms), "5000", 0, CONFIG_MAX_MS,
+     "how long a model's files must stay the same before a change counts"},
     {"plugins", "DIR", PATHS, AT(plugins), NULL, 0, 0,
      "load these plugins after the installed ones; repeatable"},
     {"state-dir", "DIR", PATH, AT(state_folder), NULL, 0, 0,
@@ -91,11 +96,13 @@ static const struct flag flags[] = {
     {"max-connections", "N", COUNT, AT(max_connections), "4096", 1, 1000000, "open connections"},
     {"max-message-bytes", "SIZE", BYTES, AT(max_message_bytes), "256M", 16 * KIB, 4 * GIB,
      "one request or reply"},
-    {"max-request-bytes", "SIZE", BYTES, AT(max_request_bytes), "2G", KIB, 1024 * GIB,
-     "the tensors of one request, expanded"},
-    {"max-memory-bytes", "SIZE", BYTES, AT(max_memory_bytes), "2G", 256 * KIB, 1024 * GIB,
-     "all requests and replies that opd holds"},
-    {"max-image-pixels", "N", COUNT, AT(max_image_pixels), "64000000", 1, INT32_MAX,
+    {"max-request-bytes", "SIZE", BYTES, AT(max_request_bytes), NULL, KIB, 1024 * GIB,
+     "the tensors of one request, expanded (25% of memory over all workers, up to 2G)"},
+    {"max-memory-bytes", "SIZE", BYTES, AT(max_memory_bytes), NULL, 256 * KIB, 1024 * GIB,
+     "all requests and replies that opd holds (20% of memory, up to 2G)"},
+    {"max-model-bytes", "SIZE", BYTES, AT(max_model_bytes), NULL, 1, 65536 * GIB,
+     "the models in memory; the others load on demand (40% of memory or more)"},
+    {"max-image-pixels", "N", COUNT, AT(max_image_pixels), "256000000", 1, INT32_MAX,
      "one JPEG or PNG file, decoded"},
     {"start-timeout-ms", "N", COUNT, AT(start_timeout_ms), "30000", 1, CONFIG_MAX_MS,
      "time for a worker to load its plugins"},
@@ -143,7 +150,7 @@ void flags_print_help(FILE *file)
 
 static bool repeats(const struct flag *flag)
 {
-    return flag->kind == URLS || flag->kind == PATHS || flag->kind == GPUS;
+    return flag->kind == URLS || flag->kind == PATHS || flag->kind == HOSTS || flag->kind == GPUS;
 }
 
 static opd_status expected(const char *what, const char *text, opd_error *error)
@@ -157,35 +164,29 @@ static opd_status keep(struct config *config, const char *text, const char **kep
     return *kept ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
 }
 
+/* The first `folded` bytes are kept in lower case. */
 static opd_status append(struct config *config, struct strings *list, const char *text,
-                         opd_error *error)
+                         size_t folded, opd_error *error)
 {
+    char *kept = pool_string(&config->pool, text);
+
+    if (!kept) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    }
+    for (size_t i = 0; i < folded; i++) {
+        kept[i] = (char)tolower((unsigned char)kept[i]);
+    }
     for (size_t i = 0; i < list->count; i++) {
-        if (strcmp(list->items[i], text) == 0) {
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "\"%s\" is given twice", text);
+        if (strcmp(list->items[i], kept) == 0) {
+            return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "\"%s\" is given twice", kept);
         }
     }
     if (list->count == CONFIG_MAX_REPEATS) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "it may be given at most %d times",
                         CONFIG_MAX_REPEATS);
     }
-    return keep(config, text, &list->items[list->count++], error);
-}
-
-/* The scheme is kept in lower case. */
-static opd_status append_url(struct config *config, struct strings *list, const char *text,
-                             opd_error *error)
-{
-    char *url = pool_copy(&config->pool, text, strlen(text) + 1, 1);
-
-    if (!url) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
-    }
-    const char *end = strstr(url, "://");
-    for (char *letter = url; end && letter < end; letter++) {
-        *letter = (char)tolower((unsigned char)*letter);
-    }
-    return append(config, list, url, error);
+    list->items[list->count++] = kept;
+    return OPD_OK;
 }
 
 static opd_status append_gpu(struct config *config, const char *text, opd_error *error)
@@ -199,10 +200,7 @@ static opd_status append_gpu(struct config *config, const char *text, opd_error 
                  colon ? text : "cuda", index) >= (int)sizeof device) {
         return expected("an index such as 0, or DEVICE:INDEX", text, error);
     }
-    for (char *letter = device; *letter; letter++) {
-        *letter = (char)tolower((unsigned char)*letter);
-    }
-    return append(config, &config->gpus, device, error);
+    return append(config, &config->gpus, device, strlen(device), error);
 }
 
 static opd_status set_number(const struct flag *flag, const char *text, size_t *value,
@@ -232,9 +230,12 @@ static opd_status set(struct config *config, const struct flag *flag, const char
     case PATH:
         return keep(config, text, member, error);
     case URLS:
-        return append_url(config, member, text, error);
+        return append(config, member, text, strstr(text, "://") ? strcspn(text, ":") : 0, error);
     case PATHS:
-        return append(config, member, text, error);
+        return append(config, member, text, 0, error);
+    case HOSTS:
+        return strpbrk(text, "/*, ") ? expected("one host, such as opd.example.org", text, error)
+                                     : append(config, member, text, 0, error);
     case GPUS:
         return append_gpu(config, text, error);
     case LEVEL:
@@ -350,12 +351,9 @@ static opd_status read_entry(void *context, const struct inifile_entry *entry, o
     if (!flag) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "unknown key \"%s\"", entry->key);
     }
-    int *line = &reading->lines[flag - flags];
-    if (*line && !repeats(flag)) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s is already set on line %d", entry->key,
-                        *line);
+    if (!repeats(flag) && inifile_set_once(entry, &reading->lines[flag - flags], error)) {
+        return error->status;
     }
-    *line = entry->line;
     struct config *config = reading->given[flag - flags] ? reading->outranked : reading->config;
     if (set(config, flag, anchor(path, reading->config->file, flag, entry->value), error)) {
         return error_prefix(error, "%s: ", entry->key);

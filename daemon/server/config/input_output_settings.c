@@ -1,16 +1,19 @@
-#include "daemon/server/config/port_settings.h"
+#include "daemon/server/config/input_output_settings.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
+#include "daemon/base/confine.h"
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/labels.h"
 #include "daemon/server/config/values.h"
-#include "proto/preprocess.h"
-#include "proto/text.h"
+#include "proto/messages/preprocess.h"
+#include "proto/util/file.h"
+#include "proto/util/text.h"
 
 #define TIMES "\xC3\x97"
 
@@ -35,19 +38,9 @@ struct port_section {
     unsigned postprocess;
     int64_t axis;
     struct pack labels;
+    size_t spare_labels;
+    bool is_triton;
 };
-
-static opd_status no_memory(opd_error *error)
-{
-    return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
-}
-
-static opd_status mismatch(const struct inifile_entry *entry, const char *expected,
-                           opd_error *error)
-{
-    return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s must be %s, not \"%s\"", entry->key, expected,
-                    entry->value);
-}
 
 static opd_status read_choice(const struct inifile_entry *entry, const char *const *choices,
                               size_t count, unsigned *value, opd_error *error)
@@ -65,7 +58,7 @@ static opd_status read_choice(const struct inifile_entry *entry, const char *con
             comma = ",";
         }
     }
-    return mismatch(entry, expected.message, error);
+    return inifile_mismatch(entry, expected.message, error);
 }
 
 /* A decimal number or a fraction. Returns what follows it and its spaces, or NULL. */
@@ -121,14 +114,15 @@ static opd_status read_triple(const struct inifile_entry *entry, double *values,
     bool is_color = strcmp(entry->key, "pad") == 0 || strcmp(entry->key, "background") == 0;
 
     if (!scan_triple(entry->value, values)) {
-        return mismatch(entry, "one number or three, such as 0.5 or 0.485, 0.456, 0.406", error);
+        return inifile_mismatch(entry, "one number or three, such as 0.5 or 0.485, 0.456, 0.406",
+                                error);
     }
     for (int i = 0; i < 3; i++) {
         if (is_color && (values[i] < 0 || values[i] > 255)) {
-            return mismatch(entry, "from 0 to 255", error);
+            return inifile_mismatch(entry, "from 0 to 255", error);
         }
         if (strcmp(entry->key, "std") == 0 && values[i] <= 0) {
-            return mismatch(entry, "positive", error);
+            return inifile_mismatch(entry, "positive", error);
         }
     }
     return OPD_OK;
@@ -145,41 +139,59 @@ static opd_status set_input_key(struct preprocess *preprocess, const struct prep
     case PREPROCESS_CHOICE:
         return read_choice(entry, key->choices, COUNT_OF(key->choices), field, error);
     case PREPROCESS_FLAG:
-        return value_boolean(entry->value, field) ? OPD_OK : mismatch(entry, VALUE_BOOLEANS, error);
+        return value_boolean(entry->value, field) ? OPD_OK
+                                                  : inifile_mismatch(entry, VALUE_BOOLEANS, error);
     case PREPROCESS_COUNT:
         if (!number_count(entry->value, 1, PICTURE_MAX_SIDE, &count)) {
-            return mismatch(entry, "a whole number from 1 to 65535", error);
+            return inifile_mismatch(entry, "a whole number from 1 to 65535", error);
         }
         *(int64_t *)field = (int64_t)count;
         return OPD_OK;
     case PREPROCESS_PAIR:
         return scan_pair(entry->value, field)
                    ? OPD_OK
-                   : mismatch(entry, "one side or WIDTHxHEIGHT, such as 224 or 640x480", error);
+                   : inifile_mismatch(entry, "one side or WIDTHxHEIGHT, such as 224 or 640x480",
+                                      error);
     case PREPROCESS_NUMBER:
         rest = scan_number(entry->value, field);
         return rest && !*rest && *(double *)field > 0
                    ? OPD_OK
-                   : mismatch(entry, "a positive number, such as 0.5 or 1/255", error);
+                   : inifile_mismatch(entry, "a positive number, such as 0.5 or 1/255", error);
     default:
         return read_triple(entry, field, error);
     }
 }
 
-static opd_status read_labels(struct port_settings *ports, struct port_section *section,
-                              const char *path, const struct inifile_entry *entry, opd_error *error)
+/* Clients can read every label, so the file is confined as external data is. */
+static opd_status read_labels(struct port_section *section, const struct settings_file *file,
+                              const char *name, opd_error *error)
 {
-    int folder = entry->value[0] == '/' ? 0 : (int)(strrchr(path, '/') + 1 - path);
-    char *file;
+    int folder = name[0] == '/' ? 0 : (int)(strrchr(file->path, '/') + 1 - file->path);
+    char path[PATH_MAX];
+    char real[PATH_MAX];
 
-    if (!entry->value[0]) {
-        return mismatch(entry, "the name of a file", error);
+    if (snprintf(path, sizeof path, "%.*s%s", folder, file->path, name) >= PATH_MAX) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "the labels file's path is too long");
     }
-    if (asprintf(&file, "%.*s%s", folder, path, entry->value) < 0) {
-        return no_memory(error);
+    if (dependencies_add_now(file->dependencies, path, error)) {
+        return error->status;
     }
-    ports->label_files[ports->label_file_count++] = file;
-    return labels_read(file, &section->labels, error);
+    bool exists = realpath(path, real);
+    int cause = errno;
+    /* Not even whether a file exists elsewhere is told. */
+    if (exists ? !path_is_confined(real, file->root, file->path) &&
+                     !path_is_confined(real, NULL, file->model)
+               : path_leaves_folder(name)) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "the labels file is not in the models folder; put it beside the model");
+    }
+    if (!exists) {
+        return OPD_FAIL(error, file_status(cause), "cannot read %s: %s", path, strerror(cause));
+    }
+    if (dependencies_add_now(file->dependencies, real, error)) {
+        return error->status;
+    }
+    return labels_read(real, &section->labels, &section->spare_labels, error);
 }
 
 static opd_status read_axis(const struct inifile_entry *entry, int64_t *axis, opd_error *error)
@@ -188,7 +200,7 @@ static opd_status read_axis(const struct inifile_entry *entry, int64_t *axis, op
 
     *axis = strtoll(entry->value, &end, 10);
     if (end == entry->value || *end || *axis < -OPD_MAX_RANK || *axis >= OPD_MAX_RANK) {
-        return mismatch(entry, "the number of an axis, such as 1 or -1", error);
+        return inifile_mismatch(entry, "the number of an axis, such as 1 or -1", error);
     }
     return OPD_OK;
 }
@@ -212,18 +224,21 @@ static bool find_key(bool is_input, const char *name, size_t *index)
     return false;
 }
 
-const char *port_settings_home(const char *key)
+opd_status io_settings_check_home(const char *key, opd_error *error)
 {
     size_t index;
+    const char *home = find_key(true, key, &index)    ? "input"
+                       : find_key(false, key, &index) ? "output"
+                                                      : NULL;
 
-    return find_key(true, key, &index) ? "input" : find_key(false, key, &index) ? "output" : NULL;
+    return home ? OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s belongs under [%s]", key, home)
+                : OPD_OK;
 }
 
 static opd_status unknown_key(bool is_input, const char *name, opd_error *error)
 {
-    if (port_settings_home(name)) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s belongs under [%s]", name,
-                        port_settings_home(name));
+    if (io_settings_check_home(name, error)) {
+        return error->status;
     }
     opd_error_set(error, OPD_INVALID_ARGUMENT, "unknown key \"%s\"; the keys of [%s] are:", name,
                   is_input ? "input" : "output");
@@ -239,13 +254,40 @@ static bool section_is(const struct inifile_entry *entry, const char *kind)
            strncmp(entry->section, kind, strlen(kind)) == 0;
 }
 
-bool port_settings_takes(const struct inifile_entry *entry)
+bool io_settings_takes(const struct inifile_entry *entry)
 {
     return section_is(entry, "input") || section_is(entry, "output");
 }
 
+/* NULL on failure. */
+static struct port_section *add_section(struct io_settings *ports, bool is_input,
+                                        const char *subject, const char *path, int line,
+                                        opd_error *error)
+{
+    if (ports->section_count == IO_SETTINGS_MAX_SECTIONS) {
+        opd_error_set(error, OPD_INVALID_ARGUMENT, "the limit is %d sections",
+                      IO_SETTINGS_MAX_SECTIONS);
+        return NULL;
+    }
+    size_t where_size = strlen(path) + sizeof ":2147483647";
+    struct port_section *section = pool_allocate(&ports->pool, 1, sizeof *section);
+    char *name = pool_string(&ports->pool, subject);
+    char *where = pool_allocate(&ports->pool, where_size, 1);
+
+    if (!section || !name || !where) {
+        opd_error_set(error, OPD_OVERLOADED, "out of memory");
+        return NULL;
+    }
+    *section = (struct port_section){
+        .is_input = is_input, .name = name, .where = where, .preprocess = preprocess_defaults};
+    section->preprocess.max_pixels = ports->max_pixels;
+    (void)snprintf(where, where_size, "%s:%d", path, line);
+    ports->sections[ports->section_count++] = section;
+    return section;
+}
+
 /* A heading that comes again goes on with its section. NULL on failure. */
-static struct port_section *open_section(struct port_settings *ports, const char *path,
+static struct port_section *open_section(struct io_settings *ports, const char *path,
                                          const struct inifile_entry *entry, opd_error *error)
 {
     bool is_input = section_is(entry, "input");
@@ -256,32 +298,13 @@ static struct port_section *open_section(struct port_settings *ports, const char
             return ports->sections[i];
         }
     }
-    if (ports->section_count == PORT_SETTINGS_MAX_SECTIONS) {
-        opd_error_set(error, OPD_INVALID_ARGUMENT, "the limit is %d sections",
-                      PORT_SETTINGS_MAX_SECTIONS);
-        return NULL;
-    }
-    struct port_section *section = malloc(sizeof *section);
-    char *name = strdup(entry->subject);
-    char *where;
-    if (!section || !name || asprintf(&where, "%s:%d", path, entry->line) < 0) {
-        free(section);
-        free(name);
-        (void)no_memory(error);
-        return NULL;
-    }
-    *section = (struct port_section){
-        .is_input = is_input, .name = name, .where = where, .preprocess = preprocess_defaults};
-    section->preprocess.max_pixels = ports->max_pixels;
-    pack_init(&section->labels);
-    ports->sections[ports->section_count++] = section;
-    return section;
+    return add_section(ports, is_input, entry->subject, path, entry->line, error);
 }
 
-opd_status port_settings_set(struct port_settings *ports, const char *path,
-                             const struct inifile_entry *entry, opd_error *error)
+opd_status io_settings_set(struct io_settings *ports, const struct settings_file *file,
+                           const struct inifile_entry *entry, opd_error *error)
 {
-    struct port_section *section = open_section(ports, path, entry, error);
+    struct port_section *section = open_section(ports, file->path, entry, error);
     size_t key;
 
     if (!section || !entry->key) {
@@ -290,11 +313,9 @@ opd_status port_settings_set(struct port_settings *ports, const char *path,
     if (!find_key(section->is_input, entry->key, &key)) {
         return unknown_key(section->is_input, entry->key, error);
     }
-    if (section->lines[key]) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s is already set on line %d", entry->key,
-                        section->lines[key]);
+    if (inifile_set_once(entry, &section->lines[key], error)) {
+        return error->status;
     }
-    section->lines[key] = entry->line;
     if (section->is_input) {
         return set_input_key(&section->preprocess, &preprocess_keys[key], entry, error);
     }
@@ -302,8 +323,25 @@ opd_status port_settings_set(struct port_settings *ports, const char *path,
         return read_choice(entry, postprocesses, COUNT_OF(postprocesses), &section->postprocess,
                            error);
     }
-    return key == OUTPUT_AXIS ? read_axis(entry, &section->axis, error)
-                              : read_labels(ports, section, path, entry, error);
+    if (key == OUTPUT_AXIS) {
+        return read_axis(entry, &section->axis, error);
+    }
+    return entry->value[0] ? read_labels(section, file, entry->value, error)
+                           : inifile_mismatch(entry, "the name of a file", error);
+}
+
+opd_status io_settings_add_triton(struct io_settings *ports, const struct settings_file *file,
+                                  const struct triton_labels *labels, opd_error *error)
+{
+    struct port_section *section =
+        add_section(ports, false, labels->output, file->path, labels->line, error);
+
+    if (!section || read_labels(section, file, labels->file, error)) {
+        return error_prefix(error, "%s:%d: ", file->path, labels->line);
+    }
+    section->is_triton = true;
+    section->lines[OUTPUT_LABELS] = labels->line;
+    return OPD_OK;
 }
 
 static void pack_section(const struct port_section *section, struct pack *pack)
@@ -320,12 +358,14 @@ static void pack_section(const struct port_section *section, struct pack *pack)
         }
         if (section->lines[OUTPUT_LABELS]) {
             pack_raw(pack, "labels", section->labels.data, section->labels.size);
+            pack_int(pack, "spare_labels", (int64_t)section->spare_labels);
         }
+        pack_bool(pack, "triton", section->is_triton);
     }
     pack_end(pack);
 }
 
-void port_settings_pack(const struct port_settings *ports, struct pack *pack)
+void io_settings_pack(const struct io_settings *ports, struct pack *pack)
 {
     for (int inputs = 0; inputs < 2; inputs++) {
         pack_array(pack, inputs ? "inputs" : "outputs");
@@ -338,16 +378,11 @@ void port_settings_pack(const struct port_settings *ports, struct pack *pack)
     }
 }
 
-void port_settings_fini(struct port_settings *ports)
+void io_settings_fini(struct io_settings *ports)
 {
     for (size_t i = 0; i < ports->section_count; i++) {
         pack_fini(&ports->sections[i]->labels);
-        free(ports->sections[i]->name);
-        free(ports->sections[i]->where);
-        free(ports->sections[i]);
     }
-    for (size_t i = 0; i < ports->label_file_count; i++) {
-        free(ports->label_files[i]);
-    }
-    *ports = (struct port_settings){0};
+    pool_fini(&ports->pool);
+    *ports = (struct io_settings){0};
 }

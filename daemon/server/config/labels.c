@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "daemon/server/config/textfile.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
+#include "proto/util/textfile.h"
 
 enum {
     MOST_LABELS = 1 << 18,
@@ -13,17 +13,8 @@ enum {
 struct reading {
     struct pack *pack;
     int count;
+    int named; /* the number of the last line that is more than spaces */
 };
-
-static bool is_utf8(const char *text, size_t size)
-{
-    size_t step = 1;
-
-    for (size_t at = 0; step > 0 && at < size; at += step) {
-        step = utf8_character(text + at, size - at);
-    }
-    return step > 0;
-}
 
 static bool starts_json(const char *line)
 {
@@ -50,11 +41,12 @@ static opd_status on_line(void *context, const char *line, int number, opd_error
     struct reading *reading = context;
     size_t size = strlen(line);
     char label[MOST_LABEL_BYTES + 1];
+    bool is_space = strcmp(line, " ") == 0;
 
-    if (size == 0) {
+    if (size == 0 || (is_space && number > MOST_LABELS)) {
         return OPD_OK;
     }
-    if (reading->count == 0 && starts_json(line)) {
+    if (reading->named == 0 && starts_json(line)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "this looks like JSON; expected plain text with one label a line");
     }
@@ -63,24 +55,26 @@ static opd_status on_line(void *context, const char *line, int number, opd_error
                         "expected one label a line, and at most %d of at most %d bytes",
                         MOST_LABELS, MOST_LABEL_BYTES);
     }
-    if (!is_utf8(line, size)) {
+    if (utf8_prefix(line, size) < size) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "this is not UTF-8; save the file as UTF-8");
     }
     while (++reading->count < number) {
         pack_nil(reading->pack, NULL);
     }
     pack_string(reading->pack, NULL, unquote(label, line));
+    reading->named = is_space ? reading->named : number;
     return OPD_OK;
 }
 
-opd_status labels_read(const char *path, struct pack *pack, opd_error *error)
+opd_status labels_read(const char *path, struct pack *pack, size_t *spare, opd_error *error)
 {
     struct reading reading = {.pack = pack};
 
     pack_array(pack, NULL);
     opd_status status = textfile_read(path, on_line, &reading, error);
     pack_end(pack);
-    if (!status && reading.count == 0) {
+    *spare = (size_t)(reading.count - reading.named);
+    if (!status && reading.named == 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s holds no label", path);
     }
     return !status && pack->failed ? OPD_FAIL(error, OPD_OVERLOADED, "out of memory") : status;

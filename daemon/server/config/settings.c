@@ -9,95 +9,45 @@
 
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
-#include "daemon/server/config/inifile.h"
-#include "proto/text.h"
+#include "proto/util/inifile.h"
+#include "proto/util/text.h"
 
 #define SECTION "model"
 
-struct key;
+const char *const settings_endings[] = {".ini", "/config.ini", "/" TRITON_CONFIG};
 
-struct type {
-    const char *expected; /* NULL for a number in the key's range */
-    bool (*parse)(const struct key *key, const char *text, void *field);
-    void (*pack)(struct pack *pack, const char *key, const void *field);
+enum kind {
+    BOOLEAN,
+    COUNT,
+    PRECISION,
+    DEVICE,
+    EXACT_SHAPES,
+    SHAPE_BOUND,
 };
 
 struct key {
     const char *name;
-    const struct type *type;
+    enum kind kind;
     size_t offset;
     size_t least;
     size_t most;
 };
 
-static bool parse_boolean(const struct key *key, const char *text, void *field)
-{
-    (void)key;
-    return value_boolean(text, field);
-}
-
-static void pack_boolean(struct pack *pack, const char *key, const void *field)
-{
-    pack_bool(pack, key, *(const bool *)field);
-}
-
-static bool parse_count(const struct key *key, const char *text, void *field)
-{
-    return number_count(text, key->least, key->most, field);
-}
-
-static void pack_count(struct pack *pack, const char *key, const void *field)
-{
-    pack_int(pack, key, (int64_t) * (const size_t *)field);
-}
-
-static bool parse_precision(const struct key *key, const char *text, void *field)
-{
-    (void)key;
-    return value_precision(text, field);
-}
-
-static void pack_precision(struct pack *pack, const char *key, const void *field)
-{
-    pack_string(pack, key, opd_dtype_name(*(const opd_dtype *)field));
-}
-
 /* Plugins name the devices, so only a worker can tell whether there is such a one. */
-static bool parse_device(const struct key *key, const char *text, void *field)
+static bool parse_device(const char *text, char name[static SETTINGS_MAX_DEVICE])
 {
-    char *name = field;
     size_t length = 0;
 
-    for (; length < key->most && (isalnum((unsigned char)text[length]) || text[length] == '_');
+    for (; length < SETTINGS_MAX_DEVICE - 1 &&
+           (isalnum((unsigned char)text[length]) || text[length] == '_');
          length++) {
         name[length] = (char)tolower((unsigned char)text[length]);
     }
     return length > 0 && text[length] == '\0';
 }
 
-static void pack_device(struct pack *pack, const char *key, const void *field)
+static void pack_shapes(struct pack *pack, const char *key, const struct shapes *shapes)
 {
-    const char *name = field;
-
-    pack_string(pack, key, name[0] ? name : NULL);
-}
-
-static bool parse_warmup(const struct key *key, const char *text, void *field)
-{
-    (void)key;
-    return !strchr(text, '*') && value_shapes(text, field);
-}
-
-static bool parse_bound(const struct key *key, const char *text, void *field)
-{
-    (void)key;
-    return !strchr(text, ',') && value_shapes(text, field);
-}
-
-static void pack_shapes(struct pack *pack, const char *key, const void *field)
-{
-    const struct shapes *shapes = field;
-
     pack_array(pack, key);
     for (size_t i = 0; i < shapes->count; i++) {
         const struct named_shape *shape = &shapes->items[i];
@@ -116,40 +66,32 @@ static void pack_shapes(struct pack *pack, const char *key, const void *field)
     pack_end(pack);
 }
 
-static const struct type boolean = {VALUE_BOOLEANS, parse_boolean, pack_boolean};
-static const struct type count = {NULL, parse_count, pack_count};
-static const struct type precision = {VALUE_PRECISIONS, parse_precision, pack_precision};
-static const struct type device = {"a name such as cpu or cuda", parse_device, pack_device};
-static const struct type warmup = {"shapes such as 1x3x224x224, 8x3x224x224", parse_warmup,
-                                   pack_shapes};
-static const struct type bound = {"a shape such as *x3x1080x1920", parse_bound, pack_shapes};
-
 #define AT(member) offsetof(struct settings, member)
 
 static const struct key keys[] = {
-    {"max_batch", &count, AT(max_batch), 1, CONFIG_MAX_BATCH},
-    {"max_delay_us", &count, AT(max_delay_us), 0, 60000000},
-    {"max_queue", &count, AT(max_queue), 1, CONFIG_MAX_QUEUE},
-    {"max_run_ms", &count, AT(max_run_ms), 1, CONFIG_MAX_MS},
-    {"warmup_shapes", &warmup, AT(warmup_shapes), 0, 0},
-    {"max_shape", &bound, AT(max_shape), 0, 0},
-    {"device", &device, AT(device), 1, SETTINGS_MAX_DEVICE - 1},
-    {"precision", &precision, AT(precision), 0, 0},
-    {"tf32", &boolean, AT(tf32), 0, 0},
-    {"winograd", &boolean, AT(winograd), 0, 0},
+    {"max_batch", COUNT, AT(max_batch), 1, CONFIG_MAX_BATCH},
+    {"max_delay_us", COUNT, AT(max_delay_us), 0, 60000000},
+    {"max_queue", COUNT, AT(max_queue), 1, CONFIG_MAX_QUEUE},
+    {"max_run_ms", COUNT, AT(max_run_ms), 1, CONFIG_MAX_MS},
+    {"warmup_shapes", EXACT_SHAPES, AT(warmup_shapes), 0, 0},
+    {"max_shape", SHAPE_BOUND, AT(max_shape), 0, 0},
+    {"device", DEVICE, AT(device), 0, 0},
+    {"precision", PRECISION, AT(precision), 0, 0},
+    {"tf32", BOOLEAN, AT(tf32), 0, 0},
+    {"winograd", BOOLEAN, AT(winograd), 0, 0},
+    {"pinned", BOOLEAN, AT(pinned), 0, 0},
 };
 
 struct reading {
     struct settings *settings;
-    const char *path;
+    const struct settings_file *file;
     int lines[COUNT_OF(keys)]; /* where each key was set, or 0 */
 };
 
 static opd_status unknown_key(const char *name, opd_error *error)
 {
-    if (port_settings_home(name)) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s belongs under [%s]", name,
-                        port_settings_home(name));
+    if (io_settings_check_home(name, error)) {
+        return error->status;
     }
     opd_error_set(error, OPD_INVALID_ARGUMENT, "unknown key \"%s\"; the keys are:", name);
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
@@ -158,19 +100,37 @@ static opd_status unknown_key(const char *name, opd_error *error)
     return OPD_INVALID_ARGUMENT;
 }
 
-static opd_status set(struct settings *settings, const struct key *key, const char *text,
-                      opd_error *error)
+static opd_status set(struct settings *settings, const struct key *key,
+                      const struct inifile_entry *entry, opd_error *error)
 {
-    if (key->type->parse(key, text, (char *)settings + key->offset)) {
-        return OPD_OK;
+    void *field = (char *)settings + key->offset;
+    const char *text = entry->value;
+
+    switch (key->kind) {
+    case BOOLEAN:
+        return value_boolean(text, field) ? OPD_OK : inifile_mismatch(entry, VALUE_BOOLEANS, error);
+    case PRECISION:
+        return value_precision(text, field) ? OPD_OK
+                                            : inifile_mismatch(entry, VALUE_PRECISIONS, error);
+    case DEVICE:
+        return parse_device(text, field)
+                   ? OPD_OK
+                   : inifile_mismatch(entry, "a name such as cpu or cuda", error);
+    case EXACT_SHAPES:
+        return !strchr(text, '*') && value_shapes(text, field)
+                   ? OPD_OK
+                   : inifile_mismatch(entry, "shapes such as 1x3x224x224, 8x3x224x224", error);
+    case SHAPE_BOUND:
+        return !strchr(text, ',') && value_shapes(text, field)
+                   ? OPD_OK
+                   : inifile_mismatch(entry, "a shape such as *x3x1080x1920", error);
+    default:
+        return number_count(text, key->least, key->most, field)
+                   ? OPD_OK
+                   : OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                              "%s must be a whole number from %zu to %zu, not \"%s\"", key->name,
+                              key->least, key->most, text);
     }
-    if (key->type->expected) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s must be %s, not \"%s\"", key->name,
-                        key->type->expected, text);
-    }
-    return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                    "%s must be a whole number from %zu to %zu, not \"%s\"", key->name, key->least,
-                    key->most, text);
 }
 
 static opd_status apply(void *context, const struct inifile_entry *entry, opd_error *error)
@@ -178,8 +138,8 @@ static opd_status apply(void *context, const struct inifile_entry *entry, opd_er
     struct reading *reading = context;
     size_t i = 0;
 
-    if (port_settings_takes(entry)) {
-        return port_settings_set(&reading->settings->ports, reading->path, entry, error);
+    if (io_settings_takes(entry)) {
+        return io_settings_set(&reading->settings->ports, reading->file, entry, error);
     }
     if (!entry->key) {
         return OPD_OK;
@@ -196,12 +156,10 @@ static opd_status apply(void *context, const struct inifile_entry *entry, opd_er
     if (i == COUNT_OF(keys)) {
         return unknown_key(entry->key, error);
     }
-    if (reading->lines[i]) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s is already set on line %d", entry->key,
-                        reading->lines[i]);
+    if (inifile_set_once(entry, &reading->lines[i], error)) {
+        return error->status;
     }
-    reading->lines[i] = entry->line;
-    return set(reading->settings, &keys[i], entry->value, error);
+    return set(reading->settings, &keys[i], entry, error);
 }
 
 /* A broken link or a closed folder counts, so that no settings are dropped in silence. */
@@ -213,14 +171,26 @@ static bool locate(char path[PATH_MAX], const char *root, const char *name, cons
            (lstat(path, &status) == 0 || errno == EACCES);
 }
 
-opd_status settings_read(struct settings *settings, const struct config *config, const char *root,
-                         const char *name, opd_error *error)
+static opd_status read_triton(struct settings *settings, const struct settings_file *file,
+                              opd_error *error)
 {
-    char beside[PATH_MAX];
-    char inside[PATH_MAX];
-    bool is_beside = locate(beside, root, name, ".ini");
-    bool is_inside = locate(inside, root, name, "/config.ini");
-    struct reading reading = {.settings = settings, .path = is_beside ? beside : inside};
+    struct triton_config triton;
+    struct pool pool = {0};
+    opd_status status = triton_read(&triton, file->path, &pool, error);
+
+    for (size_t i = 0; !status && i < triton.label_count; i++) {
+        status = io_settings_add_triton(&settings->ports, file, &triton.labels[i], error);
+    }
+    pool_fini(&pool);
+    return status;
+}
+
+opd_status settings_read(struct settings *settings, const struct config *config, const char *name,
+                         struct settings_file place, opd_error *error)
+{
+    char paths[SETTINGS_FILES][PATH_MAX];
+    bool exists[SETTINGS_FILES];
+    struct reading reading = {.settings = settings, .file = &place};
 
     *settings = (struct settings){.max_batch = config->max_batch,
                                   .max_queue = config->max_queue,
@@ -228,25 +198,50 @@ opd_status settings_read(struct settings *settings, const struct config *config,
                                   .precision = config->precision,
                                   .winograd = true,
                                   .ports.max_pixels = (int64_t)config->max_image_pixels};
-    if (is_beside && is_inside) {
+    for (size_t i = 0; i < SETTINGS_FILES; i++) {
+        exists[i] = locate(paths[i], place.root, name, settings_endings[i]);
+    }
+    if (exists[SETTINGS_BESIDE] && exists[SETTINGS_INSIDE]) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s and %s both hold its settings; remove one",
-                        beside, inside);
+                        paths[SETTINGS_BESIDE], paths[SETTINGS_INSIDE]);
     }
-    if (!is_beside && !is_inside) {
-        return OPD_OK;
+    for (size_t i = 0; i < SETTINGS_FILES; i++) {
+        place.path = paths[i];
+        if (exists[i] &&
+            (i == SETTINGS_TRITON ? read_triton(settings, &place, error)
+                                  : inifile_read(place.path, apply, &reading, error))) {
+            return error->status;
+        }
     }
-    return inifile_read(reading.path, apply, &reading, error);
+    return OPD_OK;
 }
 
 void settings_fini(struct settings *settings)
 {
-    port_settings_fini(&settings->ports);
+    io_settings_fini(&settings->ports);
 }
 
 void settings_pack(const struct settings *settings, struct pack *pack)
 {
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        keys[i].type->pack(pack, keys[i].name, (const char *)settings + keys[i].offset);
+    for (const struct key *key = keys; key < keys + COUNT_OF(keys); key++) {
+        const void *field = (const char *)settings + key->offset;
+
+        switch (key->kind) {
+        case BOOLEAN:
+            pack_bool(pack, key->name, *(const bool *)field);
+            break;
+        case COUNT:
+            pack_int(pack, key->name, (int64_t) * (const size_t *)field);
+            break;
+        case PRECISION:
+            pack_string(pack, key->name, opd_dtype_name(*(const opd_dtype *)field));
+            break;
+        case DEVICE:
+            pack_string(pack, key->name, *(const char *)field ? field : NULL);
+            break;
+        default:
+            pack_shapes(pack, key->name, field);
+        }
     }
-    port_settings_pack(&settings->ports, pack);
+    io_settings_pack(&settings->ports, pack);
 }

@@ -3,13 +3,22 @@
 #define SERVER_CONFIG_SETTINGS_H
 
 #include "daemon/server/config/config.h"
-#include "daemon/server/config/port_settings.h"
+#include "daemon/server/config/input_output_settings.h"
 #include "daemon/server/config/values.h"
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
 
 enum {
     SETTINGS_MAX_DEVICE = 32
 };
+
+/* The files that may hold a model's settings. The path of each is ROOT/NAME and its ending. */
+enum {
+    SETTINGS_BESIDE,
+    SETTINGS_INSIDE,
+    SETTINGS_TRITON,
+    SETTINGS_FILES
+};
+extern const char *const settings_endings[SETTINGS_FILES];
 
 struct settings {
     size_t max_batch;
@@ -23,14 +32,14 @@ struct settings {
     opd_dtype precision;
     bool tf32;
     bool winograd;
+    bool pinned;
 
-    struct port_settings ports;
+    struct io_settings ports;
 };
 
-/* Reads ROOT/NAME.ini or ROOT/NAME/config.ini. What neither gives comes from `config`, or has its
- * default. */
-opd_status settings_read(struct settings *settings, const struct config *config, const char *root,
-                         const char *name, opd_error *error);
+/* What the files do not give comes from `config`, or has its default. `place` needs no `path`. */
+opd_status settings_read(struct settings *settings, const struct config *config, const char *name,
+                         struct settings_file place, opd_error *error);
 
 /* Whatever the result of settings_read(), or for a zeroed struct. */
 void settings_fini(struct settings *settings);

@@ -1,4 +1,4 @@
-#include "daemon/server/clients/access.h"
+#include "daemon/server/core/access.h"
 
 #include <ctype.h>
 #include <netinet/in.h>
@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/config/textfile.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
+#include "proto/util/textfile.h"
 
 enum {
     MAX_TOKENS = 256,
@@ -18,23 +18,24 @@ enum {
 
 struct token {
     char text[REQUEST_MAX_TEXT + 1]; /* padded with zeros */
-    enum right right;
+    enum access_right right;
 };
 
 struct reading {
     struct access *access;
-    enum right right;
+    enum access_right right;
     const char *path;
+    opd_error fault; /* the first, in either file */
 };
 
 /* No message shows the line, which may be most of a secret. */
-static opd_status add_token(void *context, const char *line, int number, opd_error *error)
+static opd_status add_token(const struct reading *reading, const char *line, int number,
+                            opd_error *error)
 {
-    const struct reading *reading = context;
     struct access *access = reading->access;
     size_t length = 0;
 
-    if (line[0] == '\0' || line[0] == '#') {
+    if (strchr(" #", line[0])) {
         return OPD_OK;
     }
     while (isgraph((unsigned char)line[length])) {
@@ -57,40 +58,56 @@ static opd_status add_token(void *context, const char *line, int number, opd_err
     return OPD_OK;
 }
 
-static opd_status read_tokens(struct access *access, const char *path, enum right right,
-                              opd_error *error)
+/* A faulty line costs no other line its token. */
+static opd_status read_line(void *context, const char *line, int number, opd_error *error)
 {
-    struct reading reading = {access, right, path};
-    size_t before = access->count;
+    struct reading *reading = context;
 
-    if (!path) {
-        return OPD_OK;
+    if (add_token(reading, line, number, error) && !reading->fault.status) {
+        (void)error_prefix(error, "%s:%d: ", reading->path, number);
+        reading->fault = *error;
     }
-    opd_status status = textfile_read(path, add_token, &reading, error);
-    if (status == OPD_OK && access->count == before) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s holds no token", path);
+    return OPD_OK;
+}
+
+static void read_tokens(struct reading *reading, const char *path, enum access_right right)
+{
+    size_t before = reading->access->count;
+    opd_error error;
+
+    reading->path = path;
+    reading->right = right;
+    if (path && textfile_read(path, read_line, reading, &error) && !reading->fault.status) {
+        reading->fault = error;
     }
-    return status;
+    if (path && reading->access->count == before && !reading->fault.status) {
+        log_warning("%s holds no token", path);
+    }
 }
 
 opd_status access_load(struct access *access, const struct config *config, opd_error *error)
 {
-    struct access next = {.needs_token = config->token_file != NULL};
+    struct reading reading = {.access = access};
 
+    access_fini(access);
+    access->needs_token = config->token_file != NULL;
     if (!config->token_file && !config->admin_token_file) {
         return OPD_OK;
     }
-    next.tokens = calloc(MAX_TOKENS, sizeof *next.tokens);
-    if (!next.tokens) {
+    access->tokens = calloc(MAX_TOKENS, sizeof *access->tokens);
+    if (!access->tokens) {
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
-    if (read_tokens(&next, config->token_file, RIGHT_USE, error) ||
-        read_tokens(&next, config->admin_token_file, RIGHT_ADMIN, error)) {
-        access_fini(&next);
+    read_tokens(&reading, config->token_file, RIGHT_USE);
+    read_tokens(&reading, config->admin_token_file, RIGHT_ADMIN);
+    if (reading.fault.status) {
+        *error = reading.fault;
         return error->status;
     }
-    access_fini(access);
-    *access = next;
+    if (access->needs_token && access->count == 0) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "no client can use the daemon until %s has a token", config->token_file);
+    }
     return OPD_OK;
 }
 
@@ -101,7 +118,7 @@ void access_fini(struct access *access)
 }
 
 /* Takes a time that depends only on the length of `text` and on the number of tokens. */
-static enum right right_of(const struct access *access, const char *text)
+static enum access_right right_of(const struct access *access, const char *text)
 {
     size_t length = strlen(text);
     unsigned rights = 0;
@@ -118,10 +135,15 @@ static enum right right_of(const struct access *access, const char *text)
     return rights >> RIGHT_ADMIN ? RIGHT_ADMIN : rights ? RIGHT_USE : RIGHT_NONE;
 }
 
-opd_status access_check(const struct access *access, enum right needed, const char *token,
+bool access_is_admin(const struct access *access, const char *token, bool trusted)
+{
+    return trusted || (token && right_of(access, token) == RIGHT_ADMIN);
+}
+
+opd_status access_check(const struct access *access, enum access_right needed, const char *token,
                         bool trusted, opd_error *error)
 {
-    enum right right = token ? right_of(access, token) : RIGHT_NONE;
+    enum access_right right = token ? right_of(access, token) : RIGHT_NONE;
 
     if (needed != RIGHT_NONE && right == RIGHT_NONE && access->needs_token) {
         return OPD_FAIL(error, OPD_PERMISSION_DENIED,
@@ -136,10 +158,11 @@ opd_status access_check(const struct access *access, enum right needed, const ch
     return OPD_OK;
 }
 
-static enum right right_for(enum method method)
+enum access_right access_right_for(enum method method)
 {
     switch (method) {
     case METHOD_HEALTH:
+    case METHOD_CANCEL: /* it reaches only its own connection's requests */
         return RIGHT_NONE;
     case METHOD_LOAD:
     case METHOD_UNLOAD:
@@ -158,7 +181,7 @@ opd_status access_check_request(const struct access *access, const struct reques
 
         memset((char *)sent->ptr, '*', sent->size);
     }
-    return access_check(access, right_for(request->method), request->token, trusted, error);
+    return access_check(access, access_right_for(request->method), request->token, trusted, error);
 }
 
 bool access_trusts_peer(int descriptor)
@@ -171,7 +194,7 @@ bool access_trusts_peer(int descriptor)
            (peer.uid == 0 || peer.uid == geteuid());
 }
 
-static bool is_local(const struct sockaddr *address)
+bool access_is_local(const struct sockaddr *address)
 {
     if (address->sa_family == AF_INET) {
         return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 ==
@@ -189,7 +212,7 @@ static bool is_local(const struct sockaddr *address)
 opd_status access_check_address(const struct config *config, const struct sockaddr *address,
                                 opd_error *error)
 {
-    if (is_local(address) || config->token_file || config->allow_anonymous) {
+    if (access_is_local(address) || config->token_file || config->allow_anonymous) {
         return OPD_OK;
     }
     return OPD_FAIL(error, OPD_PERMISSION_DENIED,

@@ -2,15 +2,15 @@
  *
  * With a token file, every request but `health` needs a token. Admin methods also need a peer that
  * is root or the daemon's own user, or else an admin token. */
-#ifndef SERVER_CLIENTS_ACCESS_H
-#define SERVER_CLIENTS_ACCESS_H
+#ifndef SERVER_CORE_ACCESS_H
+#define SERVER_CORE_ACCESS_H
 
 #include <sys/socket.h>
 
 #include "daemon/server/config/config.h"
-#include "proto/request.h"
+#include "proto/messages/request.h"
 
-enum right {
+enum access_right {
     RIGHT_NONE,
     RIGHT_USE,
     RIGHT_ADMIN,
@@ -23,20 +23,28 @@ struct access {
     size_t count;
 };
 
-/* Reads the token files, again if it has before. After a failure the old tokens hold. */
+/* Reads the token files, again if it has before. Even after a failure, exactly those tokens hold
+ * that could be read now. */
 opd_status access_load(struct access *access, const struct config *config, opd_error *error);
 void access_fini(struct access *access);
 
 /* `token` may be NULL. `trusted` is what access_trusts_peer() said of the connection. */
-opd_status access_check(const struct access *access, enum right needed, const char *token,
+opd_status access_check(const struct access *access, enum access_right needed, const char *token,
                         bool trusted, opd_error *error);
+bool access_is_admin(const struct access *access, const char *token, bool trusted);
 
-/* The same for a request, whose token it then blots out of its message, since workers read that. */
+enum access_right access_right_for(enum method method);
+
+/* access_check() for a request, whose token it then overwrites in its message, since workers read
+ * that. */
 opd_status access_check_request(const struct access *access, const struct request *request,
                                 bool trusted, opd_error *error);
 
 /* Whether the other end of a Unix socket is root or this process's user. */
 bool access_trusts_peer(int descriptor);
+
+/* Whether only this machine can reach the address. */
+bool access_is_local(const struct sockaddr *address);
 
 /* Refuses to listen where other machines could connect unchecked, unless that was asked for. */
 opd_status access_check_address(const struct config *config, const struct sockaddr *address,

@@ -1,20 +1,18 @@
 /* Wakes the loop at a given time. libuv's timers count whole milliseconds, which is too coarse for
  * a batch's delay. */
-#ifndef SERVER_ALARM_H
-#define SERVER_ALARM_H
+#ifndef SERVER_CORE_ALARM_H
+#define SERVER_CORE_ALARM_H
 
-#include <stdbool.h>
+#include <opd/types.h>
 #include <uv.h>
 
 struct alarm {
     uv_poll_t poll; /* does not keep the loop alive; its owner closes it */
-    int descriptor;
-    bool open;
+    int descriptor; /* above 0 while it is open, since 0 is always standard input */
     int64_t at_ns;
 };
 
-/* Returns a libuv result. */
-int alarm_init(struct alarm *alarm, uv_loop_t *loop);
+opd_status alarm_init(struct alarm *alarm, uv_loop_t *loop, opd_error *error);
 
 /* After the loop has closed the handle. A zeroed alarm may be finished too. */
 void alarm_fini(struct alarm *alarm);

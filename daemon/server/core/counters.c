@@ -1,4 +1,4 @@
-#include "daemon/server/calls/counters.h"
+#include "daemon/server/core/counters.h"
 
 #include <opd/tensor.h>
 #include <stdlib.h>
@@ -10,65 +10,65 @@
 #include "daemon/server/config/config.h"
 
 enum {
-    IDLE_ACCOUNTS = 256, /* of versions that are gone, kept in case they come back */
+    UNUSED_COUNTERS = 256, /* of versions that are gone, kept in case they come back */
 };
 
-void ledger_init(struct ledger *ledger)
+void counter_table_init(struct counter_table *table)
 {
-    *ledger = (struct ledger){0};
-    TAILQ_INIT(&ledger->accounts);
+    *table = (struct counter_table){0};
+    TAILQ_INIT(&table->items);
 }
 
-/* Frees the oldest accounts that have no user, until `keep` of them are left. */
-static void forget(struct ledger *ledger, size_t keep)
+/* Frees the oldest items that have no user, until `keep` of them are left. */
+static void forget(struct counter_table *table, size_t keep)
 {
     size_t idle = 0;
 
-    for (struct account *account = TAILQ_LAST(&ledger->accounts, account_list), *previous; account;
-         account = previous) {
-        previous = TAILQ_PREV(account, account_list, link);
-        if (account->users == 0 && ++idle > keep) {
-            TAILQ_REMOVE(&ledger->accounts, account, link);
-            free(account->counters.batches);
-            free(account);
+    for (struct model_counters *item = TAILQ_LAST(&table->items, model_counters_list), *previous;
+         item; item = previous) {
+        previous = TAILQ_PREV(item, model_counters_list, link);
+        if (item->users == 0 && ++idle > keep) {
+            TAILQ_REMOVE(&table->items, item, link);
+            free(item->counters.batches);
+            free(item);
         }
     }
 }
 
-void ledger_fini(struct ledger *ledger)
+void counter_table_fini(struct counter_table *table)
 {
-    forget(ledger, 0);
-    free(ledger->run_op.batches);
-    ledger_init(ledger);
+    forget(table, 0);
+    free(table->run_op.batches);
+    counter_table_init(table);
 }
 
-struct counters *ledger_open(struct ledger *ledger, const char *name, int64_t version)
+struct counters *counters_open(struct counter_table *table, const char *name, int64_t version)
 {
-    struct account *account = TAILQ_FIRST(&ledger->accounts);
+    struct model_counters *item = TAILQ_FIRST(&table->items);
 
-    while (account && (account->version != version || strcmp(account->name, name) != 0)) {
-        account = TAILQ_NEXT(account, link);
+    while (item && (item->version != version || strcmp(item->name, name) != 0)) {
+        item = TAILQ_NEXT(item, link);
     }
-    if (!account) {
+    if (!item) {
         size_t size = strlen(name) + 1;
 
-        forget(ledger, IDLE_ACCOUNTS);
-        account = calloc(1, sizeof *account + size);
-        if (!account) {
+        forget(table, UNUSED_COUNTERS);
+        item = calloc(1, sizeof *item + size);
+        if (!item) {
             return NULL;
         }
-        memcpy(account->name, name, size);
-        account->version = version;
-        TAILQ_INSERT_TAIL(&ledger->accounts, account, link);
+        memcpy(item->name, name, size);
+        item->version = version;
+        TAILQ_INSERT_TAIL(&table->items, item, link);
     }
-    account->users++;
-    return &account->counters;
+    item->users++;
+    return &item->counters;
 }
 
-void ledger_close(struct counters *counters)
+void counters_close(struct counters *counters)
 {
     if (counters) {
-        ((struct account *)counters)->users--;
+        ((struct model_counters *)counters)->users--;
     }
 }
 
@@ -106,14 +106,9 @@ void count_answer(struct counters *counters, opd_status status, int64_t latency_
     counters->outcomes[status]++;
     if (status == OPD_OK) {
         histogram_add(&counters->latency, latency_us);
-    } else {
+    } else if (status != OPD_CANCELLED) {
         counters->failed_us += latency_us;
     }
-}
-
-void count_abandoned(struct counters *counters)
-{
-    counters->outcomes[OUTCOME_ABANDONED]++;
 }
 
 static void count_batches(struct counters *counters, int64_t samples, int64_t runs, int64_t each_us)
@@ -124,7 +119,7 @@ static void count_batches(struct counters *counters, int64_t samples, int64_t ru
         return;
     }
     if (size >= counters->batch_limit) {
-        struct batch_tally *grown = realloc(counters->batches, (size + 1) * sizeof *grown);
+        struct batch_counters *grown = realloc(counters->batches, (size + 1) * sizeof *grown);
 
         if (!grown) {
             return;
@@ -154,16 +149,11 @@ void count_runs(struct counters *counters, int64_t runs, int64_t samples, int64_
     count_batches(counters, samples / runs, runs - samples % runs, each_us);
 }
 
-int64_t counters_requests(const struct counters *counters)
-{
-    return counters->outcomes[OPD_OK] + counters_failures(counters);
-}
-
 int64_t counters_failures(const struct counters *counters)
 {
     int64_t failures = 0;
 
-    for (int outcome = OPD_OK + 1; outcome < OUTCOME_ABANDONED; outcome++) {
+    for (int outcome = OPD_OK + 1; outcome <= OPD_INTERNAL; outcome++) {
         failures += counters->outcomes[outcome];
     }
     return failures;
@@ -195,7 +185,7 @@ static void pack_latencies(struct pack *pack, const struct histogram *latency)
 
 void counters_pack(const struct counters *counters, struct pack *pack)
 {
-    pack_int(pack, "requests", counters_requests(counters));
+    pack_int(pack, "requests", counters->outcomes[OPD_OK] + counters_failures(counters));
     pack_int(pack, "failures", counters_failures(counters));
     pack_int(pack, "samples", counters->samples);
     pack_int(pack, "runs", counters->compute.count);

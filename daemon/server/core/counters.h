@@ -1,14 +1,14 @@
-/* What has been served: the figures behind `stats`, /metrics and the HTTP statistics. */
-#ifndef SERVER_CALLS_COUNTERS_H
-#define SERVER_CALLS_COUNTERS_H
+/* What has been served: the figures behind `stats` and the metrics. */
+#ifndef SERVER_CORE_COUNTERS_H
+#define SERVER_CORE_COUNTERS_H
 
 #include <sys/queue.h>
 
-#include "proto/pack.h"
+#include "proto/msgpack/pack.h"
 
 enum {
-    HISTOGRAM_BOUNDS = 71,                /* ten to a decade, from 10 µs to 100 s */
-    OUTCOME_ABANDONED = OPD_INTERNAL + 1, /* the client left; other outcomes are statuses */
+    HISTOGRAM_BOUNDS = 71,                 /* ten to a decade, from 10 µs to 100 s */
+    OUTCOME_ABANDONED = OPD_CANCELLED + 1, /* the client left; other outcomes are statuses */
     OUTCOME_COUNT,
 };
 
@@ -19,7 +19,7 @@ struct histogram {
     int64_t sum_us;
 };
 
-struct batch_tally {
+struct batch_counters {
     int64_t runs;
     int64_t compute_us;
 };
@@ -27,6 +27,9 @@ struct batch_tally {
 /* Of infer or run_op requests. Zeroed counters are ready. */
 struct counters {
     int64_t outcomes[OUTCOME_COUNT];
+    int64_t loads; /* by any worker */
+    int64_t failed_loads;
+    int64_t evictions;
     int64_t samples;
     int64_t conversions;
     int64_t conversion_bytes;
@@ -37,40 +40,38 @@ struct counters {
     struct histogram queue;     /* of each request that ran */
     struct histogram compute;   /* of each run */
 
-    struct batch_tally *batches; /* by the number of samples in a run */
-    size_t batch_limit;          /* their number */
+    struct batch_counters *batches; /* by the number of samples in a run */
+    size_t batch_limit;             /* their number */
 };
 
 /* A model's version, whose counters outlive any one load of it. */
-struct account {
-    struct counters counters; /* first, so that ledger_close() finds the account */
+struct model_counters {
+    struct counters counters; /* first, so that counters_close() finds the rest */
     int64_t version;
     unsigned users;
-    TAILQ_ENTRY(account) link;
+    TAILQ_ENTRY(model_counters) link;
     char name[];
 };
 
-struct ledger {
-    TAILQ_HEAD(account_list, account) accounts;
+struct counter_table {
+    TAILQ_HEAD(model_counters_list, model_counters) items;
     struct counters run_op;
     struct counters unrouted; /* refused before they reached a ready model; only `outcomes` */
 };
 
-void ledger_init(struct ledger *ledger);
-void ledger_fini(struct ledger *ledger);
+void counter_table_init(struct counter_table *table);
+void counter_table_fini(struct counter_table *table);
 
 /* Every load of one version gets the same counters. NULL if out of memory. */
-struct counters *ledger_open(struct ledger *ledger, const char *name, int64_t version);
-void ledger_close(struct counters *counters); /* takes NULL */
+struct counters *counters_open(struct counter_table *table, const char *name, int64_t version);
+void counters_close(struct counters *counters); /* takes NULL */
 
 void count_answer(struct counters *counters, opd_status status, int64_t latency_us);
-void count_abandoned(struct counters *counters);
 
 /* A job, whose samples were cut into runs of about equal length. */
 void count_runs(struct counters *counters, int64_t runs, int64_t samples, int64_t compute_us);
 
-/* Requests that were answered, and those among them that failed. */
-int64_t counters_requests(const struct counters *counters);
+/* Requests that were answered with a failure, unless their client cancelled them. */
 int64_t counters_failures(const struct counters *counters);
 
 /* Adds the keys of `stats` to the open map. */

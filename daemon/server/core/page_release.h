@@ -2,27 +2,25 @@
  *
  * A fresh page costs several times as much as filling it, so free ones stay while the budget has
  * room for them: the warm ones until traffic pauses, and the others for a second. */
-#ifndef SERVER_CALLS_SWEEPER_H
-#define SERVER_CALLS_SWEEPER_H
+#ifndef SERVER_CORE_PAGE_RELEASE_H
+#define SERVER_CORE_PAGE_RELEASE_H
 
-#include <stdbool.h>
 #include <uv.h>
 
-struct server;
+#include "daemon/server/core/memory_budget.h"
 
 /* Its handles do not keep the loop alive, and the server closes them. */
-struct sweeper {
-    struct server *server;
-    uv_idle_t sweep;
+struct page_release {
+    struct memory_budget *memory;
+    uv_idle_t step;
     uv_timer_t linger;
     uv_timer_t trim;
-    bool thorough; /* the sweep goes on although the budget has room */
+    bool thorough; /* it goes on although the budget has room */
 };
 
-/* Once the regions are open. */
-void sweeper_init(struct sweeper *sweeper, struct server *server);
+void page_release_init(struct page_release *release, struct memory_budget *memory, uv_loop_t *loop);
 
-/* Before the loop sleeps. A zeroed sweeper does nothing. */
-void sweeper_check(struct sweeper *sweeper);
+/* Before the loop sleeps. Zeroed, it does nothing. */
+void page_release_check(struct page_release *release);
 
 #endif

@@ -1,4 +1,4 @@
-#include "daemon/server/calls/region.h"
+#include "daemon/server/core/shared_memory.h"
 
 #include <assert.h>
 #include <errno.h>
@@ -20,15 +20,15 @@ static int reopen_for_reading(int descriptor)
     return fchmod(descriptor, 0400) == 0 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
 }
 
-opd_status region_init(struct region *region, const char *name, size_t size, bool workers_write,
-                       opd_error *error)
+opd_status shm_pool_init(struct shm_pool *pool, const char *name, size_t size, bool workers_write,
+                         opd_error *error)
 {
     int descriptor = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     int for_workers = -1;
     void *base = MAP_FAILED;
 
-    size = slot_cost(size);
-    uint64_t *dirty = calloc(size / REGION_CHUNK / 64 + 1, sizeof *dirty);
+    size = shm_block_cost(size);
+    uint64_t *dirty = calloc(size / SHM_CHUNK / 64 + 1, sizeof *dirty);
     if (dirty && descriptor >= 0 && ftruncate(descriptor, (off_t)size) == 0 &&
         fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
         for_workers =
@@ -51,27 +51,27 @@ opd_status region_init(struct region *region, const char *name, size_t size, boo
     }
     /* A core dump would fill every hole. */
     (void)madvise(base, size, MADV_DONTDUMP);
-    *region = (struct region){
+    *pool = (struct shm_pool){
         .descriptor = descriptor,
         .worker_descriptor = for_workers,
         .base = base,
         .size = size,
-        .warm = REGION_WARM,
+        .warm = SHM_WARM,
         .dirty = dirty,
     };
-    TAILQ_INIT(&region->slots);
+    TAILQ_INIT(&pool->blocks);
     return OPD_OK;
 }
 
-void region_fini(struct region *region)
+void shm_pool_fini(struct shm_pool *pool)
 {
-    assert(region->used == 0);
-    if (region->base) {
-        (void)munmap(region->base, region->size);
-        (void)close(region->worker_descriptor);
-        (void)close(region->descriptor);
-        free(region->dirty);
-        region->base = NULL;
+    assert(pool->used == 0);
+    if (pool->base) {
+        (void)munmap(pool->base, pool->size);
+        (void)close(pool->worker_descriptor);
+        (void)close(pool->descriptor);
+        free(pool->dirty);
+        pool->base = NULL;
     }
 }
 
@@ -80,145 +80,145 @@ static uint64_t chunk_bit(size_t chunk)
     return (uint64_t)1 << chunk % 64;
 }
 
-static void mark(struct region *region, size_t start, size_t end)
+static void mark(struct shm_pool *pool, size_t start, size_t end)
 {
-    for (size_t chunk = start / REGION_CHUNK; start < end && chunk * REGION_CHUNK < end; chunk++) {
-        region->dirty[chunk / 64] |= chunk_bit(chunk);
-        region->dirty_end = size_max(region->dirty_end, chunk + 1);
+    for (size_t chunk = start / SHM_CHUNK; start < end && chunk * SHM_CHUNK < end; chunk++) {
+        pool->dirty[chunk / 64] |= chunk_bit(chunk);
+        pool->dirty_end = size_max(pool->dirty_end, chunk + 1);
     }
 }
 
-void region_trim(struct region *region)
+void shm_pool_trim(struct shm_pool *pool)
 {
     /* Whatever was freed above `warm` is marked already. */
-    mark(region, REGION_KEPT, size_min(region->warm, region->size));
+    mark(pool, SHM_KEPT, size_min(pool->warm, pool->size));
 }
 
-static void punch(const struct region *region, size_t start, size_t end)
+static void punch(const struct shm_pool *pool, size_t start, size_t end)
 {
     if (start < end) {
-        (void)fallocate(region->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                        (off_t)start, (off_t)(end - start));
+        (void)fallocate(pool->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start,
+                        (off_t)(end - start));
     }
 }
 
 /* From the top, since the lowest pages are the first to be used again. */
-bool region_sweep(struct region *region)
+bool shm_pool_release(struct shm_pool *pool)
 {
     size_t chunk;
 
     do {
-        if (region->dirty_end == 0) {
+        if (pool->dirty_end == 0) {
             return false;
         }
-        chunk = --region->dirty_end;
-    } while (!(region->dirty[chunk / 64] & chunk_bit(chunk)));
-    region->dirty[chunk / 64] &= ~chunk_bit(chunk);
+        chunk = --pool->dirty_end;
+    } while (!(pool->dirty[chunk / 64] & chunk_bit(chunk)));
+    pool->dirty[chunk / 64] &= ~chunk_bit(chunk);
 
-    size_t start = chunk * REGION_CHUNK;
-    size_t end = size_min(start + REGION_CHUNK, region->size);
-    for (const struct slot *slot = TAILQ_FIRST(&region->slots); slot && slot->offset < end;
-         slot = TAILQ_NEXT(slot, link)) {
-        punch(region, start, slot->offset);
-        start = size_max(start, slot->offset + slot->size);
+    size_t start = chunk * SHM_CHUNK;
+    size_t end = size_min(start + SHM_CHUNK, pool->size);
+    for (const struct shm_block *block = TAILQ_FIRST(&pool->blocks); block && block->offset < end;
+         block = TAILQ_NEXT(block, link)) {
+        punch(pool, start, block->offset);
+        start = size_max(start, block->offset + block->size);
     }
-    punch(region, start, end);
+    punch(pool, start, end);
     return true;
 }
 
-size_t region_footprint(const struct region *region)
+size_t shm_pool_footprint(const struct shm_pool *pool)
 {
     struct stat status = {0};
 
-    (void)fstat(region->descriptor, &status);
-    return size_max((size_t)status.st_blocks * S_BLKSIZE, region->used);
+    (void)fstat(pool->descriptor, &status);
+    return size_max((size_t)status.st_blocks * S_BLKSIZE, pool->used);
 }
 
-size_t slot_cost(size_t size)
+size_t shm_block_cost(size_t size)
 {
-    return size_align(size_max(size, 1), REGION_PAGE);
+    return size_align(size_max(size, 1), SHM_PAGE);
 }
 
-struct slot *slot_new(struct region *region, size_t size)
+struct shm_block *shm_block_new(struct shm_pool *pool, size_t size)
 {
-    struct slot *next = TAILQ_FIRST(&region->slots);
+    struct shm_block *next = TAILQ_FIRST(&pool->blocks);
     size_t offset = 0;
 
-    size = slot_cost(size);
+    size = shm_block_cost(size);
     for (; next && next->offset - offset < size; next = TAILQ_NEXT(next, link)) {
         offset = next->offset + next->size;
     }
-    /* The last page stays free, so that a kernel may read a little past any slot. */
-    if (size_add(offset, size) >= region->size) {
+    /* The last page stays free, so that a kernel may read a little past any block. */
+    if (size_add(offset, size) >= pool->size) {
         return NULL;
     }
-    struct slot *slot = malloc(sizeof *slot);
-    if (!slot) {
+    struct shm_block *block = malloc(sizeof *block);
+    if (!block) {
         return NULL;
     }
-    *slot = (struct slot){
-        .data = region->base + offset,
+    *block = (struct shm_block){
+        .data = pool->base + offset,
         .offset = offset,
         .size = size,
-        .region = region,
+        .pool = pool,
     };
     if (next) {
-        TAILQ_INSERT_BEFORE(next, slot, link);
+        TAILQ_INSERT_BEFORE(next, block, link);
     } else {
-        TAILQ_INSERT_TAIL(&region->slots, slot, link);
+        TAILQ_INSERT_TAIL(&pool->blocks, block, link);
     }
-    region->used += size;
-    return slot;
+    pool->used += size;
+    return block;
 }
 
-void slot_charge(struct slot *slot, size_t *payer)
+void shm_block_charge(struct shm_block *block, size_t *usage)
 {
-    if (!slot) {
+    if (!block) {
         return;
     }
-    if (slot->payer) {
-        *slot->payer -= slot->size;
+    if (block->usage) {
+        *block->usage -= block->size;
     }
-    slot->payer = payer;
-    if (payer) {
-        *payer += slot->size;
+    block->usage = usage;
+    if (usage) {
+        *usage += block->size;
     }
 }
 
-void region_forgive(struct region *region, size_t *payer)
+void shm_pool_uncharge(struct shm_pool *pool, size_t *usage)
 {
-    for (struct slot *slot = TAILQ_FIRST(&region->slots); slot && *payer > 0;
-         slot = TAILQ_NEXT(slot, link)) {
-        if (slot->payer == payer) {
-            slot_charge(slot, NULL);
+    for (struct shm_block *block = TAILQ_FIRST(&pool->blocks); block && *usage > 0;
+         block = TAILQ_NEXT(block, link)) {
+        if (block->usage == usage) {
+            shm_block_charge(block, NULL);
         }
     }
 }
 
-static void cut(struct slot *slot, size_t size)
+static void cut(struct shm_block *block, size_t size)
 {
-    struct region *region = slot->region;
-    size_t end = slot->offset + slot->size;
+    struct shm_pool *pool = block->pool;
+    size_t end = block->offset + block->size;
 
-    mark(region, size_max(slot->offset + size, region->warm), end);
-    region->untrimmed |= end > REGION_KEPT;
-    if (slot->payer) {
-        *slot->payer -= slot->size - size;
+    mark(pool, size_max(block->offset + size, pool->warm), end);
+    pool->untrimmed |= end > SHM_KEPT;
+    if (block->usage) {
+        *block->usage -= block->size - size;
     }
-    region->used -= slot->size - size;
-    slot->size = size;
+    pool->used -= block->size - size;
+    block->size = size;
 }
 
-void slot_shrink(struct slot *slot, size_t size)
+void shm_block_shrink(struct shm_block *block, size_t size)
 {
-    cut(slot, size_min(slot_cost(size), slot->size));
+    cut(block, size_min(shm_block_cost(size), block->size));
 }
 
-void slot_free(struct slot *slot)
+void shm_block_free(struct shm_block *block)
 {
-    if (slot) {
-        cut(slot, 0);
-        TAILQ_REMOVE(&slot->region->slots, slot, link);
-        free(slot);
+    if (block) {
+        cut(block, 0);
+        TAILQ_REMOVE(&block->pool->blocks, block, link);
+        free(block);
     }
 }

@@ -1,4 +1,4 @@
-#include "daemon/server/models/state.h"
+#include "daemon/server/core/state_folder.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "proto/address.h"
+#include "proto/util/address.h"
 
 #define OWN_PREFIX "opd-run-"
 #define RANDOM_PART "XXXXXX"
@@ -67,7 +67,7 @@ static void remove_stale(const char *folder, const char *prefix)
     (void)closedir(entries);
 }
 
-static opd_status open_in(struct state *state, const char *folder, opd_error *error)
+static opd_status open_in(struct state_folder *state, const char *folder, opd_error *error)
 {
     char own[PATH_MAX];
     struct stat status;
@@ -112,7 +112,7 @@ static const char *own_folder(const char *variable)
     return stat(path, &status) != 0 || status.st_uid == geteuid() ? path : NULL;
 }
 
-opd_status state_init(struct state *state, const char *folder, opd_error *error)
+opd_status state_init(struct state_folder *state, const char *folder, opd_error *error)
 {
     const char *state_home = own_folder("XDG_STATE_HOME");
     const char *home = state_home ? state_home : own_folder("HOME");
@@ -132,7 +132,7 @@ opd_status state_init(struct state *state, const char *folder, opd_error *error)
     return status == OPD_OK ? open_in(state, path, error) : status;
 }
 
-void state_restore(struct state *state)
+void state_restore(struct state_folder *state)
 {
     struct stat status;
 
@@ -158,7 +158,7 @@ void state_restore(struct state *state)
     }
 }
 
-void state_fini(struct state *state)
+void state_fini(struct state_folder *state)
 {
     if (state->own[0]) {
         tree_remove(state->own);
@@ -167,58 +167,56 @@ void state_fini(struct state *state)
     }
 }
 
-void state_snapshot_path(const struct state *state, int64_t model_id, char path[static PATH_MAX])
+void state_snapshot_path(const struct state_folder *state, int64_t model_id,
+                         char path[static PATH_MAX])
 {
     (void)snprintf(path, PATH_MAX, "%.*s/" SNAPSHOT_NAME, PATH_MAX - ROOM_FOR_NAMES, state->own,
                    model_id);
 }
 
-bool state_has_snapshot(const struct state *state, int64_t model_id, bool *has_external_data)
+bool state_has_snapshot(const struct state_folder *state, int64_t model_id)
 {
     char name[64];
-    struct stat external;
 
     (void)snprintf(name, sizeof name, SNAPSHOT_NAME "/external", model_id);
-    bool exists = fstatat(state->own_descriptor, name, &external, 0) == 0;
-    *has_external_data = exists && external.st_size > 0;
-    return exists;
+    return faccessat(state->own_descriptor, name, F_OK, 0) == 0;
 }
 
-struct litter {
+struct removal {
     uv_work_t work;
     char folder[PATH_MAX];
 };
 
-static void remove_litter(uv_work_t *work)
+static void remove_folder(uv_work_t *work)
 {
-    tree_remove(((struct litter *)work)->folder);
+    tree_remove(((struct removal *)work)->folder);
 }
 
-static void free_litter(uv_work_t *work, int status)
+static void free_removal(uv_work_t *work, int status)
 {
     (void)status;
     free(work);
 }
 
-void state_discard_snapshot(const struct state *state, uv_loop_t *loop, int64_t model_id)
+void state_discard_snapshot(const struct state_folder *state, uv_loop_t *loop, int64_t model_id)
 {
-    struct litter *litter = malloc(sizeof *litter);
+    struct removal *removal = malloc(sizeof *removal);
     char snapshot[PATH_MAX];
 
     state_snapshot_path(state, model_id, snapshot);
-    if (litter) {
-        (void)snprintf(litter->folder, PATH_MAX, "%.*s/old-%" PRId64, PATH_MAX - ROOM_FOR_NAMES,
+    if (removal) {
+        (void)snprintf(removal->folder, PATH_MAX, "%.*s/old-%" PRId64, PATH_MAX - ROOM_FOR_NAMES,
                        state->own, model_id);
     }
-    if (litter && rename(snapshot, litter->folder) == 0) {
-        (void)uv_queue_work(loop, &litter->work, remove_litter, free_litter);
+    if (removal && rename(snapshot, removal->folder) == 0) {
+        (void)uv_queue_work(loop, &removal->work, remove_folder, free_removal);
     } else {
         tree_remove(snapshot);
-        free(litter);
+        free(removal);
     }
 }
 
-void state_remove_drafts(const struct state *state, int64_t model_id)
+void state_remove_drafts(const struct state_folder *state, int64_t model_id)
 {
     char prefix[32];
 

@@ -1,17 +1,36 @@
-#include "daemon/server/models/listing.h"
+#include "daemon/server/models/folder_listing.h"
 
 #include <dirent.h>
 #include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "daemon/base/map.h"
+#include "daemon/base/clock.h"
 #include "daemon/base/size.h"
+#include "daemon/server/config/settings.h"
+#include "daemon/server/config/triton.h"
+#include "proto/util/file.h"
 
 #define SUFFIX ".onnx"
+#define LAYOUTS                                                                                    \
+    "a model is NAME" SUFFIX " or NAME/VERSION/model" SUFFIX ", with a VERSION such as 1"
+
+enum {
+    DATA_DEPTH = 2 /* of the folders in a version's folder that are looked into */
+};
+
+/* A folder of versions. */
+struct model_folder {
+    const char *name;
+    const char *path;
+    struct triton_config triton;
+    const opd_error *fault; /* of its config.pbtxt */
+    size_t first;           /* of its entries */
+};
 
 /* Failure is sticky. */
 static void *need(struct listing *listing, void *memory)
@@ -22,6 +41,7 @@ static void *need(struct listing *listing, void *memory)
     return memory;
 }
 
+/* Empty after a failure. */
 __attribute__((format(printf, 2, 3))) static const char *keep(struct listing *listing,
                                                               const char *format, ...)
 {
@@ -31,19 +51,13 @@ __attribute__((format(printf, 2, 3))) static const char *keep(struct listing *li
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    return need(listing, pool_string(&listing->pool, text));
+    const char *kept = need(listing, pool_string(&listing->pool, text));
+    return kept ? kept : "";
 }
 
-static void warn(struct listing *listing, const char *name, const char *path, const char *why)
+static const opd_error *keep_error(struct listing *listing, const opd_error *error)
 {
-    struct warning *grown =
-        pool_grow(&listing->pool, listing->warnings, listing->warning_count, sizeof *grown);
-
-    if (need(listing, grown)) {
-        listing->warnings = grown;
-        grown[listing->warning_count++] = (struct warning){
-            .name = keep(listing, "%s", name), .text = keep(listing, "ignoring %s: %s", path, why)};
-    }
+    return need(listing, pool_copy(&listing->pool, error, 1, sizeof *error));
 }
 
 static bool join(char path[PATH_MAX], const char *folder, const char *name, const char *ending)
@@ -59,6 +73,12 @@ static bool ends_in(const char *name, const char *ending)
     return size > strlen(ending) && strcmp(name + size - strlen(ending), ending) == 0;
 }
 
+static DIR *open_folder(struct listing *listing, const char *path)
+{
+    file_set_watch_folder(&listing->files, path);
+    return opendir(path);
+}
+
 /* The next name that is not hidden. NULL at the end, and then errno tells whether it failed. */
 static const char *next_name(DIR *folder)
 {
@@ -71,107 +91,163 @@ static const char *next_name(DIR *folder)
     return entry ? entry->d_name : NULL;
 }
 
+/* Warnings. */
+
+static void warn(struct listing *listing, const char *name, const char *path, const char *why,
+                 const char *real_path)
+{
+    struct listing_warning *grown =
+        pool_grow(&listing->pool, listing->warnings, listing->warning_count, sizeof *grown);
+
+    if (need(listing, grown)) {
+        listing->warnings = grown;
+        grown[listing->warning_count++] =
+            (struct listing_warning){.name = keep(listing, "%s", name),
+                                     .text = keep(listing, "ignoring %s: %s", path, why),
+                                     .path = keep(listing, "%s", path),
+                                     .real_path = real_path};
+    }
+}
+
+static bool matches(const char *name, const char *pattern)
+{
+    return fnmatch(pattern, name, FNM_CASEFOLD | FNM_EXTMATCH) == 0;
+}
+
+/* Whoever saved a file like these believes that it holds. */
+static void warn_if_unused(struct listing *listing, const char *name, const char *path)
+{
+    const char *file = strrchr(path, '/') + 1;
+    bool is_settings = matches(file, "*.@(ini|cfg|conf|pbtxt)?(.*)");
+    bool is_labels =
+        matches(file, "@(*.label?(s)?(.*)|*.names|*@(label|class|synset)*.@(txt|csv))");
+    char real[PATH_MAX];
+
+    if (!(is_settings || is_labels) || matches(file, "*@(~|.old|.old.*|.bak|.orig)") ||
+        !realpath(path, real)) {
+        return;
+    }
+    warn(listing, name, path,
+         is_settings ? "no loaded model has its settings there; they go in NAME.ini or "
+                       "NAME/config.ini, and Triton's in NAME/" TRITON_CONFIG
+                     : "no loaded model's settings name it; labels = FILE under [output] does",
+         keep(listing, "%s", real));
+}
+
+/* Entries. */
+
 /* Stamps are summed, so that the order of a folder does not matter. */
-static uint64_t stamp_of(const char *path, const struct stat *file)
+static void add_file(struct listing *listing, struct listing_entry *entry, const char *path,
+                     bool is_own)
 {
-    uint64_t facts[] = {
-        hash_bytes(path, strlen(path)),  file->st_ino,
-        (uint64_t)file->st_size,         (uint64_t)file->st_mtim.tv_sec,
-        (uint64_t)file->st_mtim.tv_nsec, (uint64_t)file->st_ctim.tv_sec,
-        (uint64_t)file->st_ctim.tv_nsec,
-    };
+    const struct file_state *file = need(listing, file_set_add(&listing->files, path));
+    struct file_list *files = &entry->files;
+    const struct file_state **grown =
+        pool_grow(&listing->pool, files->items, files->count, sizeof *grown);
 
-    return hash_bytes(facts, sizeof facts);
-}
+    if (!file || !need(listing, grown)) {
+        return;
+    }
+    files->items = grown;
+    files->items[files->count++] = file;
+    entry->stamp += file->stamp;
+    if (is_own) {
+        struct fingerprint *print = &entry->fingerprint;
+        uint64_t time = (uint64_t)file->facts.st_mtim.tv_sec * NS_PER_SECOND +
+                        (uint64_t)file->facts.st_mtim.tv_nsec;
 
-uint64_t file_stamp(const char *path)
-{
-    struct stat file;
-
-    return stat(path, &file) == 0 || lstat(path, &file) == 0 ? stamp_of(path, &file) : 0;
-}
-
-static uint64_t stamp_file(const char *folder, const char *name, const char *ending)
-{
-    char path[PATH_MAX];
-
-    return join(path, folder, name, ending) ? file_stamp(path) : 0;
-}
-
-static uint64_t stamp_settings(const char *root, const char *name)
-{
-    return stamp_file(root, name, ".ini") + stamp_file(root, name, "/config.ini");
+        print->bytes = (int64_t)(((uint64_t)print->bytes + file->facts.st_size) & INT64_MAX);
+        print->times = (int64_t)(((uint64_t)print->times + time) & INT64_MAX);
+    }
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): `depth` bounds it */
-static uint64_t stamp_tree(const char *folder, int depth)
+static void add_tree(struct listing *listing, struct listing_entry *entry, const char *folder,
+                     int depth)
 {
-    DIR *entries = opendir(folder);
-    uint64_t stamp = 0;
+    DIR *entries = open_folder(listing, folder);
 
     if (!entries) {
-        return 0;
+        return;
     }
     for (const char *name = next_name(entries); name; name = next_name(entries)) {
         char path[PATH_MAX];
         struct stat file;
 
-        if (!join(path, folder, name, "") || stat(path, &file) != 0) {
+        if (!join(path, folder, name, "") || strcmp(path, entry->path) == 0) {
             continue;
         }
-        if (!S_ISDIR(file.st_mode)) {
-            stamp += stamp_of(path, &file);
+        if (stat(path, &file) != 0 || !S_ISDIR(file.st_mode)) {
+            add_file(listing, entry, path, true);
+            warn_if_unused(listing, entry->name, path);
         } else if (depth > 0) {
-            stamp += stamp_tree(path, depth - 1);
+            add_tree(listing, entry, path, depth - 1);
         }
     }
     (void)closedir(entries);
-    return stamp;
 }
 
-static const char *fault_of(struct listing *listing, const char *path)
+static const opd_error *fault_of(struct listing *listing, const char *path)
 {
     struct stat file;
+    opd_error fault;
 
     if (stat(path, &file) != 0) {
-        return keep(listing, "cannot read %s: %s", path, strerror(errno));
+        opd_error_set(&fault, file_status(errno), "cannot read %s: %s", path, strerror(errno));
+    } else if (!S_ISREG(file.st_mode)) {
+        opd_error_set(&fault, OPD_INVALID_ARGUMENT, "%s is not a regular file", path);
+    } else {
+        return NULL;
     }
-    return S_ISREG(file.st_mode) ? NULL : keep(listing, "%s is not a regular file", path);
+    return keep_error(listing, &fault);
 }
 
-static void add(struct listing *listing, const char *name, int64_t version, const char *path,
-                struct stamp stamp)
+/* The result holds until the next call. NULL if out of memory. */
+static struct listing_entry *add(struct listing *listing, const char *name, int64_t version,
+                                 const char *path)
 {
-    struct entry *grown =
+    struct listing_entry *grown =
         pool_grow(&listing->pool, listing->entries, listing->count, sizeof *grown);
+    char settings[PATH_MAX];
 
-    if (need(listing, grown)) {
-        listing->entries = grown;
-        grown[listing->count++] = (struct entry){.name = keep(listing, "%s", name),
-                                                 .version = version,
-                                                 .path = keep(listing, "%s", path),
-                                                 .stamp = stamp,
-                                                 .fault = fault_of(listing, path)};
+    if (!need(listing, grown)) {
+        return NULL;
     }
+    listing->entries = grown;
+    struct listing_entry *entry = &grown[listing->count++];
+    *entry = (struct listing_entry){
+        .name = keep(listing, "%s", name), .version = version, .path = keep(listing, "%s", path)};
+    add_file(listing, entry, path, true);
+    entry->fault = fault_of(listing, path);
+    for (size_t i = 0; i < SETTINGS_FILES; i++) {
+        if (join(settings, listing->root, name, settings_endings[i])) {
+            add_file(listing, entry, settings, false);
+        }
+    }
+    entry->certain_files = entry->files.count;
+    return entry;
 }
 
 static void add_unreadable(struct listing *listing, const char *name, const char *path)
 {
-    warn(listing, name, path, strerror(errno));
-    add(listing, name, 0, path, (struct stamp){0});
+    warn(listing, name, path, strerror(errno), NULL);
+    listing->files.watches.partial = true;
+    (void)add(listing, name, 0, path);
 }
 
 static void add_single(struct listing *listing, const char *file, const char *path)
 {
-    static const char *const endings[] = {"", ".data", "_data"};
+    static const char *const data_endings[] = {".data", "_data"};
     char name[NAME_MAX + 1];
+    char data[PATH_MAX];
 
     (void)snprintf(name, sizeof name, "%.*s", (int)(strlen(file) - strlen(SUFFIX)), file);
-    struct stamp stamp = {.own = stamp_settings(listing->root, name)};
-    for (size_t i = 0; i < COUNT_OF(endings); i++) {
-        stamp.own += stamp_file(listing->root, file, endings[i]);
+    struct listing_entry *entry = add(listing, name, 1, path);
+    for (size_t i = 0; entry && i < COUNT_OF(data_endings); i++) {
+        if (join(data, listing->root, file, data_endings[i])) {
+            add_file(listing, entry, data, true);
+        }
     }
-    add(listing, name, 1, path, stamp);
 }
 
 /* 0 unless the name is a positive number, written plainly. */
@@ -182,77 +258,43 @@ static int64_t version_of(const char *name)
     return name[0] != '0' && name[digits] == '\0' && digits <= 18 ? strtoll(name, NULL, 10) : 0;
 }
 
-static void add_version(struct listing *listing, const char *name, const char *folder,
-                        const char *child, struct stamp stamp)
+static void add_version(struct listing *listing, const struct model_folder *folder,
+                        const char *child)
 {
     int64_t version = version_of(child);
     char inner[PATH_MAX];
     char path[PATH_MAX];
     struct stat link;
 
-    if (!join(inner, folder, child, "") || !join(path, inner, "model", SUFFIX)) {
+    if (!join(inner, folder->path, child, "") ||
+        !join(path, inner, folder->triton.model_file, "")) {
         return;
+    }
+    if (version > 0) {
+        file_set_watch_folder(&listing->files, inner);
     }
     bool present = lstat(path, &link) == 0;
-    if (version > 0 && present) {
-        stamp.own += stamp_tree(inner, LISTING_DATA_DEPTH);
-        add(listing, name, version, path, stamp);
+    if (version > 0 && (present || folder->fault)) {
+        struct listing_entry *entry = add(listing, folder->name, version, path);
+
+        if (entry) {
+            entry->fault = folder->fault ? folder->fault : entry->fault;
+            entry->is_foreign = !present && folder->fault->status == OPD_UNSUPPORTED;
+            add_tree(listing, entry, inner, DATA_DEPTH);
+        }
     } else if (version > 0 && errno != ENOENT && errno != ENOTDIR) {
-        add_unreadable(listing, name, inner);
+        add_unreadable(listing, folder->name, inner);
     } else if (present || version > 0 || ends_in(child, SUFFIX)) {
-        warn(listing, name, inner,
-             "a model is NAME" SUFFIX " or NAME/VERSION/model" SUFFIX ", with a VERSION such as 1");
-    } else if (strcmp(child, "config.pbtxt") == 0) {
-        warn(listing, name, inner,
-             "opd does not read Triton's settings; its own go in config.ini beside it");
+        warn(listing, folder->name, inner, LAYOUTS, NULL);
+    } else {
+        warn_if_unused(listing, folder->name, inner);
     }
-}
-
-static void add_versions(struct listing *listing, const char *name, const char *folder)
-{
-    struct stamp stamp = {stamp_settings(listing->root, name), stamp_tree(folder, 0)};
-    DIR *entries = opendir(folder);
-
-    if (!entries) {
-        add_unreadable(listing, name, folder);
-        return;
-    }
-    for (const char *child = next_name(entries); child; child = next_name(entries)) {
-        add_version(listing, name, folder, child, stamp);
-    }
-    if (errno != 0) {
-        add_unreadable(listing, name, folder);
-    }
-    (void)closedir(entries);
-}
-
-/* Returns what the file adds to every model's `near`. */
-static uint64_t add_child(struct listing *listing, const char *name)
-{
-    char path[PATH_MAX];
-    struct stat file;
-
-    if (!join(path, listing->root, name, "")) {
-        return 0;
-    }
-    bool known = stat(path, &file) == 0;
-    if (known && S_ISDIR(file.st_mode)) {
-        add_versions(listing, name, path);
-    } else if (ends_in(name, SUFFIX)) {
-        add_single(listing, name, path);
-    } else if (!known && errno != ENOENT) {
-        add_unreadable(listing, name, path);
-    } else if (known && !strstr(name, SUFFIX) && !strstr(name, ".labels") &&
-               !ends_in(name, ".ini")) {
-        return stamp_of(path, &file);
-    }
-    return 0;
 }
 
 static int compare_entries(const void *left, const void *right)
 {
-    const struct entry *a = left;
-    const struct entry *b = right;
+    const struct listing_entry *a = left;
+    const struct listing_entry *b = right;
     int order = strcmp(a->name, b->name);
 
     if (order == 0 && a->version != b->version) {
@@ -261,71 +303,169 @@ static int compare_entries(const void *left, const void *right)
     return order ? order : strcmp(a->path, b->path);
 }
 
+/* A version that the policy names and the folder lacks is listed, so that it fails by name. */
+static void apply_policy(struct listing *listing, const struct model_folder *folder)
+{
+    const struct triton_config *triton = &folder->triton;
+    size_t found = listing->count - folder->first;
+
+    if (found > 0) {
+        qsort(listing->entries + folder->first, found, sizeof *listing->entries, compare_entries);
+    }
+    listing->count = folder->first;
+    for (size_t i = 0; i < found; i++) {
+        const struct listing_entry *entry = &listing->entries[folder->first + i];
+
+        if (entry->version == 0 || triton_serves(triton, entry->version, i)) {
+            listing->entries[listing->count++] = *entry;
+        }
+    }
+    for (size_t i = 0; i < triton->version_count; i++) {
+        size_t count = listing->count - folder->first;
+        struct listing_versions listed = {count ? &listing->entries[folder->first] : NULL, count};
+
+        if (!versions_find(listed, triton->versions[i])) {
+            (void)add(listing, folder->name, triton->versions[i],
+                      keep(listing, "%s/%" PRId64 "/%s", folder->path, triton->versions[i],
+                           triton->model_file));
+        }
+    }
+}
+
+static void read_triton_config(struct listing *listing, struct model_folder *folder)
+{
+    char path[PATH_MAX];
+    opd_error fault;
+
+    folder->triton = triton_defaults;
+    if (!join(path, folder->path, TRITON_CONFIG, "")) {
+        return;
+    }
+    const struct file_state *file = need(listing, file_set_add(&listing->files, path));
+    if (file && file->stamp != 0 && triton_read(&folder->triton, path, &listing->pool, &fault)) {
+        folder->fault = keep_error(listing, &fault);
+    }
+}
+
+static void add_versions(struct listing *listing, const char *name, const char *path)
+{
+    struct model_folder folder = {.name = name, .path = path, .first = listing->count};
+    DIR *entries = open_folder(listing, path);
+
+    if (!entries) {
+        add_unreadable(listing, name, path);
+        return;
+    }
+    read_triton_config(listing, &folder);
+    for (const char *child = next_name(entries); child; child = next_name(entries)) {
+        add_version(listing, &folder, child);
+    }
+    if (errno != 0) {
+        add_unreadable(listing, name, path);
+    }
+    (void)closedir(entries);
+    apply_policy(listing, &folder);
+}
+
+static void add_child(struct listing *listing, const char *name)
+{
+    char path[PATH_MAX];
+    struct stat file;
+
+    if (!join(path, listing->root, name, "")) {
+        return;
+    }
+    bool known = stat(path, &file) == 0;
+    if (known && S_ISDIR(file.st_mode)) {
+        add_versions(listing, name, path);
+    } else if (ends_in(name, SUFFIX)) {
+        add_single(listing, name, path);
+    } else if (!known && errno != ENOENT) {
+        add_unreadable(listing, name, path);
+    } else if (!known) {
+        file_set_watch_folder(&listing->files, path); /* a link to a folder that is yet to come */
+    } else if (matches(name, "*" SUFFIX)) {
+        warn(listing, name, path, LAYOUTS, NULL);
+    } else {
+        const char *dot = strrchr(name, '.');
+
+        warn_if_unused(listing, dot ? keep(listing, "%.*s", (int)(dot - name), name) : name, path);
+    }
+}
+
 /* Sorts the entries, and makes one of two that claim the same version. */
-static void put_in_order(struct listing *listing, uint64_t near)
+static void put_in_order(struct listing *listing)
 {
     size_t kept = 0;
+    opd_error fault;
 
     qsort(listing->entries, listing->count, sizeof *listing->entries, compare_entries);
     for (size_t i = 0; i < listing->count; i++) {
-        struct entry entry = listing->entries[i];
-        struct entry *last = kept ? &listing->entries[kept - 1] : NULL;
+        struct listing_entry entry = listing->entries[i];
+        struct listing_entry *last = kept ? &listing->entries[kept - 1] : NULL;
 
         if (last && last->version == entry.version && strcmp(last->name, entry.name) == 0) {
-            last->stamp.own += entry.stamp.own;
-            last->fault =
-                keep(listing, "%s and %s are both version 1; remove one", last->path, entry.path);
+            opd_error_set(&fault, OPD_INVALID_ARGUMENT, "%s and %s are both version 1; remove one",
+                          last->path, entry.path);
+            last->fault = keep_error(listing, &fault);
+            last->stamp += entry.stamp;
         } else {
-            entry.stamp.near += near;
             listing->entries[kept++] = entry;
         }
     }
     listing->count = kept;
 }
 
-void listing_track(struct listing *listing, const char *path)
+void listing_init(struct listing *listing, int inotify)
 {
-    struct tracked *file = need(listing, pool_allocate(&listing->pool, 1, sizeof *file));
-    const char *kept = need(listing, pool_string(&listing->pool, path));
-
-    if (file && kept && map_put(&listing->tracked, kept, strlen(kept), file)) {
-        *file = (struct tracked){.path = kept, .next = listing->files};
-        listing->files = file;
-    }
+    *listing = (struct listing){0};
+    file_set_init(&listing->files, inotify);
 }
 
-bool listing_add_stamp(const struct listing *listing, const char *path, uint64_t *stamp)
+void listing_fini(struct listing *listing, const struct listing *next)
 {
-    const struct tracked *file = map_find(&listing->tracked, path, strlen(path));
+    file_set_fini(&listing->files, next ? &next->files : NULL);
+    pool_fini(&listing->pool);
+    listing_init(listing, listing->files.watches.fd);
+}
 
-    *stamp += file ? file->stamp : 0;
-    return file != NULL;
+void listing_track(struct listing *listing, const char *path)
+{
+    const char **grown =
+        pool_grow(&listing->pool, listing->tracked, listing->tracked_count, sizeof *grown);
+
+    if (need(listing, grown)) {
+        listing->tracked = grown;
+        grown[listing->tracked_count++] = keep(listing, "%s", path);
+    }
 }
 
 void listing_read(struct listing *listing, const char *folder)
 {
     char root[PATH_MAX];
-    uint64_t near = 0;
 
-    for (struct tracked *file = listing->files; file; file = file->next) {
-        file->stamp = file_stamp(file->path);
-    }
-    DIR *entries = realpath(folder, root) ? opendir(root) : NULL;
-    listing->root = entries ? keep(listing, "%s", root) : NULL;
-    if (listing->root) {
+    file_set_watch_folder(&listing->files, folder);
+    DIR *entries = realpath(folder, root) ? open_folder(listing, root) : NULL;
+    if (entries) {
+        listing->root = listing->files.root = keep(listing, "%s", root);
         for (const char *name = next_name(entries); name; name = next_name(entries)) {
-            near += add_child(listing, name);
+            add_child(listing, name);
         }
     }
-    if (!listing->root || errno != 0) {
+    if (!entries || errno != 0) {
         opd_error_set(&listing->error, OPD_UNAVAILABLE, "cannot read the models folder %s: %s",
                       folder, strerror(errno));
     }
     if (entries) {
         (void)closedir(entries);
     }
+    for (size_t i = 0; i < listing->tracked_count; i++) {
+        (void)file_set_add(&listing->files, listing->tracked[i]);
+    }
+    file_set_add_temporaries(&listing->files);
+    (void)need(listing, listing->files.failed ? NULL : listing);
     if (listing->error.status == OPD_OK && listing->count > 0) {
-        put_in_order(listing, near);
+        put_in_order(listing);
     }
     if (listing->error.status != OPD_OK) {
         listing->count = 0;
@@ -333,14 +473,7 @@ void listing_read(struct listing *listing, const char *folder)
     }
 }
 
-void listing_fini(struct listing *listing)
-{
-    map_fini(&listing->tracked);
-    pool_fini(&listing->pool);
-    *listing = (struct listing){0};
-}
-
-struct versions listing_find(const struct listing *listing, const char *name)
+struct listing_versions listing_find(const struct listing *listing, const char *name)
 {
     size_t first = 0;
     size_t count = 0;
@@ -358,10 +491,10 @@ struct versions listing_find(const struct listing *listing, const char *name)
            strcmp(listing->entries[first + count].name, name) == 0) {
         count++;
     }
-    return (struct versions){count ? &listing->entries[first] : NULL, count};
+    return (struct listing_versions){count ? &listing->entries[first] : NULL, count};
 }
 
-const struct entry *versions_find(struct versions versions, int64_t version)
+const struct listing_entry *versions_find(struct listing_versions versions, int64_t version)
 {
     for (size_t i = 0; i < versions.count; i++) {
         if (versions.entries[i].version == version) {

@@ -1,4 +1,4 @@
-#include "daemon/server/models/models.h"
+#include "daemon/server/models/model_table.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -6,20 +6,22 @@
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
-#include "proto/text.h"
+#include "daemon/base/size.h"
+#include "daemon/server/core/list.h"
+#include "proto/util/text.h"
 
-void models_init(struct models *models, const struct config *config, struct batcher *batcher)
+void models_init(struct models *models, struct scheduler *scheduler)
 {
-    *models = (struct models){.config = config, .batcher = batcher};
+    *models = (struct models){.config = scheduler->config, .scheduler = scheduler};
     TAILQ_INIT(&models->all);
     TAILQ_INIT(&models->alive);
-    ledger_init(&models->ledger);
 }
 
-static void model_free(struct model *model)
+static void model_free(struct served_model *model)
 {
-    ledger_close(model->lane.counters);
+    counters_close(model->queue.counters);
     settings_fini(&model->settings);
+    dependencies_fini(&model->dependencies);
     msgpack_zone_free(model->zone);
     free(model->name);
     free(model->path);
@@ -29,40 +31,37 @@ static void model_free(struct model *model)
 
 void models_fini(struct models *models)
 {
-    for (struct model *model = TAILQ_FIRST(&models->alive), *next; model; model = next) {
-        next = TAILQ_NEXT(model, alive_link);
+    FOR_EACH_IN_TAILQ (model, &models->alive, alive_link) {
         model_free(model);
     }
-    ledger_fini(&models->ledger);
-    holds_fini(&models->holds);
-    models_init(models, models->config, models->batcher);
+    unloaded_fini(&models->unloaded);
 }
 
-static const char *model_state_name(enum model_state state)
+void model_note_request(struct models *models, struct served_model *model, int64_t now_ns)
 {
-    static const char *const names[] = {"loading", "ready", "failed"};
-
-    return names[state];
+    model->residency.used_ns = now_ns;
+    models->changed |= !model->residency.admitted && model->residency.hosts;
 }
 
-void model_fail(struct model *model, const opd_error *cause)
+void model_fail(struct served_model *model, const opd_error *cause)
 {
     log_error("model \"%s\" version %" PRId64 " failed: %s", model->name, model->version,
               cause->message);
+    model->queue.counters->failed_loads += model->placement.cool_until_ns == 0;
     model->state = MODEL_FAILED;
     model->error = *cause;
 }
 
-struct model *model_next_version(const struct model *model)
+struct served_model *model_next_version(const struct served_model *model)
 {
-    struct model *next = TAILQ_NEXT(model, link);
+    struct served_model *next = TAILQ_NEXT(model, link);
 
     return next && strcmp(next->name, model->name) == 0 ? next : NULL;
 }
 
-struct model *models_get(const struct models *models, const char *name, int64_t version)
+struct served_model *models_get(const struct models *models, const char *name, int64_t version)
 {
-    struct model *model = TAILQ_FIRST(&models->all);
+    struct served_model *model = TAILQ_FIRST(&models->all);
 
     while (model && strcmp(model->name, name) != 0) {
         model = TAILQ_NEXT(model, link);
@@ -73,46 +72,64 @@ struct model *models_get(const struct models *models, const char *name, int64_t 
     return model;
 }
 
-static struct model *model_new(struct models *models, const char *root, const struct entry *entry)
+/* The listing's own stamps count, since it decided which file is the model. */
+static opd_status read_files(struct served_model *model, const struct config *config,
+                             const struct listing_entry *entry, opd_error *error)
 {
-    struct model *model = calloc(1, sizeof *model);
+    struct settings_file place = {
+        .root = model->root, .model = model->path, .dependencies = &model->dependencies};
+
+    for (size_t i = 0; i < entry->certain_files; i++) {
+        const struct file_state *file = entry->files.items[i];
+
+        if (dependencies_add(&model->dependencies, file->path, file->stamp, error)) {
+            return error->status;
+        }
+    }
+    if (entry->fault) {
+        *error = *entry->fault;
+        return error->status;
+    }
+    return settings_read(&model->settings, config, model->name, place, error);
+}
+
+static struct served_model *model_new(struct models *models, const char *root,
+                                      const struct listing_entry *entry)
+{
+    struct served_model *model = calloc(1, sizeof *model);
     opd_error fault;
 
     if (!model) {
         return NULL;
     }
+    queue_init(&model->queue, &models->scheduler->batcher);
     model->name = strdup(entry->name);
     model->path = strdup(entry->path);
     model->root = strdup(root);
     model->zone = msgpack_zone_new(1024);
-    model->lane.counters = ledger_open(&models->ledger, entry->name, entry->version);
-    if (!model->name || !model->path || !model->root || !model->zone || !model->lane.counters) {
+    model->queue.counters =
+        counters_open(&models->scheduler->counters, entry->name, entry->version);
+    if (!model->name || !model->path || !model->root || !model->zone || !model->queue.counters) {
         model_free(model);
         return NULL;
     }
     model->version = entry->version;
     model->stamp = entry->stamp;
+    model->file_bytes = (size_t)entry->fingerprint.bytes;
     model->created_ns = clock_ns();
-    model->lane.model = model;
-    model->lane.model_id = ++models->last_id;
-    queue_init(&model->lane.queue, models->batcher);
+    model->queue.model_id = ++models->last_id;
 
-    opd_status status =
-        entry->fault ? OPD_FAIL(&fault, OPD_INVALID_ARGUMENT, "%s", entry->fault)
-                     : settings_read(&model->settings, models->config, root, model->name, &fault);
-    for (size_t i = 0; i < model->settings.ports.label_file_count; i++) {
-        model->labels_stamp += file_stamp(model->settings.ports.label_files[i]);
-    }
-    if (status != OPD_OK) {
-        model->standing.refusers = UINT64_MAX;
+    if (read_files(model, models->config, entry, &fault)) {
+        model->has_bad_files = true;
+        model->read_again = fault_may_pass(fault.status);
         model_fail(model, &fault);
     }
     return model;
 }
 
-static void enlist(struct models *models, struct model *model)
+static void enlist(struct models *models, struct served_model *model)
 {
-    for (struct model *next = TAILQ_FIRST(&models->all); next; next = TAILQ_NEXT(next, link)) {
+    FOR_EACH_IN_TAILQ (next, &models->all, link) {
         int order = strcmp(model->name, next->name);
 
         if (order < 0 || (order == 0 && model->version > next->version)) {
@@ -123,7 +140,7 @@ static void enlist(struct models *models, struct model *model)
     TAILQ_INSERT_TAIL(&models->all, model, link);
 }
 
-static void drop_successor(struct model *model)
+static void drop_successor(struct served_model *model)
 {
     if (model->successor) {
         model->successor->retired = true;
@@ -131,26 +148,28 @@ static void drop_successor(struct model *model)
     }
 }
 
-void models_retire(struct models *models, struct model *model)
+void models_retire(struct models *models, struct served_model *model)
 {
     drop_successor(model);
     TAILQ_REMOVE(&models->all, model, link);
     model->retired = true;
-    model->lane.queue.max_delay_ns = 0; /* no more requests will join its batches */
+    model->queue.max_delay_ns = 0; /* no more requests will join its batches */
     models->changed = true;
 }
 
 /* One that is cooling down, or whose workers are away, still has the files that worked. */
-static bool is_worth_keeping(const struct model *model)
+static bool is_worth_keeping(const struct served_model *model)
 {
-    return model->state == MODEL_READY || (model->has_served && model->standing.has_snapshot);
+    return model->state == MODEL_READY ||
+           (model->has_served && model->placement.has_snapshot && !model->has_bad_files);
 }
 
-struct model *models_add(struct models *models, const char *root, const struct entry *entry)
+struct served_model *models_add(struct models *models, const struct listing *listing,
+                                const struct listing_entry *entry)
 {
-    const struct model *namesake = models_get(models, entry->name, 0);
-    struct model *listed = models_get(models, entry->name, entry->version);
-    struct model *model = model_new(models, root, entry);
+    const struct served_model *namesake = models_get(models, entry->name, 0);
+    struct served_model *listed = models_get(models, entry->name, entry->version);
+    struct served_model *model = model_new(models, listing->root, entry);
 
     if (!model) {
         return NULL;
@@ -170,9 +189,9 @@ struct model *models_add(struct models *models, const char *root, const struct e
     return model;
 }
 
-void models_publish(struct models *models, struct model *model)
+void models_publish(struct models *models, struct served_model *model)
 {
-    struct model *listed = models_get(models, model->name, model->version);
+    struct served_model *listed = models_get(models, model->name, model->version);
 
     if (listed != model) {
         model->gone = listed->gone;
@@ -180,6 +199,9 @@ void models_publish(struct models *models, struct model *model)
         models_retire(models, listed);
         enlist(models, model);
     }
+    model->queue.max_batch = model->interface.batchable ? model->settings.max_batch : 1;
+    model->queue.max_length = model->settings.max_queue;
+    model->queue.max_delay_ns = (int64_t)model->settings.max_delay_us * 1000;
     model->state = MODEL_READY;
     model->has_served = true;
     models->changed = true;
@@ -187,13 +209,13 @@ void models_publish(struct models *models, struct model *model)
              model->version, (clock_ns() - model->created_ns) / NS_PER_MS);
 }
 
-void models_remove(struct models *models, struct model *model)
+void models_remove(struct models *models, struct served_model *model)
 {
     TAILQ_REMOVE(&models->alive, model, alive_link);
     model_free(model);
 }
 
-struct model *model_next_name(const struct model *model)
+struct served_model *model_next_name(const struct served_model *model)
 {
     while (model_next_version(model)) {
         model = TAILQ_NEXT(model, link);
@@ -201,7 +223,7 @@ struct model *model_next_name(const struct model *model)
     return TAILQ_NEXT(model, link);
 }
 
-static struct model *first_in_state(struct model *highest, enum model_state state)
+static struct served_model *first_in_state(struct served_model *highest, enum model_state state)
 {
     while (highest && highest->state != state) {
         highest = model_next_version(highest);
@@ -214,12 +236,12 @@ bool models_serve(const struct models *models, const char *name)
     return first_in_state(models_get(models, name, 0), MODEL_READY) != NULL;
 }
 
-opd_status model_refusal(const struct model *model, opd_error *error)
+opd_status model_refusal(const struct served_model *model, opd_error *error)
 {
     opd_error_set(error, OPD_UNAVAILABLE, "model \"%s\" version %" PRId64 " ", model->name,
                   model->version);
     if (model->state == MODEL_FAILED) {
-        error_append(error, "%s: %s", model->standing.cool_until_ns ? "failed" : "failed to load",
+        error_append(error, "%s: %s", model->placement.cool_until_ns ? "failed" : "failed to load",
                      model->error.message);
     } else {
         error_append(error, "is still loading");
@@ -229,24 +251,25 @@ opd_status model_refusal(const struct model *model, opd_error *error)
 
 static opd_status no_such_name(const struct models *models, const char *name, opd_error *error)
 {
-    const struct model *first = TAILQ_FIRST(&models->all);
+    const struct served_model *first = TAILQ_FIRST(&models->all);
 
     opd_error_set(error, OPD_NOT_FOUND, "no model \"%s\"; %s", name,
                   first                    ? "the models are:"
                   : models->config->models ? "none is loaded"
                                            : "opd was started without --models");
-    for (const struct model *model = first; model; model = model_next_name(model)) {
+    for (const struct served_model *model = first; model; model = model_next_name(model)) {
         error_append(error, "%s \"%s\"", model == first ? "" : ",", model->name);
     }
     return OPD_NOT_FOUND;
 }
 
-static opd_status no_such_version(const struct model *highest, int64_t version, opd_error *error)
+static opd_status no_such_version(const struct served_model *highest, int64_t version,
+                                  opd_error *error)
 {
     opd_error_set(error, OPD_NOT_FOUND,
                   "model \"%s\" has no version %" PRId64 "; its versions are:", highest->name,
                   version);
-    for (const struct model *model = highest; model; model = model_next_version(model)) {
+    FOR_EACH_VERSION (model, highest) {
         error_append(error, "%s %" PRId64, model == highest ? "" : ",", model->version);
     }
     return OPD_NOT_FOUND;
@@ -255,9 +278,9 @@ static opd_status no_such_version(const struct model *highest, int64_t version, 
 static opd_status no_such_model(const struct models *models, const char *name, int64_t version,
                                 opd_error *error)
 {
-    const struct model *highest = models_get(models, name, 0);
+    const struct served_model *highest = models_get(models, name, 0);
 
-    if (!holds_has(&models->holds, name, version)) {
+    if (!unloaded_has(&models->unloaded, name, version)) {
         return highest ? no_such_version(highest, version, error)
                        : no_such_name(models, name, error);
     }
@@ -270,15 +293,15 @@ static opd_status no_such_model(const struct models *models, const char *name, i
 }
 
 opd_status models_find(const struct models *models, const char *name, int64_t version,
-                       struct model **model, opd_error *error)
+                       struct served_model **model, opd_error *error)
 {
-    struct model *found = models_get(models, name, version);
+    struct served_model *found = models_get(models, name, version);
 
     if (!found) {
         return no_such_model(models, name, version, error);
     }
     if (version == 0) {
-        struct model *best = first_in_state(found, MODEL_READY);
+        struct served_model *best = first_in_state(found, MODEL_READY);
 
         best = best ? best : first_in_state(found, MODEL_LOADING);
         found = best ? best : found;
@@ -290,30 +313,32 @@ opd_status models_find(const struct models *models, const char *name, int64_t ve
     return OPD_OK;
 }
 
-struct census models_census(const struct models *models)
+struct model_summary models_summary(const struct models *models)
 {
-    struct census census = {.all_ready = true, .all_warm = true};
+    struct model_summary summary = {.all_ready = true, .all_warm = true};
 
-    for (struct model *model = TAILQ_FIRST(&models->all); model; model = model_next_name(model)) {
+    for (struct served_model *model = TAILQ_FIRST(&models->all); model;
+         model = model_next_name(model)) {
         bool ready = first_in_state(model, MODEL_READY);
         bool loading = false;
         bool cooling = false;
 
-        for (struct model *one = model; one; one = model_next_version(one)) {
+        FOR_EACH_VERSION (one, model) {
             loading |= one->state == MODEL_LOADING || model_newest(one)->state == MODEL_LOADING;
-            cooling |= one->standing.cool_until_ns != 0;
+            cooling |= one->placement.cool_until_ns != 0;
         }
-        census.loading += loading;
-        census.failed += !ready && !loading;
-        census.all_ready &= ready || !model->at_start;
-        census.all_warm &= ready || cooling || !model->at_start;
+        summary.loading += loading;
+        summary.failed += !ready && !loading;
+        summary.all_ready &= ready || !model->at_start;
+        summary.all_warm &= ready || cooling || !model->at_start;
     }
-    return census;
+    return summary;
 }
 
-void model_pack(const struct model *model, struct pack *pack)
+void model_pack(const struct served_model *model, struct pack *pack)
 {
-    const struct model *successor = model->successor;
+    static const char *const states[] = {"loading", "ready", "failed"};
+    const struct served_model *successor = model->successor;
     const char *error = model->state == MODEL_FAILED ? model->error.message : NULL;
     opd_error stale;
 
@@ -324,7 +349,12 @@ void model_pack(const struct model *model, struct pack *pack)
     }
     pack_string(pack, "name", model->name);
     pack_int(pack, "version", model->version);
-    pack_string(pack, "state", model_state_name(model->state));
+    pack_string(pack, "state", states[model->state]);
     pack_string(pack, "error", error);
     pack_bool(pack, "reloading", successor && successor->state == MODEL_LOADING);
+    pack_bool(pack, "resident", model_is_resident(model));
+    pack_bool(pack, "pinned", model->settings.pinned);
+    pack_int(pack, "bytes", (int64_t)size_min(model->residency.held_bytes, INT64_MAX));
+    pack_int(pack, "loads", model->queue.counters->loads);
+    pack_int(pack, "evictions", model->queue.counters->evictions);
 }

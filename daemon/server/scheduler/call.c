@@ -1,5 +1,6 @@
-#include "daemon/server/calls/call.h"
+#include "daemon/server/scheduler/call.h"
 
+#include <endian.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,8 +8,7 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/calls/methods.h"
-#include "daemon/server/server.h"
+#include "daemon/server/core/list.h"
 
 enum {
     SMALL_MESSAGE = 4096, /* is read even when the budget is spent, since it may be `health` */
@@ -19,14 +19,14 @@ enum {
 /* A year is as good as never, and keeps the arithmetic in range. */
 static const int64_t longest_timeout_ms = 365LL * 24 * 3600 * 1000;
 
-void reply_release(struct reply *reply)
+void reply_release(struct rpc_reply *reply)
 {
-    slot_free(reply->slot);
+    shm_block_free(reply->block);
     free(reply->heap);
-    *reply = (struct reply){0};
+    *reply = (struct rpc_reply){0};
 }
 
-static struct reply reply_from_pack(struct pack *pack)
+static struct rpc_reply reply_from_pack(struct pack *pack)
 {
     static const char no_memory[] = "\x83\xa1v\x01\xa2ok\xc2\xa5"
                                     "error\x82\xa4"
@@ -37,12 +37,12 @@ static struct reply reply_from_pack(struct pack *pack)
 
     if (pack->failed) {
         pack_fini(pack);
-        return (struct reply){.data = no_memory, .size = sizeof no_memory - 1};
+        return (struct rpc_reply){.data = no_memory, .size = sizeof no_memory - 1};
     }
-    return (struct reply){.data = pack->data, .size = pack->size, .heap = pack->data};
+    return (struct rpc_reply){.data = pack->data, .size = pack->size, .heap = pack->data};
 }
 
-static struct reply reply_from_error(const opd_error *error)
+static struct rpc_reply reply_from_error(const opd_error *error)
 {
     struct pack pack;
 
@@ -52,81 +52,81 @@ static struct reply reply_from_error(const opd_error *error)
     return reply_from_pack(&pack);
 }
 
-void caller_init(struct caller *caller,
-                 void (*deliver)(struct caller *, const struct route *, struct reply))
+void caller_init(struct rpc_caller *caller, struct scheduler *scheduler, caller_deliver *deliver)
 {
-    *caller = (struct caller){.deliver = deliver};
+    *caller = (struct rpc_caller){.scheduler = scheduler, .deliver = deliver};
     TAILQ_INIT(&caller->calls);
-    client_init(&caller->client);
+    TAILQ_INIT(&caller->client.entries);
 }
 
-void caller_refuse(struct caller *caller, const struct route *route, const opd_error *error)
+void caller_refuse(struct rpc_caller *caller, const struct reply_address *address,
+                   const opd_error *error)
 {
-    caller->deliver(caller, route, reply_from_error(error));
+    caller->deliver(caller, address, reply_from_error(error));
 }
 
-struct call *call_of(struct ticket *ticket)
+struct rpc_call *call_of(struct queue_entry *entry)
 {
-    return (struct call *)((char *)ticket - offsetof(struct call, ticket));
+    return (struct rpc_call *)((char *)entry - offsetof(struct rpc_call, entry));
 }
 
 /* What the caller holds beside this message. */
-static struct holdings other_holdings(const struct call *call)
+static struct client_usage other_usage(const struct rpc_call *call)
 {
-    struct holdings holdings = call->caller ? call->caller->holdings : (struct holdings){0};
+    struct client_usage usage = call->caller->usage;
 
-    holdings.requests -= call->slot && call->slot->payer ? call->slot->size : 0;
-    return holdings;
+    usage.requests -= call->block ? call->block->size : 0;
+    return usage;
 }
 
-static size_t room_for_message(const struct call *call)
+static size_t room_for_message(const struct rpc_call *call)
 {
-    struct holdings holdings = other_holdings(call);
+    struct client_usage usage = other_usage(call);
 
-    return budget_for_request(call->server, &holdings);
+    return budget_for_request(call->scheduler->memory, &usage);
 }
 
-opd_status call_refuse_message(const struct call *call, opd_error *error)
+opd_status call_refuse_message(const struct rpc_call *call, opd_error *error)
 {
-    struct holdings holdings = other_holdings(call);
+    struct client_usage usage = other_usage(call);
 
-    return budget_refusal(call->server, &holdings, call->size - call->received,
-                          budget_for_request(call->server, NULL), error);
+    return budget_refusal(call->scheduler->memory, &usage, call->size - call->received,
+                          budget_for_request(call->scheduler->memory, NULL), error);
 }
 
-/* Moves the message to a slot that holds at least `capacity` bytes of it. */
-static bool reserve(struct call *call, size_t capacity, size_t room)
+/* Moves the message to a block that holds at least `capacity` bytes of it. */
+static bool reserve(struct rpc_call *call, size_t capacity, size_t room)
 {
     /* Most messages end with a tensor's data, which this puts on a boundary that kernels like. */
     size_t lead = -call->size % END_ALIGNMENT;
-    size_t freed = call->slot ? call->slot->size : 0;
+    size_t freed = call->block ? call->block->size : 0;
 
-    if (slot_cost(lead + capacity) > room + freed) {
+    if (shm_block_cost(lead + capacity) > room + freed) {
         return false;
     }
-    struct slot *slot = slot_new(&call->server->requests, lead + capacity);
-    if (!slot) {
+    struct shm_block *block = shm_block_new(&call->scheduler->memory->requests, lead + capacity);
+    if (!block) {
         return false;
     }
-    if (call->slot) {
-        memcpy(slot->data + lead, call->message, call->received);
-        slot_free(call->slot);
+    if (call->block) {
+        memcpy(block->data + lead, call->message, call->received);
+        shm_block_free(call->block);
     }
-    slot_charge(slot, call->caller ? &call->caller->holdings.requests : NULL);
-    call->slot = slot;
-    call->message = slot->data + lead;
-    call->capacity = size_min(call->size, slot->size - lead);
+    shm_block_charge(block, &call->caller->usage.requests);
+    call->block = block;
+    call->message = block->data + lead;
+    call->capacity = size_min(call->size, block->size - lead);
     return true;
 }
 
 /* A length is taken on trust only while that leaves half of the budget free. Past that, memory is
  * given as bytes arrive, so that announcing big messages cannot shut others out. */
-static bool grow(struct call *call)
+static bool grow(struct rpc_call *call)
 {
-    size_t left = server_memory_left(call->server);
+    size_t left = budget_left(call->scheduler->memory);
     size_t room = room_for_message(call);
-    size_t half = call->server->config->max_memory_bytes / 2;
-    size_t step = size_max(GROWTH * call->received, REGION_PAGE - END_ALIGNMENT);
+    size_t half = call->scheduler->config->max_memory_bytes / 2;
+    size_t step = size_max(GROWTH * call->received, SHM_PAGE - END_ALIGNMENT);
 
     if (call->size - call->received > room) {
         return false;
@@ -135,30 +135,35 @@ static bool grow(struct call *call)
            reserve(call, size_min(call->size, step), room);
 }
 
-struct call *call_new(struct server *server, struct caller *caller, uint64_t size, opd_error *error)
+static struct rpc_call *allocate(struct rpc_caller *caller, size_t size, opd_error *error)
 {
-    if (size > server->config->max_message_bytes) {
+    struct rpc_call *call = malloc(sizeof *call);
+
+    if (!call) {
+        (void)budget_exhausted(caller->scheduler->memory, error);
+        return NULL;
+    }
+    *call = (struct rpc_call){.scheduler = caller->scheduler, .caller = caller, .size = size};
+    return call;
+}
+
+struct rpc_call *call_new(struct rpc_caller *caller, uint64_t size, opd_error *error)
+{
+    const struct memory_budget *memory = caller->scheduler->memory;
+
+    if (size > memory->config->max_message_bytes) {
         opd_error_set(error, OPD_TOO_LARGE,
                       "the message has %" PRIu64 " bytes; the limit is %zu (--max-message-bytes)",
-                      size, server->config->max_message_bytes);
+                      size, memory->config->max_message_bytes);
         return NULL;
     }
-    struct call *call = calloc(1, sizeof *call);
-    if (!call) {
-        (void)server_memory_refusal(server, error);
-        return NULL;
-    }
-    call->server = server;
-    call->caller = caller;
-    call->size = size;
-    if (caller) {
-        caller->server = server;
-    }
-    if (size <= SMALL_MESSAGE && !reserve(call, size, room_for_message(call))) {
+    struct rpc_call *call =
+        budget_check_memory(memory, size, error) ? NULL : allocate(caller, size, error);
+    if (call && size <= SMALL_MESSAGE && !reserve(call, size, room_for_message(call))) {
         call->message = malloc(size + 1);
         call->capacity = size;
         if (!call->message) {
-            (void)server_memory_refusal(server, error);
+            (void)budget_exhausted(memory, error);
             free(call);
             return NULL;
         }
@@ -166,27 +171,22 @@ struct call *call_new(struct server *server, struct caller *caller, uint64_t siz
     return call;
 }
 
-struct call *call_adopt(struct server *server, struct slot *slot, char *message, size_t size,
-                        opd_error *error)
+struct rpc_call *call_adopt(struct rpc_caller *caller, struct shm_block *block, char *message,
+                            size_t size, opd_error *error)
 {
-    struct call *call = malloc(sizeof *call);
+    struct rpc_call *call = allocate(caller, size, error);
 
-    if (!call) {
-        (void)server_memory_refusal(server, error);
-        return NULL;
+    if (call) {
+        call->message = message;
+        call->received = size;
+        call->capacity = size;
+        call->block = block;
+        shm_block_charge(block, &caller->usage.requests);
     }
-    *call = (struct call){
-        .server = server,
-        .message = message,
-        .size = size,
-        .received = size,
-        .capacity = size,
-        .slot = slot,
-    };
     return call;
 }
 
-char *call_space(struct call *call, size_t *size, opd_error *error)
+char *call_space(struct rpc_call *call, size_t *size, opd_error *error)
 {
     if (call->received == call->capacity && call->capacity < call->size && !grow(call)) {
         (void)call_refuse_message(call, error);
@@ -196,21 +196,21 @@ char *call_space(struct call *call, size_t *size, opd_error *error)
     return call->message + call->received;
 }
 
-void call_fill(struct call *call, size_t size)
+void call_fill(struct rpc_call *call, size_t size)
 {
     call->received += size;
 }
 
-void call_free(struct call *call)
+void call_free(struct rpc_call *call)
 {
     if (!call) {
         return;
     }
     request_fini(&call->request);
-    if (!call->slot) {
+    if (!call->block) {
         free(call->message);
     }
-    slot_free(call->slot);
+    shm_block_free(call->block);
     free(call);
 }
 
@@ -220,14 +220,14 @@ static void free_handle(uv_handle_t *handle)
 }
 
 /* Parts the call from its caller, its queue and its timer. */
-static void detach(struct call *call)
+static void detach(struct rpc_call *call)
 {
     TAILQ_REMOVE(&call->caller->calls, call, link);
     call->caller->in_flight--;
     call->caller = NULL;
-    call->server->open_calls--;
-    if (call->ticket.queue) {
-        queue_remove(&call->ticket);
+    call->scheduler->open_calls--;
+    if (call->entry.queue) {
+        queue_remove(&call->entry);
     }
     if (call->timeout) {
         uv_close((uv_handle_t *)call->timeout, free_handle);
@@ -235,101 +235,165 @@ static void detach(struct call *call)
     }
 }
 
-static void free_unless_running(struct call *call)
+static void free_unless_running(struct rpc_call *call)
 {
-    if (!call->reply_slot) {
+    if (!call->reply_block) {
         call_free(call);
     }
 }
 
 /* Only requests with data are counted. */
-static struct counters *counters_of(const struct call *call)
+static struct counters *counters_of(const struct rpc_call *call)
 {
-    return call->lane ? call->lane->counters : &call->server->models.ledger.unrouted;
+    return call->queue ? call->queue->counters : &call->scheduler->counters.unrouted;
 }
 
-void caller_leave(struct caller *caller)
+void caller_leave(struct rpc_caller *caller)
 {
-    for (struct call *call = TAILQ_FIRST(&caller->calls), *next; call; call = next) {
-        next = TAILQ_NEXT(call, link);
+    FOR_EACH_IN_TAILQ (call, &caller->calls, link) {
         if (request_has_data(&call->request)) {
-            count_abandoned(counters_of(call));
+            counters_of(call)->outcomes[OUTCOME_ABANDONED]++;
         }
         detach(call);
         free_unless_running(call);
     }
-    if (caller->server) {
-        region_forgive(&caller->server->requests, &caller->holdings.requests);
-        region_forgive(&caller->server->replies, &caller->holdings.replies);
-    }
+    shm_pool_uncharge(&caller->scheduler->memory->requests, &caller->usage.requests);
+    shm_pool_uncharge(&caller->scheduler->memory->replies, &caller->usage.replies);
+}
+
+/* Of the other successes, `list_ops` comes redacted, and the rest have paths only for admins. */
+static bool needs_redaction(const struct rpc_call *call, opd_status status,
+                            const struct rpc_reply *reply)
+{
+    enum method method = call->request.method;
+
+    return !call->admin &&
+           (status != OPD_OK || method == METHOD_LIST_MODELS || method == METHOD_STATS) &&
+           memchr(reply->data, '/', reply->size);
+}
+
+static struct rpc_reply redact(const struct rpc_call *call, struct rpc_reply reply)
+{
+    struct pack pack;
+
+    pack_init(&pack);
+    redact_reply(call->scheduler->redaction, reply.data, reply.size, &pack);
+    reply_release(&reply);
+    return reply_from_pack(&pack);
 }
 
 /* Every reply to a call passes here, and only the first finds a caller. */
-void call_answer(struct call *call, opd_status status, struct reply reply)
+void call_answer(struct rpc_call *call, opd_status status, struct rpc_reply reply)
 {
-    struct caller *caller = call->caller;
+    struct rpc_caller *caller = call->caller;
 
     if (caller) {
         if (request_has_data(&call->request)) {
-            count_answer(counters_of(call), status, (clock_ns() - call->ticket.arrived_ns) / 1000);
+            count_answer(counters_of(call), status, (clock_ns() - call->entry.arrived_ns) / 1000);
         }
+        if (needs_redaction(call, status, &reply)) {
+            reply = redact(call, reply);
+        }
+        reply.fault = call->request.fault;
         detach(call);
-        caller->deliver(caller, &call->route, reply);
+        caller->deliver(caller, &call->address, reply);
     } else {
         reply_release(&reply);
     }
     free_unless_running(call);
 }
 
-void call_succeed(struct call *call, struct pack *pack)
+void call_succeed(struct rpc_call *call, struct pack *pack)
 {
     call_answer(call, OPD_OK, reply_from_pack(pack));
 }
 
-void call_fail(struct call *call, const opd_error *error)
+void call_fail(struct rpc_call *call, const opd_error *error)
 {
     call_answer(call, error->status, reply_from_error(error));
 }
 
-void caller_fail(struct caller *caller, const opd_error *error)
+void caller_fail(struct rpc_caller *caller, const opd_error *error)
 {
-    for (struct call *call = TAILQ_FIRST(&caller->calls), *next; call; call = next) {
-        next = TAILQ_NEXT(call, link);
+    FOR_EACH_IN_TAILQ (call, &caller->calls, link) {
         call_fail(call, error);
     }
 }
 
+static bool is_named(const struct rpc_call *call, const struct rpc_call *cancel)
+{
+    const struct reply_address *address = &call->address;
+    uint32_t id;
+
+    if (call == cancel || address->size < sizeof id || address->size != cancel->address.size ||
+        memcmp(address->bytes, cancel->address.bytes, address->size - sizeof id) != 0) {
+        return false;
+    }
+    memcpy(&id, address->bytes + address->size - sizeof id, sizeof id);
+    for (size_t i = 0; i < cancel->request.id_count; i++) {
+        if (cancel->request.ids[i] == be32toh(id)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+size_t call_cancel_named(const struct rpc_call *cancel)
+{
+    int64_t now_ns = cancel->entry.arrived_ns;
+    size_t count = 0;
+    opd_error error;
+
+    FOR_EACH_IN_TAILQ (call, &cancel->caller->calls, link) {
+        if (!is_named(call, cancel)) {
+            continue;
+        }
+        /* A client that keeps the same time limit itself gives up just before the deadline. */
+        if (call->queue && now_ns - call->entry.arrived_ns > call->entry.deadline_ns - now_ns) {
+            call->queue->missed_ns = now_ns;
+        }
+        opd_error_set(&error, OPD_CANCELLED, "the client cancelled the request while it %s",
+                      call->reply_block ? "ran" : "waited");
+        call_fail(call, &error);
+        count++;
+    }
+    return count;
+}
+
 void queue_fail(struct queue *queue, const opd_error *error)
 {
-    for (struct ticket *ticket = TAILQ_FIRST(&queue->tickets), *next; ticket; ticket = next) {
-        next = TAILQ_NEXT(ticket, link);
-        call_fail(call_of(ticket), error);
+    FOR_EACH_IN_TAILQ (entry, &queue->entries, link) {
+        call_fail(call_of(entry), error);
     }
 }
 
-static int64_t deadline_ns(const struct call *call)
+static int64_t deadline_ns(const struct rpc_call *call)
 {
     int64_t timeout_ms = call->request.timeout_ms;
 
     if (timeout_ms == 0 || timeout_ms > longest_timeout_ms) {
         return INT64_MAX;
     }
-    return call->ticket.arrived_ns + timeout_ms * NS_PER_MS;
+    return call->entry.arrived_ns + timeout_ms * NS_PER_MS;
 }
 
-bool call_expire(struct call *call, int64_t now_ns)
+bool call_expire(struct rpc_call *call, int64_t now_ns)
 {
     opd_error error;
 
-    if (now_ns < call->ticket.deadline_ns) {
+    if (now_ns < call->entry.deadline_ns) {
         return false;
     }
-    if (call->lane) {
-        call->lane->queue.missed_ns = now_ns;
+    if (call->entry.only_start_is_due && call->entry.has_run) {
+        (void)uv_timer_stop(call->timeout);
+        return false;
+    }
+    if (call->queue) {
+        call->queue->missed_ns = now_ns;
     }
     opd_error_set(&error, OPD_DEADLINE_EXCEEDED,
                   "timeout_ms of %" PRId64 " passed while the request %s", call->request.timeout_ms,
-                  call->reply_slot ? "ran" : "waited");
+                  call->reply_block ? "ran" : "waited");
     call_fail(call, &error);
     return true;
 }
@@ -340,46 +404,38 @@ static void on_timeout(uv_timer_t *timer)
     (void)call_expire(timer->data, clock_ns());
 }
 
-static opd_status start_timeout(struct call *call, opd_error *error)
+static opd_status start_timeout(struct rpc_call *call, opd_error *error)
 {
-    call->ticket.deadline_ns = deadline_ns(call);
-    if (call->ticket.deadline_ns == INT64_MAX) {
+    call->entry.deadline_ns = deadline_ns(call);
+    if (call->entry.deadline_ns == INT64_MAX) {
         return OPD_OK;
     }
     call->timeout = malloc(sizeof *call->timeout);
     if (!call->timeout) {
-        return server_memory_refusal(call->server, error);
+        return budget_exhausted(call->scheduler->memory, error);
     }
-    (void)uv_timer_init(&call->server->loop, call->timeout);
+    (void)uv_timer_init(call->scheduler->loop, call->timeout);
     call->timeout->data = call;
     (void)uv_timer_start(call->timeout, on_timeout, (uint64_t)call->request.timeout_ms, 1);
     return OPD_OK;
 }
 
-void call_submit(struct call *call, struct caller *caller, const struct route *route)
+opd_status call_open(struct rpc_call *call, const struct reply_address *address, opd_error *error)
 {
-    opd_error error;
+    struct rpc_caller *caller = call->caller;
 
-    call->caller = caller;
-    call->route = *route;
-    call->ticket = (struct ticket){
-        .request = &call->request, .client = &caller->client, .arrived_ns = clock_ns()};
-    caller->server = call->server;
-    slot_charge(call->slot, &caller->holdings.requests);
+    call->address = *address;
+    call->entry = (struct queue_entry){
+        .request = &call->request,
+        .client = &caller->client,
+        .arrived_ns = clock_ns(),
+        .only_start_is_due = caller->times_wait_only,
+    };
     TAILQ_INSERT_TAIL(&caller->calls, call, link);
     caller->in_flight++;
-    call->server->open_calls++;
+    call->scheduler->open_calls++;
 
-    if (request_parse(&call->request, call->message, call->size,
-                      call->server->config->max_request_bytes, &error) != OPD_OK ||
-        access_check_request(&call->server->access, &call->request, caller->admin, &error) !=
-            OPD_OK ||
-        start_timeout(call, &error) != OPD_OK) {
-        call_fail(call, &error);
-        return;
-    }
-    if (call->request.method != METHOD_HEALTH) {
-        seat_keep(&caller->seat);
-    }
-    methods_serve(call);
+    opd_status status = request_parse(&call->request, call->message, call->size,
+                                      call->scheduler->config->max_request_bytes, error);
+    return status ? status : start_timeout(call, error);
 }

@@ -1,23 +1,14 @@
-#include "daemon/server/workers/greeting.h"
+#include "daemon/server/workers/hello.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#include "proto/channel.h"
+#include "daemon/link/messages.h"
 
-void greeting_init(struct greeting *greeting, const char *device)
+void hello_fini(struct worker_hello *hello)
 {
-    *greeting = (struct greeting){0};
-    (void)snprintf(greeting->device, sizeof greeting->device, "%.*s", (int)strcspn(device, ":"),
-                   device);
-    pack_init(&greeting->cpu_features);
-    pack_init(&greeting->ops);
-}
-
-void greeting_fini(struct greeting *greeting)
-{
-    pack_fini(&greeting->cpu_features);
-    pack_fini(&greeting->ops);
+    pack_fini(&hello->cpu_features);
+    pack_fini(&hello->ops);
 }
 
 static void read_text(const msgpack_object *object, char *text, size_t capacity)
@@ -26,6 +17,14 @@ static void read_text(const msgpack_object *object, char *text, size_t capacity)
 
     (void)snprintf(text, capacity, "%.*s", is_text ? (int)object->via.str.size : 0,
                    is_text ? object->via.str.ptr : "");
+}
+
+static bool is_whole(struct pack *kept)
+{
+    if (kept->failed) {
+        pack_fini(kept);
+    }
+    return kept->size > 0;
 }
 
 static bool keep_cpu_features(struct pack *kept, const msgpack_object *names)
@@ -42,10 +41,7 @@ static bool keep_cpu_features(struct pack *kept, const msgpack_object *names)
         pack_string(kept, NULL, name);
     }
     pack_end(kept);
-    if (kept->failed) {
-        pack_fini(kept);
-    }
-    return kept->size > 0;
+    return is_whole(kept);
 }
 
 static bool keep_ops(struct pack *kept, const msgpack_object *ops)
@@ -58,48 +54,44 @@ static bool keep_ops(struct pack *kept, const msgpack_object *ops)
     }
     /* Clients may get it as it is. */
     opd_status status =
-        unpack_message(&unpacked, ops->via.bin.ptr, ops->via.bin.size, CHANNEL_MAX_ITEMS, &error);
+        unpack_message(&unpacked, ops->via.bin.ptr, ops->via.bin.size, LINK_MAX_ITEMS, &error);
     msgpack_unpacked_destroy(&unpacked);
     if (status != OPD_OK) {
         return false;
     }
     pack_fini(kept);
     pack_raw(kept, NULL, ops->via.bin.ptr, ops->via.bin.size);
-    if (kept->failed) {
-        pack_fini(kept);
-    }
-    return kept->size > 0;
+    return is_whole(kept);
 }
 
-bool greeting_read(struct greeting *greeting, const msgpack_object *answer)
+bool hello_read(struct worker_hello *hello, const msgpack_object *answer)
 {
-    if (!unpack_int(unpack_find(answer, "threads"), &greeting->threads) ||
-        !keep_cpu_features(&greeting->cpu_features, unpack_find(answer, "cpu_features")) ||
-        !keep_ops(&greeting->ops, unpack_find(answer, "ops"))) {
+    if (!unpack_int(unpack_find(answer, "threads"), &hello->threads) ||
+        !keep_cpu_features(&hello->cpu_features, unpack_find(answer, "cpu_features")) ||
+        !keep_ops(&hello->ops, unpack_find(answer, "ops"))) {
         return false;
     }
-    read_text(unpack_find(answer, "device"), greeting->device, sizeof greeting->device);
-    read_text(unpack_find(answer, "device_name"), greeting->device_name,
-              sizeof greeting->device_name);
-    if (!greeting->device[0]) {
-        strcpy(greeting->device, "cpu");
+    read_text(unpack_find(answer, "device"), hello->device, sizeof hello->device);
+    read_text(unpack_find(answer, "device_name"), hello->device_name, sizeof hello->device_name);
+    if (!hello->device[0]) {
+        strcpy(hello->device, "cpu");
     }
     return true;
 }
 
-bool greeting_has_same_ops(const struct greeting *greeting, const struct greeting *other)
+bool hello_has_same_ops(const struct worker_hello *hello, const struct worker_hello *other)
 {
-    return greeting->ops.size == other->ops.size && greeting->ops.size > 0 &&
-           memcmp(greeting->ops.data, other->ops.data, greeting->ops.size) == 0;
+    return hello->ops.size == other->ops.size && hello->ops.size > 0 &&
+           memcmp(hello->ops.data, other->ops.data, hello->ops.size) == 0;
 }
 
-void greeting_pack(const struct greeting *greeting, struct pack *pack)
+void hello_pack(const struct worker_hello *hello, struct pack *pack)
 {
-    pack_string(pack, "device", greeting->device[0] ? greeting->device : NULL);
-    pack_string(pack, "device_name", greeting->device_name[0] ? greeting->device_name : NULL);
-    pack_int(pack, "threads", greeting->threads);
-    if (greeting->cpu_features.size > 0) {
-        pack_raw(pack, "cpu_features", greeting->cpu_features.data, greeting->cpu_features.size);
+    pack_string(pack, "device", hello->device[0] ? hello->device : NULL);
+    pack_string(pack, "device_name", hello->device_name[0] ? hello->device_name : NULL);
+    pack_int(pack, "threads", hello->threads);
+    if (hello->cpu_features.size > 0) {
+        pack_raw(pack, "cpu_features", hello->cpu_features.data, hello->cpu_features.size);
     } else {
         pack_nil(pack, "cpu_features");
     }

@@ -1,29 +1,27 @@
 /* What a worker says of itself in its answer to `hello`. */
-#ifndef SERVER_WORKERS_GREETING_H
-#define SERVER_WORKERS_GREETING_H
+#ifndef SERVER_WORKERS_HELLO_H
+#define SERVER_WORKERS_HELLO_H
 
 #include "daemon/server/config/settings.h"
-#include "proto/pack.h"
-#include "proto/unpack.h"
+#include "proto/msgpack/pack.h"
+#include "proto/msgpack/unpack.h"
 
-struct greeting {
-    char device[SETTINGS_MAX_DEVICE]; /* empty until a remote worker has greeted */
+struct worker_hello {
+    char device[SETTINGS_MAX_DEVICE]; /* empty until a remote worker has come up */
     char device_name[128];
     int64_t threads;
-    struct pack cpu_features; /* an array of names; empty until it has greeted */
+    struct pack cpu_features; /* an array of names; empty until it has come up */
     struct pack ops;          /* its reply to list_ops; likewise */
 };
 
-/* `device` is the one that it is expected to have, as NAME or NAME:INDEX, or "". */
-void greeting_init(struct greeting *greeting, const char *device);
-void greeting_fini(struct greeting *greeting);
+void hello_fini(struct worker_hello *hello);
 
 /* False if the answer is malformed, or there is no memory to keep it. */
-bool greeting_read(struct greeting *greeting, const msgpack_object *answer);
+bool hello_read(struct worker_hello *hello, const msgpack_object *answer);
 
-bool greeting_has_same_ops(const struct greeting *greeting, const struct greeting *other);
+bool hello_has_same_ops(const struct worker_hello *hello, const struct worker_hello *other);
 
 /* Adds its keys to the open map of a worker's entry in `stats`. */
-void greeting_pack(const struct greeting *greeting, struct pack *pack);
+void hello_pack(const struct worker_hello *hello, struct pack *pack);
 
 #endif

@@ -5,241 +5,388 @@
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
-#include "daemon/server/calls/admission.h"
-#include "daemon/server/server.h"
-#include "proto/unpack.h"
-
-#define FOR_EACH_ALIVE(model, supervisor)                                                          \
-    TAILQ_FOREACH(model, &(supervisor)->server->models.alive, alive_link)
+#include "daemon/base/size.h"
+#include "daemon/server/core/list.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 enum {
     MAX_KILLS = 3,
-    QUIET_NS = 1000000000, /* for a suspect's load; if that does not settle it, all of the load */
+    FIRST_RETRY_MS = 500,
+    /* No job starts for so long beside a load that crashed ambiguously; the next time, none at all.
+     */
+    QUIET_NS = 1000000000,
 };
 
 /* The sets of workers, among those that serve, that are... */
-struct homes {
-    uint64_t fit;     /* of the model's device */
-    uint64_t hopeful; /* fit and expected, and have the model or may yet load it */
+struct candidates {
+    uint64_t fit;      /* of the model's device */
+    uint64_t possible; /* fit and expected, and have the model or may yet load it */
     uint64_t local;
     uint64_t accelerated;
     uint64_t near; /* local, and up or about to be for the first time */
 };
 
-static uint64_t unwilling(const struct model *model)
+static struct placer *placer_of(const struct worker *worker)
 {
-    return model->standing.refusers | model->standing.victims;
+    return worker->owner;
 }
 
-bool placement_may_hold(const struct worker *worker, const struct model *model)
+static uint64_t failed_workers(const struct served_model *model)
+{
+    return model->has_bad_files ? UINT64_MAX : model->placement.refused | model->placement.crashed;
+}
+
+bool placement_may_hold(const struct worker *worker, const struct served_model *model)
 {
     return worker_has_device(worker, model->settings.device) &&
-           !(unwilling(model) & worker_bit(worker));
+           !(failed_workers(model) & worker_bit(worker));
 }
 
-static struct homes homes_of(const struct supervisor *supervisor, const struct model *model)
+static struct candidates candidates_of(const struct placer *placer,
+                                       const struct served_model *model)
 {
-    struct homes homes = {0};
+    struct candidates candidates = {0};
 
-    for (size_t i = 0; i < supervisor->count; i++) {
-        const struct worker *worker = supervisor->workers[i];
+    FOR_EACH_WORKER (worker, placer->pool) {
         bool local = worker->kind != WORKER_REMOTE;
         uint64_t bit = worker_bit(worker);
 
-        homes.fit |= worker_has_device(worker, model->settings.device) ? bit : 0;
-        homes.hopeful |= worker_is_expected(worker) && placement_may_hold(worker, model) ? bit : 0;
-        homes.local |= local ? bit : 0;
-        homes.accelerated |= worker_has_accelerator(worker) ? bit : 0;
-        homes.near |= local && (worker->phase == WORKER_UP || worker_is_new(worker)) ? bit : 0;
+        candidates.fit |= worker_has_device(worker, model->settings.device) ? bit : 0;
+        candidates.possible |=
+            worker_is_expected(worker) && placement_may_hold(worker, model) ? bit : 0;
+        candidates.local |= local ? bit : 0;
+        candidates.accelerated |= worker_has_accelerator(worker) ? bit : 0;
+        candidates.near |= local && (worker->phase == WORKER_UP || worker_is_new(worker)) ? bit : 0;
     }
-    return homes;
+    return candidates;
 }
 
-static bool is_in_use(const struct supervisor *supervisor, const struct model *model)
+static bool is_running(const struct worker *worker, const struct served_model *model)
 {
-    for (size_t slot = 0; slot < supervisor->slot_count; slot++) {
-        const struct worker *worker = supervisor->slots[slot];
-
-        if (worker && worker->job.count > 0 && worker->job.lane == &model->lane) {
+    FOR_EACH_JOB (job, worker) {
+        if (job->queue == &model->queue) {
             return true;
         }
     }
-    return model->lane.queue.length > 0;
+    return false;
+}
+
+static bool is_in_use(const struct placer *placer, const struct served_model *model)
+{
+    FOR_EACH_SLOT (worker, placer->pool) {
+        if (is_running(worker, model)) {
+            return true;
+        }
+    }
+    return model->queue.length > 0;
 }
 
 /* A dismissed worker counts as no holder, but may still owe the answer to an unload. */
-static bool is_in_hand(const struct supervisor *supervisor, const struct model *model)
+static bool is_on_a_worker(const struct placer *placer, const struct served_model *model)
 {
-    for (size_t slot = 0; slot < supervisor->slot_count; slot++) {
-        if (supervisor->slots[slot] && supervisor->slots[slot]->unload.model == model) {
+    FOR_EACH_SLOT (worker, placer->pool) {
+        if (worker->unload.model == model) {
             return true;
         }
     }
-    return model->standing.holders || model->standing.loaders;
+    return model->placement.holders || model->placement.loaders;
 }
 
 /* Whether workers should have it. They keep one that is cooling down. */
-static bool is_active(const struct model *model)
+static bool is_active(const struct served_model *model)
 {
-    return model->state != MODEL_FAILED || model->standing.cool_until_ns != 0;
+    return model->state != MODEL_FAILED || model->placement.cool_until_ns != 0;
 }
 
-static bool is_wanted(const struct model *model)
+static bool is_wanted(const struct served_model *model)
 {
-    return !model->retired || model->lane.queue.length > 0;
+    return !model->retired || model->queue.length > 0;
 }
 
-static void remove_snapshot(struct server *server, struct model *model)
+static void remove_snapshot(const struct placer *placer, struct served_model *model)
 {
-    state_discard_snapshot(&server->state, &server->loop, model->lane.model_id);
-    model->standing.has_snapshot = false;
+    state_discard_snapshot(placer->pool->shared.state, placer->pool->shared.loop,
+                           model->queue.model_id);
+    model->placement.has_snapshot = false;
+}
+
+/* Why nobody is left for a request. `absent` is a worker that would do if it could start. */
+static opd_status explain(const struct served_model *model, const char *device,
+                          const struct worker *absent, bool exists, opd_error *error)
+{
+    if (absent) {
+        opd_error_set(error, OPD_UNAVAILABLE, "no worker ");
+        if (device) {
+            error_append(error, "with the device \"%s\" ", device);
+        }
+        error_append(error, "is able to start: %s", absent->start_error.message);
+        return OPD_UNAVAILABLE;
+    }
+    if (!exists || !model) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE, "no worker has the device \"%s\"", device);
+    }
+    if (device && model->settings.device[0] && strcmp(device, model->settings.device) != 0) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE,
+                        "the settings of model \"%s\" put it on the device \"%s\", not \"%s\"",
+                        model->name, model->settings.device, device);
+    }
+    opd_error_set(error, OPD_UNAVAILABLE, "model \"%s\" version %" PRId64 " failed to load",
+                  model->name, model->version);
+    if (device) {
+        error_append(error, " on the device \"%s\"", device);
+    }
+    error_append(error, ": %s", model->error.message);
+    return OPD_UNAVAILABLE;
+}
+
+opd_status placement_check(const struct worker_pool *pool, const struct served_model *model,
+                           const char *device, opd_error *error)
+{
+    const struct worker *absent = NULL;
+    bool exists = false;
+
+    FOR_EACH_WORKER (worker, pool) {
+        if (!worker_has_device(worker, device)) {
+            continue;
+        }
+        exists = true;
+        if (model && !placement_may_hold(worker, model)) {
+            continue;
+        }
+        if (worker_is_expected(worker)) {
+            return OPD_OK;
+        }
+        absent = absent ? absent : worker;
+    }
+    return explain(model, device, absent, exists, error);
 }
 
 /* Reviewing. */
 
-static void fail(struct supervisor *supervisor, struct model *model, const struct homes *homes)
+static void fail(struct placer *placer, struct served_model *model,
+                 const struct candidates *candidates)
 {
     opd_error error = model->error;
 
-    if (!(homes->fit & unwilling(model))) {
+    if (!(candidates->fit & failed_workers(model))) {
         const char *device = model->settings.device;
 
-        (void)supervisor_check(supervisor, NULL, device[0] ? device : NULL, &error);
+        (void)placement_check(placer->pool, NULL, device[0] ? device : NULL, &error);
     }
-    model->standing.cool_until_ns = 0;
+    model->placement.cool_until_ns = 0;
     model_fail(model, &error);
     (void)model_refusal(model, &error);
-    queue_fail(&model->lane.queue, &error);
-    /* Otherwise a worker that is away may yet load it. */
-    if (!(homes->fit & ~unwilling(model)) && !model->standing.loaders) {
-        remove_snapshot(supervisor->server, model);
+    queue_fail(&model->queue, &error);
+    /* Otherwise a worker that is away may yet load it, or one that tries again. */
+    if (!(candidates->fit & ~failed_workers(model)) && !model->placement.loaders &&
+        !model->placement.retry_ns) {
+        remove_snapshot(placer, model);
     }
 }
 
-static void revive(struct model *model, int64_t now_ns)
+static void revive(struct served_model *model, int64_t now_ns)
 {
     model->state = MODEL_LOADING;
     model->created_ns = now_ns;
-    model->standing.proven = false;
+    model->placement.has_loaded = false;
 }
 
-static void cool(struct supervisor *supervisor, struct model *model, int64_t now_ns)
+/* Whether a time has come. If it is yet to, there is a review then. 0 is never. */
+static bool is_due(struct placer *placer, int64_t due_ns, int64_t now_ns)
 {
-    int64_t until_ns = model->standing.cool_until_ns;
-
-    if (now_ns < until_ns) {
-        supervisor->review_ns = until_ns < supervisor->review_ns ? until_ns : supervisor->review_ns;
-        return;
+    if (due_ns > now_ns && due_ns < placer->review_ns) {
+        placer->review_ns = due_ns;
     }
+    return due_ns != 0 && due_ns <= now_ns;
+}
+
+static void end_cool_down(struct served_model *model)
+{
     log_info("model \"%s\" version %" PRId64 " has cooled down", model->name, model->version);
-    model->standing.cool_until_ns = 0;
+    model->placement.cool_until_ns = 0;
     model->state = MODEL_READY;
 }
 
-static void review(struct supervisor *supervisor, struct model *model, int64_t now_ns)
+static uint64_t hosts_of(const struct placer *placer, const struct served_model *model)
 {
-    struct homes homes = homes_of(supervisor, model);
-    struct queue *queue = &model->lane.queue;
+    uint64_t hosts = 0;
 
-    if (model->standing.cool_until_ns != 0) {
-        cool(supervisor, model, now_ns);
+    if (!is_active(model) || (model->retired && !model->residency.in_use)) {
+        return 0;
     }
-    if (is_active(model) && is_wanted(model) && !homes.hopeful && !model->standing.loaders) {
-        fail(supervisor, model, &homes);
-    } else if (!is_active(model) && !model->retired && homes.hopeful & supervisor->up) {
-        revive(model, now_ns);
+    FOR_EACH_SLOT (worker, placer->pool) {
+        hosts |= worker_is_expected(worker) && placement_may_hold(worker, model)
+                     ? worker_bit(worker)
+                     : 0;
     }
-    queue->workers = model->standing.holders & homes.fit;
-    queue->preferred = queue->workers & homes.accelerated;
+    return hosts & placer->residency.local;
 }
 
-void placement_review(struct supervisor *supervisor, int64_t now_ns)
+static void review(struct placer *placer, struct served_model *model, int64_t now_ns)
 {
-    struct models *models = &supervisor->server->models;
+    struct model_placement *placement = &model->placement;
 
-    for (struct model *model = TAILQ_FIRST(&models->alive), *next; model; model = next) {
-        next = TAILQ_NEXT(model, alive_link);
-        if (model->retired && !is_in_hand(supervisor, model) && !is_in_use(supervisor, model)) {
-            remove_snapshot(supervisor->server, model);
+    if (is_due(placer, placement->cool_until_ns, now_ns)) {
+        end_cool_down(model);
+    }
+    if (is_due(placer, placement->retry_ns, now_ns)) {
+        placement->retry_ns = 0;
+        placement->refused = 0;
+    }
+    struct candidates candidates = candidates_of(placer, model);
+    if (is_active(model) && is_wanted(model) && !candidates.possible && !model->placement.loaders) {
+        fail(placer, model, &candidates);
+    } else if (!is_active(model) && !model->retired && candidates.possible & placer->pool->up) {
+        revive(model, now_ns);
+    }
+    model->residency.in_use = is_in_use(placer, model);
+    model->residency.hosts = hosts_of(placer, model);
+}
+
+/* An evicted model starts no more jobs on local workers, so that it can leave them. */
+static void open_queue(const struct placer *placer, struct served_model *model)
+{
+    struct candidates candidates = candidates_of(placer, model);
+    uint64_t open = candidates.fit & (model->residency.admitted ? UINT64_MAX : ~candidates.local);
+
+    model->queue.workers = model->has_bad_files ? 0 : model->placement.holders & open;
+    model->queue.preferred = model->queue.workers & candidates.accelerated;
+}
+
+static uint64_t local_workers(const struct worker_pool *pool)
+{
+    uint64_t local = 0;
+
+    FOR_EACH_SLOT (worker, pool) {
+        local |= worker->kind != WORKER_REMOTE && !worker->dismissed ? worker_bit(worker) : 0;
+    }
+    return local;
+}
+
+void placement_review(struct placer *placer, int64_t now_ns)
+{
+    struct models *models = placer->models;
+
+    placer->awaits_job = false;
+    placer->review_ns = INT64_MAX;
+    placer->residency.models = models;
+    placer->residency.local = local_workers(placer->pool);
+
+    FOR_EACH_IN_TAILQ (model, &models->alive, alive_link) {
+        if (model->retired && !is_on_a_worker(placer, model) && !is_in_use(placer, model)) {
+            remove_snapshot(placer, model);
             models_remove(models, model);
             continue;
         }
-        review(supervisor, model, now_ns);
+        review(placer, model, now_ns);
         /* The end of its last request is no event here. */
-        supervisor->unsettled |= model->retired;
+        placer->awaits_job |= model->retired;
+    }
+    placer->review_ns = time_min(placer->review_ns, residency_review(&placer->residency, now_ns));
+    placer->awaits_job |= placer->residency.awaits_job;
+    FOR_EACH_IN_TAILQ (model, &models->alive, alive_link) {
+        open_queue(placer, model);
     }
 }
 
 /* Advancing. */
 
-static bool should_load(const struct worker *worker, const struct model *model)
+static bool should_load(const struct worker *worker, const struct served_model *model)
 {
-    const struct supervisor *supervisor = worker->supervisor;
-    const struct standing *standing = &model->standing;
+    const struct placer *placer = placer_of(worker);
+    const struct model_placement *placement = &model->placement;
 
-    if (!is_active(model) || standing->holders & worker_bit(worker) ||
-        !placement_may_hold(worker, model) || !is_wanted(model)) {
+    if (!is_active(model) || placement->holders & worker_bit(worker) ||
+        !placement_may_hold(worker, model) || !is_wanted(model) ||
+        (worker->kind != WORKER_REMOTE && !model->residency.admitted)) {
         return false;
     }
-    if (!standing->proven && (standing->loaders || worker == supervisor->rollout.successor)) {
+    if (placement->loaders & worker_bit(worker)) {
         return false;
     }
-    if (worker->kind == WORKER_REMOTE && !standing->proven) {
-        struct homes homes = homes_of(supervisor, model);
+    if (!placement->has_loaded && (placement->loaders || worker == placer->pool->successor)) {
+        return false;
+    }
+    if (worker->kind == WORKER_REMOTE && !placement->has_loaded) {
+        struct candidates candidates = candidates_of(placer, model);
 
-        return !(homes.hopeful & homes.local);
+        return !(candidates.possible & candidates.local);
     }
     return true;
 }
 
 /* First those that requests wait for, then those that are known to load. */
-struct model *placement_next(const struct worker *worker)
+struct served_model *placement_next(const struct worker *worker)
 {
-    struct model *next = NULL;
-    struct model *model;
+    struct served_model *next = NULL;
 
-    FOR_EACH_ALIVE(model, worker->supervisor)
-    {
+    FOR_EACH_IN_TAILQ (model, &placer_of(worker)->models->alive, alive_link) {
         if (!should_load(worker, model)) {
             continue;
         }
-        if (model->lane.queue.length > 0) {
+        if (model->queue.length > 0) {
             return model;
         }
-        next = !next || (model->standing.proven && !next->standing.proven) ? model : next;
+        next = !next || (model->placement.has_loaded && !next->placement.has_loaded) ? model : next;
     }
     return next;
 }
 
-/* A request's second try, and a suspect's load, do not start beside anything else. */
+static bool has_second_try(const struct worker *worker)
+{
+    FOR_EACH_JOB (job, worker) {
+        if (job->calls[0]->crashes > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A request's second try, and a load after an ambiguous crash, start beside nothing else. */
 static void start_load(struct worker *worker, int64_t now_ns)
 {
-    struct model *model = placement_next(worker);
-    unsigned suspicions = model ? model->standing.suspicions : 0;
+    struct served_model *model = placement_next(worker);
 
-    worker->quiet_until_ns = suspicions > 0 ? INT64_MAX : 0;
+    if (model && worker->kind != WORKER_REMOTE &&
+        !residency_has_room(&placer_of(worker)->residency, model)) {
+        model = NULL;
+    }
+    unsigned ambiguous_crashes = model ? model->placement.ambiguous_crashes : 0;
+
+    if (ambiguous_crashes > 0 && worker_is_loading(worker)) {
+        return;
+    }
+    worker->quiet_until_ns = ambiguous_crashes > 0 ? INT64_MAX : 0;
     if (!model) {
         return;
     }
-    if (worker->job.count > 0 && (suspicions > 0 || worker->job.calls[0]->crashes > 0)) {
-        worker->supervisor->unsettled = true;
+    if (worker->job_count > 0 && (ambiguous_crashes > 0 || has_second_try(worker))) {
+        placer_of(worker)->awaits_job = true;
         return;
     }
-    if (suspicions == 1) {
+    if (ambiguous_crashes == 1) {
         worker->quiet_until_ns = now_ns + QUIET_NS;
     }
-    model->standing.loaders |= worker_bit(worker);
+    /* Somebody may have deleted it, and then the next one has to be checked too. */
+    model->placement.has_snapshot &=
+        state_has_snapshot(worker->shared->state, model->queue.model_id);
+    model->placement.loaders |= worker_bit(worker);
     worker_load(worker, model);
+}
+
+static bool should_unload(const struct worker *worker, const struct served_model *model)
+{
+    if (worker->kind == WORKER_REMOTE) {
+        return model->retired && !is_in_use(placer_of(worker), model);
+    }
+    return !model->residency.admitted && !is_running(worker, model);
 }
 
 static void start_unload(struct worker *worker)
 {
-    struct model *model;
-
-    FOR_EACH_ALIVE(model, worker->supervisor)
-    {
-        if (model->retired && model->standing.holders & worker_bit(worker) &&
-            !is_in_use(worker->supervisor, model)) {
+    FOR_EACH_IN_TAILQ (model, &placer_of(worker)->models->alive, alive_link) {
+        if (model->placement.holders & worker_bit(worker) && should_unload(worker, model)) {
             worker_unload(worker, model);
             return;
         }
@@ -248,186 +395,226 @@ static void start_unload(struct worker *worker)
 
 /* It waits for an accelerator, where its requests are meant to go. If it takes over traffic, it
  * also waits for the local workers that are loading it, so that capacity does not drop. */
-static bool is_warm(const struct supervisor *supervisor, const struct model *model)
+static bool is_warm(const struct placer *placer, const struct served_model *model)
 {
-    if (model->state != MODEL_LOADING || model->retired || !model->lane.queue.workers) {
+    if (model->state != MODEL_LOADING || model->retired || !model->queue.workers) {
         return false;
     }
-    struct homes homes = homes_of(supervisor, model);
-    if (homes.hopeful & homes.accelerated & homes.near &&
-        !(model->lane.queue.workers & homes.accelerated)) {
+    struct candidates candidates = candidates_of(placer, model);
+    if (candidates.possible & candidates.accelerated & candidates.near &&
+        !(model->queue.workers & candidates.accelerated)) {
         return false;
     }
-    return !(model->standing.loaders & homes.local) ||
-           !models_serve(&supervisor->server->models, model->name);
+    return !(model->placement.loaders & candidates.local) ||
+           !models_serve(placer->models, model->name);
 }
 
-void placement_advance(struct supervisor *supervisor, int64_t now_ns)
+void placement_advance(struct placer *placer, int64_t now_ns)
 {
-    struct server *server = supervisor->server;
-    struct model *model;
 
-    for (size_t slot = 0; slot < supervisor->slot_count; slot++) {
-        struct worker *worker = supervisor->slots[slot];
-
-        if (!worker || worker->phase != WORKER_UP || worker->dismissed) {
+    FOR_EACH_SLOT (worker, placer->pool) {
+        if (worker->phase != WORKER_UP || worker->dismissed) {
             continue;
         }
         if (!worker->unload.model) {
             start_unload(worker);
         }
-        if (!worker->load.model) {
+        if (worker_next_load_ns(worker) <= now_ns) {
             start_load(worker, now_ns);
         }
+        (void)is_due(placer, worker_next_load_ns(worker), now_ns);
     }
-    FOR_EACH_ALIVE(model, supervisor)
-    {
-        if (is_warm(supervisor, model)) {
-            lane_configure(&model->lane, server->config, &model->settings,
-                           model->interface.batchable);
-            models_publish(&server->models, model);
+    FOR_EACH_IN_TAILQ (model, &placer->models->alive, alive_link) {
+        if (is_warm(placer, model)) {
+            models_publish(placer->models, model);
         }
     }
-}
-
-size_t placement_count(const struct worker *worker)
-{
-    const struct model *model;
-    size_t count = 0;
-
-    TAILQ_FOREACH(model, &worker->supervisor->server->models.all, link)
-    {
-        count += (model->lane.queue.workers & worker_bit(worker)) != 0;
-    }
-    return count;
 }
 
 /* What workers report. */
 
-static void end_load(struct worker *worker, struct model *model)
+static void end_load(struct worker *worker, struct served_model *model)
 {
-    struct standing *standing = &model->standing;
-
-    standing->loaders &= ~worker_bit(worker);
-    if (!standing->has_snapshot) {
-        standing->has_snapshot = state_has_snapshot(
-            &worker->supervisor->server->state, model->lane.model_id, &standing->has_external_data);
-    }
-    supervisor_note_change(worker->supervisor);
+    model->placement.loaders &= ~worker_bit(worker);
+    placer_of(worker)->load_ended(placer_of(worker)->context, model);
+    placer_of(worker)->pool->changes++;
 }
 
 /* The workers that a failed load speaks for. While nobody has the model, they are all that would
  * fare the same: the local ones with that device. */
-static uint64_t peers(const struct worker *worker, const struct model *model)
+static uint64_t alike_workers(const struct worker *worker, const struct served_model *model)
 {
-    const struct supervisor *supervisor = worker->supervisor;
+    const struct placer *placer = placer_of(worker);
     uint64_t set = worker_bit(worker);
 
-    if (model->lane.queue.workers || worker->kind == WORKER_REMOTE ||
-        worker == supervisor->rollout.successor) {
+    if (model->queue.workers || worker->kind == WORKER_REMOTE ||
+        worker == placer->pool->successor) {
         return set;
     }
-    for (size_t i = 0; i < supervisor->count; i++) {
-        const struct worker *other = supervisor->workers[i];
-        bool alike = other->kind != WORKER_REMOTE &&
-                     strcmp(other->greeting.device, worker->greeting.device) == 0;
+    FOR_EACH_WORKER (other, placer->pool) {
+        bool alike =
+            other->kind != WORKER_REMOTE && strcmp(other->hello.device, worker->hello.device) == 0;
 
         set |= alike ? worker_bit(other) : 0;
     }
-    return set & ~model->standing.holders;
+    return set & ~model->placement.holders;
 }
 
-static void refuse(struct worker *worker, struct model *model, uint64_t *set,
+static void refuse(struct worker *worker, struct served_model *model, uint64_t *set,
                    const opd_error *cause)
 {
-    *set |= peers(worker, model);
-    if (model->state != MODEL_FAILED) {
+    *set |= alike_workers(worker, model);
+    if (model->state != MODEL_FAILED && !model->has_bad_files) {
         model->error = *cause;
     }
-    if (homes_of(worker->supervisor, model).hopeful) {
+    if (fault_may_pass(cause->status) && !model->has_bad_files) {
+        size_t delay_ms =
+            size_min((size_t)FIRST_RETRY_MS << size_min(model->placement.retries++, 16),
+                     worker->shared->config->cool_down_ms);
+
+        model->placement.retry_ns = clock_ns() + (int64_t)delay_ms * NS_PER_MS;
+    }
+    if (candidates_of(placer_of(worker), model).possible) {
         log_warning("worker %u cannot load model \"%s\" version %" PRId64 ": %s", worker->id,
                     model->name, model->version, cause->message);
     }
 }
 
-void placement_loaded(struct worker *worker, struct model *model, const msgpack_object *answer,
-                      opd_error *error)
+/* Returns whether that settles it. Otherwise the load has failed like any other. */
+static bool survive_shortage(const struct worker *worker, struct served_model *model,
+                             opd_error *error)
 {
-    struct standing *standing = &model->standing;
+    struct placer *placer = placer_of(worker);
+    struct model_placement *placement = &model->placement;
+
+    /* One more copy of a model that is served is not worth another model's place. */
+    if ((!placement->holders || worker == placer->pool->successor) &&
+        residency_make_room(&placer->residency, model, clock_ns())) {
+        return true;
+    }
+    if (!model->has_served) {
+        model->residency.shared_bytes = 0; /* its retries evict nothing */
+    }
+    if (model->state != MODEL_READY || model->settings.pinned || placement->holders ||
+        placement->loaders) {
+        return false;
+    }
+    /* It stays ready, and its next request tries again. */
+    placement->refused = 0;
+    model->residency.admitted = false;
+    (void)error_prefix(error,
+                       "model \"%s\" version %" PRId64 " cannot be loaded now: ", model->name,
+                       model->version);
+    queue_fail(&model->queue, error);
+    return true;
+}
+
+static size_t read_bytes(const msgpack_object *answer, const char *key)
+{
+    int64_t bytes = 0;
+
+    return unpack_int(unpack_find(answer, key), &bytes) && bytes > 0 ? (size_t)bytes : 0;
+}
+
+static void on_loaded(struct worker *worker, struct served_model *model,
+                      const msgpack_object *answer, opd_error *error)
+{
+    struct model_placement *placement = &model->placement;
     /* The formats that `describe` gives are those of the device that takes the requests. */
     bool describes = model->state == MODEL_LOADING && !model->has_served &&
-                     (!model->lane.queue.workers || worker_has_accelerator(worker));
+                     (!model->queue.workers || worker_has_accelerator(worker));
 
     end_load(worker, model);
-    if (worker->dismissed) {
+    if (worker->dismissed || (error->status == OPD_OVERLOADED && worker->kind != WORKER_REMOTE &&
+                              survive_shortage(worker, model, error))) {
         return;
     }
     struct interface interface;
     if (error->status != OPD_OK ||
         (describes &&
          interface_unpack(&interface, unpack_find(answer, "interface"), model->zone, error))) {
-        refuse(worker, model, &standing->refusers, error);
+        refuse(worker, model, &placement->refused, error);
         return;
     }
     if (describes) {
         model->interface = interface;
     }
-    standing->holders |= worker_bit(worker);
-    standing->refusers &= ~worker_bit(worker);
-    standing->victims &= ~worker_bit(worker);
-    standing->proven = true;
-    standing->kills = 0;
-    standing->suspicions = 0;
+    if (worker->kind != WORKER_REMOTE) {
+        residency_end_load(model, read_bytes(answer, "private_bytes"),
+                           read_bytes(answer, "shared_bytes"), clock_ns());
+    }
+    model->queue.counters->loads++;
+    placement->holders |= worker_bit(worker);
+    placement->refused &= ~worker_bit(worker);
+    placement->crashed &= ~worker_bit(worker);
+    placement->has_loaded = true;
+    placement->retries = 0;
+    placement->kills = 0;
+    placement->ambiguous_crashes = 0;
 }
 
-void placement_unloaded(struct worker *worker, struct model *model)
+static void on_job_answered(struct worker *worker, const struct job *job,
+                            const msgpack_object *answer)
 {
-    model->standing.holders &= ~worker_bit(worker);
-    supervisor_note_change(worker->supervisor);
+    struct served_model *model = model_of(job->queue);
+
+    if (model && worker->kind != WORKER_REMOTE) {
+        placer_of(worker)->models->changed |= residency_grow(
+            model, read_bytes(answer, "private_bytes"), read_bytes(answer, "shared_bytes"));
+    }
 }
 
-void placement_forget(struct worker *worker, struct model *loading)
+static void on_unloaded(struct worker *worker, struct served_model *model)
+{
+    model->placement.holders &= ~worker_bit(worker);
+    placer_of(worker)->pool->changes++;
+}
+
+void placement_forget(struct worker *worker)
 {
     uint64_t bit = worker_bit(worker);
-    struct model *model;
 
-    if (loading) {
-        end_load(worker, loading);
-    }
-    if (loading && !loading->standing.loaders) {
-        state_remove_drafts(&worker->supervisor->server->state, loading->lane.model_id);
-    }
-    FOR_EACH_ALIVE(model, worker->supervisor)
-    {
-        struct standing *standing = &model->standing;
-
-        /* If that was its last home, those that could not load it have to try again. A remote
-         * worker may come back with other plugins. */
-        if (standing->holders == bit) {
-            standing->refusers = 0;
-        } else if (is_active(model) || (worker->kind == WORKER_REMOTE && standing->has_snapshot)) {
-            standing->refusers &= ~bit;
+    FOR_EACH_LOAD (load, worker) {
+        if (worker->phase != WORKER_DOWN) {
+            break;
         }
-        standing->holders &= ~bit;
-        model->lane.queue.workers &= ~bit;
+        end_load(worker, load->model);
+        if (!load->model->placement.loaders) {
+            state_remove_drafts(worker->shared->state, load->model->queue.model_id);
+        }
     }
+    FOR_EACH_IN_TAILQ (model, &placer_of(worker)->models->alive, alive_link) {
+        struct model_placement *placement = &model->placement;
+
+        /* If that was its last worker, those that could not load it have to try again. A remote
+         * worker may come back with other plugins. */
+        if (placement->holders == bit) {
+            placement->refused = 0;
+        } else if (is_active(model) || (worker->kind == WORKER_REMOTE && placement->has_snapshot)) {
+            placement->refused &= ~bit;
+        }
+        placement->holders &= ~bit;
+        model->queue.workers &= ~bit;
+    }
+    placer_of(worker)->pool->changes++;
 }
 
-void placement_blame(struct worker *worker, struct model *model, enum blame blame, const char *how)
+static void on_load_crashed(struct worker *worker, struct served_model *model,
+                            enum crash_cause cause, const char *how)
 {
-    struct standing *standing = &model->standing;
+    struct model_placement *placement = &model->placement;
     opd_error error;
 
     opd_error_set(&error, OPD_WORKER_CRASHED, "the worker ended with %s while loading it", how);
-    if (blame == BLAME_CERTAIN) {
-        refuse(worker, model, &standing->victims, &error);
-    } else if (blame == BLAME_SHARED) {
-        standing->suspicions++;
-    } else if (++standing->kills >= MAX_KILLS) {
+    if (cause == CRASH_BY_LOAD) {
+        refuse(worker, model, &placement->crashed, &error);
+    } else if (cause == CRASH_AMBIGUOUS) {
+        placement->ambiguous_crashes++;
+    } else if (++placement->kills >= MAX_KILLS) {
         /* Kills alone never fail a model that has been loaded before. */
-        standing->kills = 0;
-        if (!standing->proven || model->lane.queue.workers) {
-            refuse(worker, model, standing->proven ? &standing->refusers : &standing->victims,
+        placement->kills = 0;
+        if (!placement->has_loaded || model->queue.workers) {
+            refuse(worker, model, placement->has_loaded ? &placement->refused : &placement->crashed,
                    &error);
         }
     }
@@ -435,77 +622,82 @@ void placement_blame(struct worker *worker, struct model *model, enum blame blam
 
 /* Fails the calls of an operator, or all for NULL. Those that were in a worker when it ended keep
  * their second try. */
-static void turn_away(struct queue *queue, const char *op, const opd_error *error)
+static void fail_waiting(struct queue *queue, const char *op, const opd_error *error)
 {
-    for (struct ticket *ticket = TAILQ_FIRST(&queue->tickets), *next; ticket; ticket = next) {
-        next = TAILQ_NEXT(ticket, link);
-        if (call_of(ticket)->crashes == 0 && (!op || strcmp(op, ticket->request->op) == 0)) {
-            call_fail(call_of(ticket), error);
+    FOR_EACH_IN_TAILQ (entry, &queue->entries, link) {
+        if (call_of(entry)->crashes == 0 && (!op || strcmp(op, entry->request->op) == 0)) {
+            call_fail(call_of(entry), error);
         }
     }
 }
 
-void placement_strike(struct worker *worker, const char *how)
+static void on_job_crashed(struct worker *worker, const struct job *job, const char *how)
 {
-    struct supervisor *supervisor = worker->supervisor;
-    struct lane *lane = worker->job.lane;
-    struct model *model = lane->model;
-    const char *op = worker->job.calls[0]->request.op;
-    struct strike strike = {worker->job_since_ns, clock_ns(), how,
-                            supervisor->server->config->cool_down_ms};
+    struct scheduler *scheduler = worker->shared->scheduler;
+    struct served_model *model = model_of(job->queue);
+    const char *op = job->calls[0]->request.op;
+    struct fatal_job fatal = {job->charge.started_ns, clock_ns(), how,
+                              scheduler->config->cool_down_ms};
     opd_error error;
 
-    if (!model && culprits_strike(&supervisor->culprits, op, &strike)) {
-        (void)culprits_check(&supervisor->culprits, op, strike.ended_ns, &error);
-        turn_away(&lane->queue, op, &error);
+    if (!model && operator_breakers_count(&scheduler->operator_breakers, op, &fatal, &error)) {
+        fail_waiting(job->queue, op, &error);
     } else if (model && model->state == MODEL_READY &&
-               strikes_add(&model->standing.strikes, &strike, &error)) {
-        model->standing.cool_until_ns = strike.ended_ns + (int64_t)strike.cool_down_ms * NS_PER_MS;
+               breaker_count_crash(&model->placement.breaker, &fatal, &error)) {
+        model->placement.cool_until_ns = fatal.ended_ns + (int64_t)fatal.cool_down_ms * NS_PER_MS;
         model_fail(model, &error);
         (void)model_refusal(model, &error);
-        turn_away(&lane->queue, NULL, &error);
-        supervisor_note_change(supervisor);
+        fail_waiting(job->queue, NULL, &error);
+        placer_of(worker)->pool->changes++;
     }
 }
 
+static void on_came_up(struct worker *worker)
+{
+    worker_pool_compare_plugins(placer_of(worker)->pool, worker);
+    placer_of(worker)->pool->changes++;
+}
+
+const struct worker_events placement_events = {
+    .came_up = on_came_up,
+    .loaded = on_loaded,
+    .unloaded = on_unloaded,
+    .job_answered = on_job_answered,
+    .went_down = placement_forget,
+    .load_crashed = on_load_crashed,
+    .job_crashed = on_job_crashed,
+};
+
+/* Rollouts. */
+
 void placement_admit(const struct worker *successor)
 {
-    struct model *model;
-
-    FOR_EACH_ALIVE(model, successor->supervisor)
-    {
-        model->standing.victims &= ~worker_bit(successor);
-        model->standing.refusers &= ~worker_bit(successor);
+    FOR_EACH_IN_TAILQ (model, &placer_of(successor)->models->alive, alive_link) {
+        model->placement.crashed &= ~worker_bit(successor);
+        model->placement.refused &= ~worker_bit(successor);
     }
 }
 
 void placement_inherit(const struct worker *successor, const struct worker *worker)
 {
-    struct model *model;
-
-    FOR_EACH_ALIVE(model, worker->supervisor)
-    {
-        if (!is_active(model) && unwilling(model) & worker_bit(worker)) {
-            model->standing.refusers |= worker_bit(successor);
+    FOR_EACH_IN_TAILQ (model, &placer_of(worker)->models->alive, alive_link) {
+        if (!is_active(model) && failed_workers(model) & worker_bit(worker)) {
+            model->placement.refused |= worker_bit(successor);
         }
     }
 }
 
-void placement_pardon(struct supervisor *supervisor)
+void placement_retry_remote(struct placer *placer)
 {
     uint64_t remote = 0;
-    struct model *model;
 
-    for (size_t i = 0; i < supervisor->count; i++) {
-        const struct worker *worker = supervisor->workers[i];
-
+    FOR_EACH_WORKER (worker, placer->pool) {
         remote |= worker->kind == WORKER_REMOTE ? worker_bit(worker) : 0;
     }
-    FOR_EACH_ALIVE(model, supervisor)
-    {
+    FOR_EACH_IN_TAILQ (model, &placer->models->alive, alive_link) {
         if (model->state == MODEL_READY) {
-            model->standing.refusers &= ~remote;
-            model->standing.victims &= ~remote;
+            model->placement.refused &= ~remote;
+            model->placement.crashed &= ~remote;
         }
     }
 }

@@ -4,65 +4,57 @@
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
-#include "daemon/server/server.h"
-#include "daemon/server/workers/placement.h"
+#include "daemon/server/core/list.h"
 
-void rollout_begin(struct supervisor *supervisor)
+void rollout_begin(struct rollout *rollout)
 {
-    struct rollout *rollout = &supervisor->rollout;
+    struct worker_pool *pool = rollout->placer->pool;
 
     rollout->running = true;
-    rollout->generation++;
+    pool->shared.generation++;
     rollout->error.status = OPD_OK;
-    quarantine_clear(&supervisor->quarantine);
-    supervisor->culprits = (struct culprits){0};
-    placement_pardon(supervisor);
-    for (size_t i = 0; i < supervisor->count; i++) {
-        struct worker *worker = supervisor->workers[i];
-
+    quarantine_clear(&pool->shared.quarantine);
+    pool->shared.scheduler->operator_breakers = (struct operator_breakers){0};
+    placement_retry_remote(rollout->placer);
+    FOR_EACH_WORKER (worker, pool) {
         if (worker->phase == WORKER_DOWN) {
             worker->since_ns = clock_ns();
         }
     }
-    supervisor_note_change(supervisor);
+    pool->changes++;
 }
 
-static void dismiss(struct supervisor *supervisor, struct worker *worker)
+static void dismiss(struct rollout *rollout, struct worker *worker)
 {
     worker->dismissed = true;
-    placement_forget(worker, NULL);
-    supervisor->rollout.leaver = worker;
-    supervisor->rollout.successor = NULL;
-    supervisor_note_change(supervisor);
+    placement_forget(worker);
+    rollout->outgoing = worker;
+    rollout->placer->pool->successor = NULL;
 }
 
 /* The workers stay as if they were of `generation`. */
-static void give_up(struct supervisor *supervisor, int64_t generation, const opd_error *cause)
+static void give_up(struct rollout *rollout, int64_t generation, const opd_error *cause)
 {
-    log_error("the old workers stay, because %s", cause->message);
-    if (generation == supervisor->rollout.generation) {
-        supervisor->rollout.error = *cause;
-    }
-    for (size_t i = 0; i < supervisor->count; i++) {
-        struct worker *worker = supervisor->workers[i];
+    struct worker_pool *pool = rollout->placer->pool;
 
+    log_error("the old workers stay, because %s", cause->message);
+    if (generation == pool->shared.generation) {
+        rollout->error = *cause;
+    }
+    FOR_EACH_WORKER (worker, pool) {
         worker->generation = worker->generation > generation ? worker->generation : generation;
     }
 }
 
-static opd_status check(const struct worker *successor, const struct worker *worker,
-                        opd_error *error)
+static opd_status check(const struct models *models, const struct worker *successor,
+                        const struct worker *worker, opd_error *error)
 {
-    const struct model *model;
-
     if (!worker_is_expected(successor)) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "a new one cannot start: %s",
-                        successor->trouble.message);
+                        successor->start_error.message);
     }
-    TAILQ_FOREACH(model, &worker->supervisor->server->models.all, link)
-    {
-        if (model->lane.queue.workers & worker_bit(worker) &&
-            !placement_may_hold(successor, model)) {
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
+        if (model->queue.workers & worker_bit(worker) && !placement_may_hold(successor, model)) {
             return OPD_FAIL(error, OPD_UNAVAILABLE,
                             "a new one cannot load model \"%s\" version %" PRId64 ": %s",
                             model->name, model->version, model->error.message);
@@ -71,84 +63,83 @@ static opd_status check(const struct worker *successor, const struct worker *wor
     return OPD_OK;
 }
 
-static void promote(struct supervisor *supervisor, struct worker *successor, struct worker *worker)
+static void promote(struct rollout *rollout, struct worker *successor, struct worker *worker)
 {
     placement_inherit(successor, worker);
     successor->restarts = worker->restarts;
     successor->jobs = worker->jobs;
     successor->compute_us = worker->compute_us;
     successor->busy_ns = worker->busy_ns;
-    supervisor->workers[worker->id] = successor;
-    dismiss(supervisor, worker);
+    rollout->placer->pool->workers[worker->id] = successor;
+    dismiss(rollout, worker);
 }
 
-static void tend_successor(struct supervisor *supervisor, struct worker *successor)
+static void tend_successor(struct rollout *rollout, struct worker *successor)
 {
-    struct worker *worker = supervisor->workers[successor->id];
+    struct worker *worker = rollout->placer->pool->workers[successor->id];
     opd_error error;
 
-    if (check(successor, worker, &error) != OPD_OK) {
-        give_up(supervisor, successor->generation, &error);
-        dismiss(supervisor, successor);
+    if (check(rollout->placer->models, successor, worker, &error) != OPD_OK) {
+        give_up(rollout, successor->generation, &error);
+        dismiss(rollout, successor);
     } else if (successor->phase == WORKER_UP &&
                (worker->phase != WORKER_UP ||
-                (!successor->load.model && !placement_next(successor)))) {
-        promote(supervisor, successor, worker);
+                (!worker_is_loading(successor) && !placement_next(successor)))) {
+        promote(rollout, successor, worker);
     }
 }
 
 /* One that is down will start with the new plugins anyway. */
-static struct worker *next_stale(const struct supervisor *supervisor)
+static struct worker *next_stale(const struct worker_pool *pool)
 {
-    for (size_t i = 0; i < supervisor->count; i++) {
-        struct worker *worker = supervisor->workers[i];
-
+    FOR_EACH_WORKER (worker, pool) {
         if (worker->kind != WORKER_REMOTE && worker->link &&
-            worker->generation < supervisor->rollout.generation) {
+            worker->generation < pool->shared.generation) {
             return worker;
         }
     }
     return NULL;
 }
 
-static void add_successor(struct supervisor *supervisor, const struct worker *worker)
+static void add_successor(struct rollout *rollout, const struct worker *worker)
 {
-    struct rollout *rollout = &supervisor->rollout;
+    struct worker_pool *pool = rollout->placer->pool;
     opd_error error;
 
-    rollout->successor = supervisor_add(supervisor, worker->kind, worker->address, worker->id);
-    if (rollout->successor) {
-        rollout->successor->thread_quota = worker->thread_quota;
-        placement_admit(rollout->successor);
+    pool->successor = worker_pool_add(pool, worker->kind, worker->address, worker->id);
+    if (pool->successor) {
+        pool->successor->thread_quota = worker->thread_quota;
+        placement_admit(pool->successor);
     } else {
         opd_error_set(&error, OPD_UNAVAILABLE, "there is no room for a new one");
-        give_up(supervisor, rollout->generation, &error);
+        give_up(rollout, pool->shared.generation, &error);
     }
-    supervisor_note_change(supervisor);
+    pool->changes++;
 }
 
-void rollout_tend(struct supervisor *supervisor)
+bool rollout_tend(struct rollout *rollout)
 {
-    struct rollout *rollout = &supervisor->rollout;
+    struct worker_pool *pool = rollout->placer->pool;
 
-    if (rollout->successor) {
-        tend_successor(supervisor, rollout->successor);
+    if (pool->successor) {
+        tend_successor(rollout, pool->successor);
     }
-    if (rollout->leaver && rollout->leaver->phase == WORKER_DOWN) {
-        supervisor_remove(supervisor, rollout->leaver);
-        rollout->leaver = NULL;
+    if (rollout->outgoing && rollout->outgoing->phase == WORKER_DOWN) {
+        worker_pool_remove(pool, rollout->outgoing);
+        rollout->outgoing = NULL;
     }
-    if (!rollout->running || rollout->successor || rollout->leaver) {
-        return;
+    if (!rollout->running || pool->successor || rollout->outgoing) {
+        return false;
     }
-    const struct worker *stale = next_stale(supervisor);
+    const struct worker *stale = next_stale(pool);
     if (!stale) {
         rollout->running = false;
         if (rollout->error.status == OPD_OK) {
             log_info("the workers are replaced");
         }
-        lifecycle_retry(&supervisor->server->lifecycle);
+
     } else if (stale->phase == WORKER_UP) {
-        add_successor(supervisor, stale);
+        add_successor(rollout, stale);
     }
+    return !stale;
 }

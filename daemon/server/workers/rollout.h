@@ -5,21 +5,20 @@
 #ifndef SERVER_WORKERS_ROLLOUT_H
 #define SERVER_WORKERS_ROLLOUT_H
 
-#include <opd/types.h>
+#include "daemon/server/workers/placement.h"
 
-struct supervisor;
-
-/* A zeroed rollout is at rest. */
+/* Zeroed but for `placer`, it is at rest. */
 struct rollout {
+    struct placer *placer;
     bool running;
-    int64_t generation;       /* rollouts begun; a worker that started before the last is stale */
-    struct worker *successor; /* or NULL */
-    struct worker *leaver;    /* dismissed, and not yet ended; or NULL */
-    opd_error error;          /* of the last; its status is OPD_OK unless that gave up */
+    struct worker *outgoing; /* dismissed, and not yet ended; or NULL */
+    opd_error error;         /* of the last; its status is OPD_OK unless that gave up */
 };
 
 /* During a rollout, this has the workers replaced once more. */
-void rollout_begin(struct supervisor *supervisor);
-void rollout_tend(struct supervisor *supervisor);
+void rollout_begin(struct rollout *rollout);
+
+/* Takes the next step. True if that was the last. */
+bool rollout_tend(struct rollout *rollout);
 
 #endif

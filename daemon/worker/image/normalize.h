@@ -4,7 +4,7 @@
 #define IMAGE_NORMALIZE_H
 
 #include "daemon/worker/image/raster.h"
-#include "proto/preprocess.h"
+#include "proto/messages/preprocess.h"
 
 enum {
     LEVEL_PAD = 256,

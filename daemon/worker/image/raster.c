@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "proto/copy.h"
+#include "proto/tensor/copy.h"
 
 struct raster raster_orient(struct raster raster, int orientation)
 {

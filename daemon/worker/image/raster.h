@@ -2,7 +2,7 @@
 #ifndef IMAGE_RASTER_H
 #define IMAGE_RASTER_H
 
-#include "proto/picture.h"
+#include "proto/messages/picture.h"
 
 struct raster {
     uint8_t *data;

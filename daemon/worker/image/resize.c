@@ -1,13 +1,15 @@
-/* One loop does all the arithmetic: it adds up whole rows, each times one weight, so every lane of
- * a vector is busy whatever the filter. To resize across, strips of the picture are transposed
- * first, by the routine that converts tensors. That also takes in any strides and any EXIF
- * orientation. */
+/* One loop does nearly all the arithmetic: it adds up whole rows, each times one weight, so every
+ * lane of a vector is busy whatever the filter. To resize across, strips of the picture are
+ * transposed first, by the routine that converts tensors. That also takes in any strides and any
+ * EXIF orientation. */
 #include "daemon/worker/image/resize.h"
 
+#include <inttypes.h>
 #include <opd/plugin.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/memory.h"
 #include "daemon/worker/image/taps.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -20,10 +22,12 @@ enum {
 
 typedef int32_t lanes __attribute__((vector_size(VECTOR)));
 typedef uint32_t words __attribute__((vector_size(VECTOR)));
+typedef int32_t pixel_lanes __attribute__((vector_size(16)));
+typedef float pixel_floats __attribute__((vector_size(16)));
 
 /* A lane holds four bytes, and each has its own sum, so nothing needs shuffling. */
-INLINE void blend_vector(uint8_t *to, const uint8_t *from, int64_t stride, const struct tap *tap,
-                         size_t size)
+INLINE void blend_vector(uint8_t *to, const uint8_t *from, int64_t stride,
+                         const struct resize_tap *tap, size_t size)
 {
     lanes sums[4] = {{0}};
     words bytes = {0};
@@ -47,7 +51,8 @@ INLINE void blend_vector(uint8_t *to, const uint8_t *from, int64_t stride, const
 }
 
 /* Both have dense rows, of whole pixels or of one channel at a time. */
-INLINE void blend_rows(const struct raster *to, const struct raster *from, const struct tap *taps)
+INLINE void blend_rows(const struct raster *to, const struct raster *from,
+                       const struct resize_tap *taps)
 {
     int64_t runs = from->stride[AXIS_X] == 1 ? from->channels : 1;
     int64_t size = from->size[AXIS_X] * from->stride[AXIS_X];
@@ -72,33 +77,6 @@ INLINE void blend_rows(const struct raster *to, const struct raster *from, const
     }
 }
 
-typedef void blender(const struct raster *to, const struct raster *from, const struct tap *taps);
-
-static void blend_portable(const struct raster *to, const struct raster *from,
-                           const struct tap *taps)
-{
-    blend_rows(to, from, taps);
-}
-
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static void
-blend_avx2(const struct raster *to, const struct raster *from, const struct tap *taps)
-{
-    blend_rows(to, from, taps);
-}
-#endif
-
-static blender *choose_blender(uint64_t cpu_features)
-{
-#ifdef __x86_64__
-    if (cpu_features & OPD_CPU_AVX2) {
-        return blend_avx2;
-    }
-#endif
-    (void)cpu_features;
-    return blend_portable;
-}
-
 /* Dense memory for a raster's pixels, with each row's channels either apart or interleaved. */
 static struct raster lay_out(uint8_t *memory, struct raster like, bool apart)
 {
@@ -121,9 +99,13 @@ static struct raster stage(uint8_t *memory, struct raster from)
     return backwards ? raster_flip(staged, AXIS_Y) : staged;
 }
 
-static bool resize_down_columns(const struct resize *resize, struct raster to, struct raster from,
-                                const struct tap *taps)
+INLINE bool resize_axis(struct raster to, struct raster from, const struct resize_taps *taps,
+                        int axis)
 {
+    if (axis == AXIS_X) {
+        to = raster_transpose(to);
+        from = raster_transpose(from);
+    }
     if (from.stride[AXIS_X] < 0) {
         from = raster_flip(from, AXIS_X);
         to = raster_flip(to, AXIS_X);
@@ -145,26 +127,16 @@ static bool resize_down_columns(const struct resize *resize, struct raster to, s
         struct raster sums = lay_out(memory, target, !interleaved);
 
         source = direct ? source : stage(memory + to_bytes, source);
-        choose_blender(resize->cpu_features)(&sums, &source, taps);
+        blend_rows(&sums, &source, taps[axis].items);
         raster_copy(target, sums);
     }
     free(memory);
     return memory != NULL;
 }
 
-static bool resize_axis(const struct resize *resize, struct raster to, struct raster from,
-                        const struct taps *taps, int axis)
-{
-    if (axis == AXIS_X) {
-        to = raster_transpose(to);
-        from = raster_transpose(from);
-    }
-    return resize_down_columns(resize, to, from, taps[axis].items);
-}
-
 /* Pixels are rounded between the passes, so with antialiasing the order is that of Pillow 13.
  * Without it, beginning with the axis that skips rows saves most of the work. */
-static int first_axis(const struct resize *resize)
+static int first_axis(const struct image_resize *resize)
 {
     int64_t columns_lost = resize->from.size[AXIS_X] - resize->size[AXIS_X];
     int64_t rows_lost = resize->from.size[AXIS_Y] - resize->size[AXIS_Y];
@@ -174,7 +146,8 @@ static int first_axis(const struct resize *resize)
                : AXIS_X;
 }
 
-static bool resize_both(const struct resize *resize, struct raster from, const struct taps *taps)
+INLINE bool resize_both(const struct image_resize *resize, struct raster from,
+                        const struct resize_taps *taps)
 {
     int first = first_axis(resize);
     int64_t size[2];
@@ -183,44 +156,141 @@ static bool resize_both(const struct resize *resize, struct raster from, const s
     size[!first] = from.size[!first];
     struct raster between = raster_dense(NULL, size, from.channels);
     between.data = malloc(raster_bytes(between));
-    bool done = between.data && resize_axis(resize, between, from, taps, first) &&
-                resize_axis(resize, resize->to, between, taps, !first);
+    bool done = between.data && resize_axis(between, from, taps, first) &&
+                resize_axis(resize->to, between, taps, !first);
     free(between.data);
     return done;
 }
 
-static bool apply(const struct resize *resize, struct raster from, const struct taps *taps)
+/* The sums of one output row over the input's rows, pixel by pixel and not yet rounded. */
+INLINE void sum_rows(int32_t *restrict sums, struct raster from, const struct resize_tap *tap)
+{
+    int64_t size = from.size[AXIS_X] * from.channels;
+    bool dense =
+        from.stride[AXIS_X] == from.channels && (from.channels == 1 || from.channel_stride == 1);
+    int64_t vectors = dense ? from.size[AXIS_X] / VECTOR * VECTOR : 0; /* their pixels */
+
+    memset(sums, 0, (size_t)size * sizeof *sums);
+    for (int32_t i = 0; i < tap->count; i++) {
+        const uint8_t *restrict row = from.data + (tap->first + i) * from.stride[AXIS_Y];
+        int32_t weight = tap->weights[i];
+
+        for (int64_t at = 0; at < vectors * from.channels; at += VECTOR) {
+            for (int k = 0; k < VECTOR; k++) {
+                sums[at + k] += row[at + k] * weight;
+            }
+        }
+        for (int64_t channel = 0; channel < from.channels; channel++) {
+            for (int64_t x = vectors; x < from.size[AXIS_X]; x++) {
+                sums[x * from.channels + channel] +=
+                    row[x * from.stride[AXIS_X] + channel * from.channel_stride] * weight;
+            }
+        }
+    }
+}
+
+/* The first row of `to`. All channels of a pixel share a vector, whose spare lanes are dropped. */
+INLINE void blend_sums(struct raster to, const int32_t *sums, int64_t step,
+                       const struct resize_tap *taps)
+{
+    const float unit = 1.0F / (1 << TAPS_FRACTION_BITS);
+
+    for (int64_t x = 0; x < to.size[AXIS_X]; x++) {
+        pixel_floats sum = {0};
+        pixel_lanes pixel;
+
+        for (int32_t i = 0; i < taps[x].count; i++) {
+            memcpy(&pixel, sums + (taps[x].first + i) * step, sizeof pixel);
+            sum += __builtin_convertvector(pixel, pixel_floats) * (float)taps[x].weights[i];
+        }
+        pixel = __builtin_convertvector(sum * (unit * unit) + 0.5F, pixel_lanes);
+        pixel = (pixel & ~(pixel >> 31)) | (255 - pixel) >> 31;
+        uint8_t *target = to.data + x * to.stride[AXIS_X];
+
+        target[0] = (uint8_t)pixel[0];
+        if (to.channels == 3) {
+            target[to.channel_stride] = (uint8_t)pixel[1];
+            target[2 * to.channel_stride] = (uint8_t)pixel[2];
+        }
+    }
+}
+
+/* OpenCV neither rounds nor clips between the passes, which shows where a filter overshoots. The
+ * order then makes no difference, so the first pass reads the rows as they are stored. */
+INLINE bool resize_unclipped(struct raster to, struct raster from, const struct resize_taps *taps)
+{
+    bool turned = imaxabs(from.stride[AXIS_X]) > imaxabs(from.stride[AXIS_Y]);
+
+    to = turned ? raster_transpose(to) : to;
+    from = turned ? raster_transpose(from) : from;
+    bool backwards = from.stride[AXIS_X] < 0;
+    int64_t last = (from.size[AXIS_X] - 1) * from.channels;
+    int32_t *sums = calloc((size_t)last * sizeof *sums + sizeof(pixel_lanes), 1);
+
+    from = backwards ? raster_flip(from, AXIS_X) : from;
+    for (int64_t row = 0; sums && row < to.size[AXIS_Y]; row++) {
+        sum_rows(sums, from, &taps[turned ? AXIS_X : AXIS_Y].items[row]);
+        blend_sums(raster_slice(to, AXIS_Y, row, 1), backwards ? sums + last : sums,
+                   backwards ? -from.channels : from.channels,
+                   taps[turned ? AXIS_Y : AXIS_X].items);
+    }
+    free(sums);
+    return sums != NULL;
+}
+
+INLINE bool apply(const struct image_resize *resize, struct raster from,
+                  const struct resize_taps *taps)
 {
     if (taps[AXIS_X].items && taps[AXIS_Y].items) {
-        return resize_both(resize, from, taps);
+        enum interpolation filter = resize->preprocess->interpolation;
+        bool overshoots = filter == INTERPOLATION_BICUBIC || filter == INTERPOLATION_LANCZOS;
+
+        return overshoots && !resize->preprocess->antialias
+                   ? resize_unclipped(resize->to, from, taps)
+                   : resize_both(resize, from, taps);
     }
     if (taps[AXIS_X].items || taps[AXIS_Y].items) {
-        return resize_axis(resize, resize->to, from, taps, taps[AXIS_X].items ? AXIS_X : AXIS_Y);
+        return resize_axis(resize->to, from, taps, taps[AXIS_X].items ? AXIS_X : AXIS_Y);
     }
     raster_copy(resize->to, from);
     return true;
 }
 
-bool resize_run(const struct resize *resize)
+#ifdef __x86_64__
+#define TARGET_AVX2 __attribute__((target("avx2")))
+#else
+#define TARGET_AVX2
+#endif
+
+TARGET_AVX2 static bool apply_avx2(const struct image_resize *resize, struct raster from,
+                                   const struct resize_taps *taps)
+{
+    return apply(resize, from, taps);
+}
+
+opd_status resize_run(const struct image_resize *resize, opd_error *error)
 {
     struct raster from = resize->from;
-    struct taps taps[2] = {{0}};
+    struct resize_taps taps[2] = {{0}};
     uint8_t *gray = NULL;
-    bool done = true;
+    opd_status status = OPD_OK;
 
-    for (int axis = 0; done && axis < 2; axis++) {
-        done = taps_init(&taps[axis], resize->preprocess, from.size[axis], resize->size[axis],
-                         resize->start[axis], resize->to.size[axis]);
-        from = done ? raster_slice(from, axis, taps[axis].start, taps[axis].size) : from;
+    for (int axis = 0; !status && axis < 2; axis++) {
+        status = taps_init(&taps[axis], resize->preprocess, from.size[axis], resize->size[axis],
+                           resize->start[axis], resize->to.size[axis], error);
+        from = status ? from : raster_slice(from, axis, taps[axis].start, taps[axis].size);
     }
-    if (done && from.channels > resize->to.channels) {
+    if (!status && from.channels > resize->to.channels) {
         gray = malloc(raster_bytes(from) / 3);
-        done = gray != NULL;
-        from = done ? raster_gray(from, gray) : from;
+        status = gray ? OPD_OK : FAIL_NO_MEMORY(error);
+        from = gray ? raster_gray(from, gray) : from;
     }
-    done = done && apply(resize, from, taps);
+    if (!status && !(resize->cpu_features & OPD_CPU_AVX2 ? apply_avx2(resize, from, taps)
+                                                         : apply(resize, from, taps))) {
+        status = FAIL_NO_MEMORY(error);
+    }
     free(gray);
     taps_fini(&taps[AXIS_X]);
     taps_fini(&taps[AXIS_Y]);
-    return done;
+    return status;
 }

@@ -3,9 +3,9 @@
 #define IMAGE_RESIZE_H
 
 #include "daemon/worker/image/raster.h"
-#include "proto/preprocess.h"
+#include "proto/messages/preprocess.h"
 
-struct resize {
+struct image_resize {
     const struct preprocess *preprocess;
     uint64_t cpu_features;
     struct raster from; /* red, green and blue, if `to` is to be its grey */
@@ -14,7 +14,7 @@ struct resize {
     struct raster to;
 };
 
-/* False if memory is short. The result does not depend on how the whole is cut into parts. */
-bool resize_run(const struct resize *resize);
+/* The result does not depend on how the whole is cut into parts. */
+opd_status resize_run(const struct image_resize *resize, opd_error *error);
 
 #endif

@@ -9,16 +9,15 @@
 #include "daemon/worker/image/resize.h"
 
 enum {
-    FILES_PER_THREAD = 4,    /* in one wave, so that files of uneven sizes keep all busy */
-    DECODER_BYTES = 10,      /* a pixel at most, with a progressive file's coefficients */
+    FILES_PER_THREAD = 4,    /* in one group, so that files of uneven sizes keep all busy */
     LEAST_BAND = 128 * 1024, /* pixels that are worth a thread */
     LEAST_BAND_ROWS = 16,    /* neighbouring bands read some rows twice */
 };
 
 /* Pictures that are decoded, and then resized, together. */
-struct wave {
+struct decode_group {
     const opd_host *host;
-    struct samples *const *all;
+    struct image_samples *const *all;
     size_t count;
     size_t bands; /* that each sample is cut into */
 };
@@ -38,19 +37,20 @@ static struct rectangle covered(const struct fitting *fitting)
     return part;
 }
 
-static struct fitting place(const struct samples *samples, int64_t sample)
+static struct fitting place(const struct image_samples *samples, int64_t sample)
 {
     return preprocess_place(samples->preprocess, picture_region(samples->picture, sample).size);
 }
 
-static struct raster slot(const struct samples *samples, int64_t sample, struct rectangle part)
+static struct raster slot(const struct image_samples *samples, int64_t sample,
+                          struct rectangle part)
 {
     return raster_dense(samples->resized + (size_t)sample * samples->slot_bytes, part.size,
                         samples->channels);
 }
 
 /* The whole picture that a sample comes from, as red, green and blue, or as grey. */
-static struct raster source(const struct samples *samples, int64_t sample)
+static struct raster source(const struct image_samples *samples, int64_t sample)
 {
     const struct picture *picture = samples->picture;
     const opd_tensor *pixels = &picture->pixels;
@@ -68,7 +68,7 @@ static struct raster source(const struct samples *samples, int64_t sample)
     return picture->color == COLOR_BGR ? raster_flip_channels(raster) : raster;
 }
 
-static opd_status decode(struct samples *samples, opd_error *error)
+static opd_status decode(struct image_samples *samples, opd_error *error)
 {
     const struct preprocess *preprocess = samples->preprocess;
     uint8_t background[3];
@@ -85,10 +85,10 @@ static opd_status decode(struct samples *samples, opd_error *error)
 
 static void open_picture(void *context, size_t index)
 {
-    struct samples *samples = ((const struct wave *)context)->all[index];
+    struct image_samples *samples = ((const struct decode_group *)context)->all[index];
     enum color color = samples->preprocess->color;
 
-    if (samples->picture->file && decode(samples, &samples->error)) {
+    if (samples->error.status || (samples->picture->file && decode(samples, &samples->error))) {
         return;
     }
     struct raster from = source(samples, 0);
@@ -105,16 +105,16 @@ static void open_picture(void *context, size_t index)
     }
 }
 
-static void resize_band(const struct wave *wave, struct samples *samples, int64_t sample,
-                        int64_t band)
+static void resize_band(const struct decode_group *group, struct image_samples *samples,
+                        int64_t sample, int64_t band)
 {
     struct fitting fitting = place(samples, sample);
     struct rectangle part = covered(&fitting);
-    int64_t first = part.size[AXIS_Y] * band / (int64_t)wave->bands;
-    int64_t end = part.size[AXIS_Y] * (band + 1) / (int64_t)wave->bands;
-    struct resize resize = {
+    int64_t first = part.size[AXIS_Y] * band / (int64_t)group->bands;
+    int64_t end = part.size[AXIS_Y] * (band + 1) / (int64_t)group->bands;
+    struct image_resize resize = {
         .preprocess = samples->preprocess,
-        .cpu_features = wave->host->cpu_features,
+        .cpu_features = group->host->cpu_features,
         .from = raster_crop(source(samples, sample), picture_region(samples->picture, sample)),
         .size = {fitting.resized[AXIS_X], fitting.resized[AXIS_Y]},
         .start = {part.start[AXIS_X] - fitting.start[AXIS_X],
@@ -122,29 +122,31 @@ static void resize_band(const struct wave *wave, struct samples *samples, int64_
         .to = raster_slice(slot(samples, sample, part), AXIS_Y, first, end - first),
     };
 
+    opd_error error; /* the bands share `samples`, so run_group() sets its error */
+
     if (samples->channels == 3 && resize.from.channel_stride < 0) {
         resize.from = raster_flip_channels(resize.from);
     }
-    if (end > first && !resize_run(&resize)) {
-        atomic_store(&samples->starved, true);
+    if (end > first && resize_run(&resize, &error)) {
+        atomic_store(&samples->out_of_memory, true);
     }
 }
 
-static size_t count_samples(const struct samples *samples)
+static size_t count_samples(const struct image_samples *samples)
 {
     return samples->error.status ? 0 : (size_t)samples->picture->samples;
 }
 
 static void resize_task(void *context, size_t index)
 {
-    const struct wave *wave = context;
-    struct samples *const *samples = wave->all;
-    size_t sample = index / wave->bands;
+    const struct decode_group *group = context;
+    struct image_samples *const *samples = group->all;
+    size_t sample = index / group->bands;
 
     while (sample >= count_samples(*samples)) {
         sample -= count_samples(*samples++);
     }
-    resize_band(wave, *samples, (int64_t)sample, (int64_t)(index % wave->bands));
+    resize_band(group, *samples, (int64_t)sample, (int64_t)(index % group->bands));
 }
 
 /* Samples are cut only if there are too few of them for the threads. */
@@ -155,30 +157,20 @@ static size_t count_bands(const opd_host *host, size_t samples, size_t pixels, s
     return size_max(size_min(wanted, size_min(pixels / LEAST_BAND, rows / LEAST_BAND_ROWS)), 1);
 }
 
-/* Waking the pool costs more than a small task. */
-static void run_tasks(const opd_host *host, size_t count, opd_task *task, void *context)
-{
-    if (count == 1) {
-        task(context, 0);
-    } else {
-        host->parallel(host, count, task, context);
-    }
-}
-
 static size_t count_pixels(const int64_t *size)
 {
     return (size_t)(size[AXIS_X] * size[AXIS_Y]);
 }
 
-static void run_wave(struct wave *wave)
+static void run_group(struct decode_group *group)
 {
     size_t total = 0;
     size_t pixels = 0;
     size_t rows = 0;
 
-    run_tasks(wave->host, wave->count, open_picture, wave);
-    for (size_t i = 0; i < wave->count; i++) {
-        const struct samples *samples = wave->all[i];
+    group->host->parallel(group->host, group->count, open_picture, group);
+    for (size_t i = 0; i < group->count; i++) {
+        const struct image_samples *samples = group->all[i];
         struct fitting fitting = place(samples, 0);
 
         total += count_samples(samples);
@@ -187,45 +179,57 @@ static void run_wave(struct wave *wave)
         rows = size_max(rows, (size_t)fitting.size[AXIS_Y]);
     }
     if (total > 0) {
-        wave->bands = count_bands(wave->host, total, pixels, rows);
-        run_tasks(wave->host, total * wave->bands, resize_task, wave);
+        group->bands = count_bands(group->host, total, pixels, rows);
+        group->host->parallel(group->host, total * group->bands, resize_task, group);
     }
-    for (size_t i = 0; i < wave->count; i++) {
-        memory_free(wave->all[i]->decoded.data);
-        wave->all[i]->decoded.data = NULL;
-        if (atomic_load(&wave->all[i]->starved)) {
-            (void)FAIL_NO_MEMORY(&wave->all[i]->error);
+    for (size_t i = 0; i < group->count; i++) {
+        memory_free(group->all[i]->decoded.data);
+        group->all[i]->decoded.data = NULL;
+        if (atomic_load(&group->all[i]->out_of_memory)) {
+            (void)FAIL_NO_MEMORY(&group->all[i]->error);
         }
     }
 }
 
-void samples_make(const opd_host *host, struct samples *const *all, size_t count, size_t budget)
+/* The memory that decoding will take; none for a file that is refused for needing too much. */
+static size_t reserve(struct image_samples *samples, size_t budget)
 {
-    for (size_t done = 0; done < count;) {
-        struct wave wave = {.host = host, .all = all + done};
-        size_t bytes = 0;
+    const struct picture *picture = samples->picture;
+    size_t bytes = (size_t)picture->header.decoder_bytes * count_pixels(picture->size);
 
-        for (; done < count && wave.count < (size_t)FILES_PER_THREAD * host->threads; done++) {
-            const struct picture *picture = all[done]->picture;
-
-            bytes += picture->file ? DECODER_BYTES * count_pixels(picture->size) : 0;
-            if (wave.count > 0 && bytes > budget) {
-                break;
-            }
-            wave.count++;
-        }
-        run_wave(&wave);
+    if (bytes <= budget) {
+        return bytes;
     }
+    opd_error_set(&samples->error, OPD_TOO_LARGE,
+                  "decoding the picture takes %zu bytes; the limit is %zu (--max-request-bytes)",
+                  bytes, budget);
+    return 0;
 }
 
-void samples_fini(struct samples *samples)
+size_t samples_make(const opd_host *host, struct image_samples *const *all, size_t count,
+                    size_t budget)
+{
+    struct decode_group group = {.host = host, .all = all};
+    size_t most = size_min(count, (size_t)FILES_PER_THREAD * host->threads);
+
+    for (size_t bytes = 0; group.count < most; group.count++) {
+        bytes += reserve(all[group.count], budget);
+        if (bytes > budget || (group.count > 0 && !memory_fits(bytes))) {
+            break;
+        }
+    }
+    run_group(&group);
+    return group.count;
+}
+
+void samples_fini(struct image_samples *samples)
 {
     memory_free(samples->resized);
     samples->resized = NULL;
 }
 
 struct writing {
-    const struct samples *samples;
+    const struct image_samples *samples;
     int64_t first;
     struct canvas canvas; /* of the first sample */
     int64_t sample_stride;
@@ -261,7 +265,7 @@ static void find_axis(const opd_tensor *tensor, enum axes layout, char letter, i
     *stride = axis < 0 ? 0 : tensor->strides[axis] * (int64_t)opd_dtype_size(tensor->dtype);
 }
 
-void samples_write(const opd_host *host, const struct samples *samples, int64_t first,
+void samples_write(const opd_host *host, const struct image_samples *samples, int64_t first,
                    const opd_tensor *to)
 {
     struct writing writing = {.samples = samples, .first = first, .canvas.data = to->data};
@@ -276,7 +280,7 @@ void samples_write(const opd_host *host, const struct samples *samples, int64_t 
     levels_init(&writing.levels, samples->preprocess, to->dtype);
     writing.bands =
         count_bands(host, (size_t)count, count_pixels(canvas->size), (size_t)canvas->size[AXIS_Y]);
-    run_tasks(host, (size_t)count * writing.bands, write_task, &writing);
+    host->parallel(host, (size_t)count * writing.bands, write_task, &writing);
 }
 
 static void pack_pair(struct pack *pack, const char *key, const double *pair)
@@ -287,7 +291,8 @@ static void pack_pair(struct pack *pack, const char *key, const double *pair)
     pack_end(pack);
 }
 
-void samples_pack_transforms(const struct samples *samples, const char *input, struct pack *pack)
+void samples_pack_transforms(const struct image_samples *samples, const char *input,
+                             struct pack *pack)
 {
     for (int64_t sample = 0; sample < samples->picture->samples; sample++) {
         struct rectangle region = picture_region(samples->picture, sample);

@@ -8,10 +8,10 @@
 #include <stdatomic.h>
 
 #include "daemon/worker/image/raster.h"
-#include "proto/preprocess.h"
+#include "proto/messages/preprocess.h"
 
-/* The owner sets the first two members, and zeroes the rest. */
-struct samples {
+/* Of one part of a picture. The owner sets the first two members, and zeroes the rest. */
+struct image_samples {
     const struct picture *picture;
     const struct preprocess *preprocess;
     opd_error error; /* whose status tells whether they were made */
@@ -21,19 +21,22 @@ struct samples {
     size_t slot_bytes;
     int64_t channels;
     bool reversed; /* its channels are in the other order than the model's */
-    atomic_bool starved;
+    atomic_bool out_of_memory;
 };
 
-/* Makes each of them, or sets its error. Files are decoded side by side while their pixels take at
- * most about `budget` bytes together. */
-void samples_make(const opd_host *host, struct samples *const *all, size_t count, size_t budget);
-void samples_fini(struct samples *samples);
+/* Makes the first few of them, or sets their errors, and returns how many. Files are decoded side
+ * by side while that takes at most `budget` bytes, and one that needs more by itself is too large.
+ */
+size_t samples_make(const opd_host *host, struct image_samples *const *all, size_t count,
+                    size_t budget);
+void samples_fini(struct image_samples *samples);
 
 /* Fills `to`, which has the model's axes and any strides, with samples from `first` on. */
-void samples_write(const opd_host *host, const struct samples *samples, int64_t first,
+void samples_write(const opd_host *host, const struct image_samples *samples, int64_t first,
                    const opd_tensor *to);
 
 /* Adds one item of `info.transforms` for each sample to the open array. */
-void samples_pack_transforms(const struct samples *samples, const char *input, struct pack *pack);
+void samples_pack_transforms(const struct image_samples *samples, const char *input,
+                             struct pack *pack);
 
 #endif

@@ -1,5 +1,6 @@
 #include "daemon/worker/image/taps.h"
 
+#include "daemon/base/memory.h"
 #include <math.h>
 #include <stdlib.h>
 
@@ -76,7 +77,7 @@ static int32_t inside(const struct axis *axis, double position)
 }
 
 /* The filter is widened to cover every input pixel, and is cut off at the edges. */
-static struct tap weigh_smoothly(const struct axis *axis, int64_t pixel)
+static struct resize_tap weigh_smoothly(const struct axis *axis, int64_t pixel)
 {
     double center = ((double)pixel + 0.5) * axis->scale;
     double reach = axis->filter.reach * axis->stretch;
@@ -86,11 +87,11 @@ static struct tap weigh_smoothly(const struct axis *axis, int64_t pixel)
     for (int32_t i = first; i < end; i++) {
         axis->weights[i - first] = axis->filter.weigh((i - center + 0.5) * (1 / axis->stretch));
     }
-    return (struct tap){first, end - first, NULL};
+    return (struct resize_tap){first, end - first, NULL};
 }
 
 /* The filter keeps its width, and the pixels at the edges go on beyond them. */
-static struct tap weigh_sparsely(const struct axis *axis, int64_t pixel)
+static struct resize_tap weigh_sparsely(const struct axis *axis, int64_t pixel)
 {
     double center = ((double)pixel + 0.5) * axis->scale - 0.5;
     double lowest = floor(center) - axis->filter.reach + 1;
@@ -103,11 +104,11 @@ static struct tap weigh_sparsely(const struct axis *axis, int64_t pixel)
     for (int32_t i = 0; i < width; i++) {
         axis->weights[inside(axis, lowest + i) - first] += axis->filter.weigh(lowest + i - center);
     }
-    return (struct tap){first, inside(axis, lowest + width - 1) - first + 1, NULL};
+    return (struct resize_tap){first, inside(axis, lowest + width - 1) - first + 1, NULL};
 }
 
 /* Each input pixel counts by how much of it the output pixel covers. */
-static struct tap weigh_by_area(const struct axis *axis, int64_t pixel)
+static struct resize_tap weigh_by_area(const struct axis *axis, int64_t pixel)
 {
     double left = (double)pixel * axis->scale;
     double right = left + axis->scale;
@@ -117,13 +118,13 @@ static struct tap weigh_by_area(const struct axis *axis, int64_t pixel)
     for (int32_t i = first; i <= last; i++) {
         axis->weights[i - first] = fmin(right, i + 1) - fmax(left, i);
     }
-    return (struct tap){first, last - first + 1, NULL};
+    return (struct resize_tap){first, last - first + 1, NULL};
 }
 
-static struct tap weigh_nearest(const struct axis *axis, double position)
+static struct resize_tap weigh_nearest(const struct axis *axis, double position)
 {
     axis->weights[0] = 1;
-    return (struct tap){inside(axis, position), 1, NULL};
+    return (struct resize_tap){inside(axis, position), 1, NULL};
 }
 
 static void fix_point(const double *weights, int32_t count, int32_t *fixed)
@@ -138,7 +139,7 @@ static void fix_point(const double *weights, int32_t count, int32_t *fixed)
     }
 }
 
-static void weigh_all(struct taps *taps, const struct preprocess *preprocess,
+static void weigh_all(struct resize_taps *taps, const struct preprocess *preprocess,
                       const struct axis *axis, int64_t to, int64_t start, int64_t count)
 {
     bool nearest = preprocess->interpolation == INTERPOLATION_NEAREST;
@@ -152,7 +153,7 @@ static void weigh_all(struct taps *taps, const struct preprocess *preprocess,
         center += axis->scale;
     }
     for (int64_t pixel = start; pixel < start + count; pixel++) {
-        struct tap *tap = &taps->items[pixel - start];
+        struct resize_tap *tap = &taps->items[pixel - start];
 
         if (nearest) {
             *tap = weigh_nearest(axis, preprocess->antialias ? center : (double)pixel * step);
@@ -168,12 +169,12 @@ static void weigh_all(struct taps *taps, const struct preprocess *preprocess,
     }
 }
 
-bool taps_init(struct taps *taps, const struct preprocess *preprocess, int64_t from, int64_t to,
-               int64_t start, int64_t count)
+opd_status taps_init(struct resize_taps *taps, const struct preprocess *preprocess, int64_t from,
+                     int64_t to, int64_t start, int64_t count, opd_error *error)
 {
-    *taps = (struct taps){.start = start, .size = count};
+    *taps = (struct resize_taps){.start = start, .size = count};
     if (from == to) {
-        return true;
+        return OPD_OK;
     }
     struct axis axis = {
         .filter = filters[preprocess->interpolation][preprocess->antialias],
@@ -192,15 +193,15 @@ bool taps_init(struct taps *taps, const struct preprocess *preprocess, int64_t f
         taps->start = taps->items[0].first;
         taps->size = 0;
     }
-    for (struct tap *tap = taps->items; made && tap < taps->items + count; tap++) {
+    for (struct resize_tap *tap = taps->items; made && tap < taps->items + count; tap++) {
         tap->first -= (int32_t)taps->start;
         taps->size = tap->first + tap->count > taps->size ? tap->first + tap->count : taps->size;
     }
     free(axis.weights);
-    return made;
+    return made ? OPD_OK : FAIL_NO_MEMORY(error);
 }
 
-void taps_fini(struct taps *taps)
+void taps_fini(struct resize_taps *taps)
 {
     free(taps->items);
     free(taps->weights);

@@ -1,12 +1,12 @@
-#include "daemon/worker/attributes.h"
+#include "daemon/worker/jobs/attributes.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/move.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "daemon/engine/graph/move.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 /* NULL for what is no text, and when memory is short. */
 static const char *read_string(struct pool *pool, const msgpack_object *object)
@@ -69,15 +69,14 @@ static bool read_item(struct pool *pool, opd_attribute_type type, const msgpack_
 static opd_status read_tensor(struct model *model, opd_attribute *attribute,
                               const msgpack_object *object, opd_error *error)
 {
-    struct value *value = graph_add_value(&model->graph, attribute->name);
+    struct value *value = NULL;
     opd_tensor tensor;
 
-    if (!value) {
-        return FAIL_NO_MEMORY(error);
+    if (!unpack_tensor(object, TENSOR_IN_REQUEST, model->engine->max_bytes, &tensor, error)) {
+        value = graph_add_constant(&model->graph, attribute->name, tensor.dtype, tensor.rank,
+                                   tensor.shape, error);
     }
-    if (unpack_tensor(object, TENSOR_IN_REQUEST, model->engine->max_bytes, &tensor, error) ||
-        value_set_shape(value, tensor.dtype, tensor.rank, tensor.shape, error) ||
-        value_set_constant(value, constant_new(value_bytes(value)), error)) {
+    if (!value) {
         return error_prefix(error, "attribute \"%s\": ", attribute->name);
     }
     opd_tensor dense = value_tensor(value, value->constant->data);

@@ -1,21 +1,24 @@
-/* Lays the samples of a job's requests end to end and cuts them into runs. That merges small
- * requests, splits large ones, and feeds a model that is fixed at one sample, all in one way. */
+#include "daemon/worker/jobs/batch.h"
+
 #include <opd/tensor.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/buckets.h"
+#include "daemon/engine/model/buckets.h"
 #include "daemon/engine/plan/explain.h"
-#include "daemon/worker/job.h"
-#include "proto/text.h"
+#include "daemon/worker/jobs/pictures.h"
+#include "daemon/worker/jobs/reply.h"
+#include "proto/messages/picture.h"
+#include "proto/messages/request_check.h"
+#include "proto/util/text.h"
 
 struct batch {
-    struct job *job;
-    struct item *items;
+    struct worker_job *job;
+    struct job_item *items;
     size_t count;
-    const struct item *leader; /* its layouts are the runs' */
-    int64_t samples;           /* of all unfinished items; 0 for one that runs whole */
-    int64_t first;             /* the current run's first sample, and how many it has */
+    const struct job_item *leader; /* its layouts are the runs' */
+    int64_t samples;               /* of all unfinished items; 0 for one that runs whole */
+    int64_t first;                 /* the current run's first sample, and how many it has */
     int64_t length;
     int64_t padded; /* the size of its plan, which this is the query for */
     struct query query;
@@ -29,60 +32,63 @@ struct share {
 };
 
 /* The item's query for another number of samples, with its axes in the same order. */
-static opd_status resize_query(struct job *job, const struct item *item, int64_t samples,
+static opd_status resize_query(struct worker_job *job, const struct job_item *item, int64_t samples,
                                struct query *query, opd_error *error)
 {
-    size_t count = job->model->graph.input_count;
-
     *query = item->query;
     if (samples == item->samples) {
         return OPD_OK;
     }
-    opd_tensor *inputs = pool_copy(&job->pool, query->inputs, count, sizeof *inputs);
+    opd_tensor *inputs =
+        pool_copy(&job->pool, query->inputs, job->model->graph.input_count, sizeof *inputs);
     if (!inputs) {
         return FAIL_NO_MEMORY(error);
     }
-    for (size_t i = 0; i < count; i++) {
-        if (input_has_samples(&job->model->interface, i)) {
-            tensor_resize_batch(&inputs[i], samples);
-        }
-    }
+    model_resize_batch(job->model, inputs, samples);
     query->inputs = inputs;
     return OPD_OK;
 }
 
-static opd_status plan_at(struct job *job, const struct item *item, int64_t samples,
-                          struct entry **entry, opd_error *error)
+static opd_status plan_at(struct worker_job *job, const struct job_item *item, int64_t samples,
+                          const struct plan **plan, opd_error *error)
 {
     struct query query;
     opd_status status = resize_query(job, item, samples, &query, error);
 
-    query_for_stage(&query, job->model, 0);
-    return status ? status : model_plan(job->model, 0, &query, entry, error);
+    status = status ? status : model_plan(job->model, 0, &query, plan, error);
+    if (!status && !POOL_APPEND(&job->pool, job->plans, job->plan_count, *plan)) {
+        plan_release(*plan);
+        return FAIL_NO_MEMORY(error);
+    }
+    return status;
 }
 
-static opd_status check_separable(struct job *job, const struct item *item, int64_t samples,
-                                  opd_error *error)
+void batch_release_plans(struct worker_job *job)
 {
-    struct entry *single;
-    struct entry *batch;
+    while (job->plan_count > 0) {
+        plan_release(job->plans[--job->plan_count]);
+    }
+}
+
+static opd_status check_separable(struct worker_job *job, const struct job_item *item,
+                                  int64_t samples, opd_error *error)
+{
+    const struct plan *single;
+    const struct plan *batch;
 
     if (samples <= 1) {
         return OPD_OK;
     }
     opd_status status = plan_at(job, item, samples, &batch, error);
-    if (status || batch->separable) {
-        return status;
-    }
-    status = plan_at(job, item, 1, &single, error);
-    return status ? status : entry_check_separable(batch, single, samples, error);
+    status = status ? status : plan_at(job, item, 1, &single, error);
+    return status ? status : plan_check_separable(batch, single, samples, error);
 }
 
 /* Runs are of about equal length. They are single samples if longer ones would mix them. */
-static opd_status find_run_length(struct job *job, const struct item *item, int64_t samples,
-                                  int64_t *length, opd_error *error)
+static opd_status find_run_length(struct worker_job *job, const struct job_item *item,
+                                  int64_t samples, int64_t *length, opd_error *error)
 {
-    struct entry *single;
+    const struct plan *single;
 
     *length = samples > 0;
     if (samples <= 1 || !job->model->interface.batchable) {
@@ -92,7 +98,7 @@ static opd_status find_run_length(struct job *job, const struct item *item, int6
     if (status) {
         return status;
     }
-    int64_t most = longest_run(job->model->engine, &single->plan, job->max_batch);
+    int64_t most = longest_run(job->model->engine, single, job->max_batch);
     int64_t runs = (samples + most - 1) / most;
     int64_t even = (samples + runs - 1) / runs;
     if (!check_separable(job, item, even, error) &&
@@ -103,22 +109,21 @@ static opd_status find_run_length(struct job *job, const struct item *item, int6
 }
 
 /* The size of the plan that a run of this length uses. */
-static int64_t padded_length(struct job *job, const struct item *item, int64_t length)
+static int64_t padded_length(struct worker_job *job, const struct job_item *item, int64_t length)
 {
-    struct entry *single;
+    const struct plan *single;
     opd_error ignored;
 
     if (length <= 1 || !job->model->policy.device || plan_at(job, item, 1, &single, &ignored) ||
-        !single->plan.uses_device) {
+        !single->uses_device) {
         return length;
     }
-    int64_t bucket =
-        bucket_of(length, longest_run(job->model->engine, &single->plan, job->max_batch));
+    int64_t bucket = bucket_of(length, longest_run(job->model->engine, single, job->max_batch));
     return check_separable(job, item, bucket, &ignored) ? length : bucket;
 }
 
-opd_status batch_plan_alone(struct job *job, const struct item *item, struct entry **entry,
-                            int64_t *runs, opd_error *error)
+opd_status batch_plan_alone(struct worker_job *job, const struct job_item *item,
+                            const struct plan **plan, int64_t *runs, opd_error *error)
 {
     int64_t length;
     opd_status status = find_run_length(job, item, item->samples, &length, error);
@@ -128,11 +133,11 @@ opd_status batch_plan_alone(struct job *job, const struct item *item, struct ent
         status = check_separable(job, item, item->samples, error);
     }
     *runs = length ? (item->samples + length - 1) / length : 1;
-    return status ? status : plan_at(job, item, padded_length(job, item, length), entry, error);
+    return status ? status : plan_at(job, item, padded_length(job, item, length), plan, error);
 }
 
-opd_status batch_typical_query(struct job *job, const struct item *item, struct query *query,
-                               opd_error *error)
+opd_status batch_typical_query(struct worker_job *job, const struct job_item *item,
+                               struct query *query, opd_error *error)
 {
     int64_t length;
     opd_status status = find_run_length(job, item, item->samples, &length, error);
@@ -141,7 +146,7 @@ opd_status batch_typical_query(struct job *job, const struct item *item, struct 
 }
 
 /* `position` is where the item starts among all samples, and moves past it. */
-static bool find_share(const struct batch *batch, const struct item *item, int64_t *position,
+static bool find_share(const struct batch *batch, const struct job_item *item, int64_t *position,
                        struct share *share)
 {
     int64_t start = *position;
@@ -157,22 +162,12 @@ static bool find_share(const struct batch *batch, const struct item *item, int64
     return batch->samples == 0 || to > from;
 }
 
-static opd_tensor slice_rows(opd_tensor tensor, int64_t first, int64_t count)
-{
-    if (tensor.data && opd_tensor_bytes(&tensor) > 0) {
-        tensor.data =
-            (char *)tensor.data + first * tensor.strides[0] * (int64_t)opd_dtype_size(tensor.dtype);
-    }
-    tensor.shape[0] = count;
-    return tensor;
-}
-
 static void gather(const struct batch *batch, struct run *run)
 {
     int64_t position = 0;
     struct share share;
 
-    for (const struct item *item = batch->items; item < batch->items + batch->count; item++) {
+    for (const struct job_item *item = batch->items; item < batch->items + batch->count; item++) {
         if (!find_share(batch, item, &position, &share)) {
             continue;
         }
@@ -181,7 +176,7 @@ static void gather(const struct batch *batch, struct run *run)
             bool cut = batch->samples > 0 && input_has_samples(&run->model->interface, i);
 
             if (cut) {
-                part = slice_rows(part, share.in_item, share.length);
+                part = tensor_rows(part, share.in_item, share.length);
             }
             if (item->request.inputs[i].picture) {
                 pictures_gather(run, item, i, cut ? share.in_item : 0, cut ? share.in_run : 0,
@@ -194,12 +189,9 @@ static void gather(const struct batch *batch, struct run *run)
 }
 
 /* Where a model that runs sample by sample has no axis 0 to join its outputs on, it gains one. */
-static opd_status read_output(const struct batch *batch, const struct run *run, size_t index,
-                              opd_tensor *output, opd_error *error)
+static opd_status make_joinable(const struct model *model, opd_tensor *output, opd_error *error)
 {
-    *output = run_output(run, index);
-    if (batch->samples <= 1 || run->model->interface.batchable ||
-        (output->rank > 0 && output->shape[0] == 1)) {
+    if (model->interface.batchable || (output->rank > 0 && output->shape[0] == 1)) {
         return OPD_OK;
     }
     if (output->rank == OPD_MAX_RANK) {
@@ -214,15 +206,30 @@ static opd_status read_output(const struct batch *batch, const struct run *run, 
     return OPD_OK;
 }
 
-static size_t count_outputs(const struct run *run)
+static opd_status read_output(const struct batch *batch, const struct run *run, size_t index,
+                              opd_tensor *output, opd_error *error)
 {
-    return run->stages[run->stage_count - 1]->plan.graph.output_count;
+    *output = executor_output(run->last, index);
+    return batch->samples > 1 ? make_joinable(run->model, output, error) : OPD_OK;
 }
 
-static opd_status open_reply(const struct batch *batch, const struct run *run, struct item *item,
-                             opd_error *error)
+/* Sets up one of item->outputs, in the format that the request wants. */
+static opd_status shape_output(struct job_item *item, size_t index, const char *name,
+                               const opd_tensor *output, opd_error *error)
 {
-    const struct graph *graph = &run->stages[run->stage_count - 1]->plan.graph;
+    opd_format format = item->query.formats[output->rank];
+
+    if (reply_check_output(item, name, output, error)) {
+        return error->status;
+    }
+    return opd_tensor_init(&item->outputs[index], NULL, output->dtype, output->rank, output->shape,
+                           format == OPD_FORMAT_ANY ? output->format : format, error);
+}
+
+static opd_status open_reply(const struct batch *batch, const struct run *run,
+                             struct job_item *item, opd_error *error)
+{
+    const struct graph *graph = &run->last->plan->graph;
 
     item->outputs = pool_allocate(&batch->job->pool, graph->output_count, sizeof *item->outputs);
     if (!item->outputs) {
@@ -238,21 +245,19 @@ static opd_status open_reply(const struct batch *batch, const struct run *run, s
         if (batch->samples > 1) {
             output.shape[0] = output.shape[0] / batch->length * item->samples;
         }
-        if (reply_check_output(item, graph->outputs[i]->base.name, &output, error)) {
-            return error->status;
-        }
-        opd_format format = item->query.formats[output.rank];
-        if (opd_tensor_init(&item->outputs[i], NULL, output.dtype, output.rank, output.shape,
-                            format == OPD_FORMAT_ANY ? output.format : format, error)) {
+        if (shape_output(item, i, graph->outputs[i]->base.name, &output, error)) {
             return error->status;
         }
     }
     reply_open(batch->job, item, graph->output_count);
+    if (!item->refusal.status && !memory_commit(item->writer.data, item->writer.size)) {
+        return FAIL_NO_MEMORY(error);
+    }
     return OPD_OK;
 }
 
-/* Batching was proved at trial sizes only, so the shapes are checked at these too. */
-static opd_status cut_output(const struct batch *batch, const struct item *item,
+/* Batching was proved at a few sizes only, so the shapes are checked at these too. */
+static opd_status cut_output(const struct batch *batch, const struct job_item *item,
                              const struct share *share, opd_tensor *to, opd_tensor *from,
                              opd_error *error)
 {
@@ -264,18 +269,18 @@ static opd_status cut_output(const struct batch *batch, const struct item *item,
                         "an output of shape %s does not divide among %lld samples",
                         list_text(from->rank, from->shape).text, (long long)batch->length);
     }
-    *to = slice_rows(*to, share->in_item * rows, share->length * rows);
-    *from = slice_rows(*from, share->in_run * rows, share->length * rows);
+    *to = tensor_rows(*to, share->in_item * rows, share->length * rows);
+    *from = tensor_rows(*from, share->in_run * rows, share->length * rows);
     return OPD_OK;
 }
 
-static opd_status scatter_share(const struct batch *batch, struct run *run, struct item *item,
+static opd_status scatter_share(const struct batch *batch, struct run *run, struct job_item *item,
                                 const struct share *share, opd_error *error)
 {
     if (share->in_item == 0 && open_reply(batch, run, item, error)) {
         return error->status;
     }
-    for (size_t i = 0; !item->reply.failed && i < count_outputs(run); i++) {
+    for (size_t i = 0; !item->refusal.status && i < run->last->plan->graph.output_count; i++) {
         opd_tensor to = item->outputs[i];
         opd_tensor from;
 
@@ -289,15 +294,15 @@ static opd_status scatter_share(const struct batch *batch, struct run *run, stru
 }
 
 /* Later stages are planned only as they run, and never share a run with another request. */
-static void note_run(const struct batch *batch, const struct run *run, struct item *item,
+static void note_run(const struct batch *batch, const struct run *run, struct job_item *item,
                      bool first)
 {
-    for (size_t i = 1; i < run->stage_count; i++) {
-        item->conversions += run->stages[i]->plan.conversions;
-        item->conversion_bytes += run->stages[i]->plan.conversion_bytes;
+    for (const struct context *stage = run->first->next; stage; stage = stage->next) {
+        item->conversions += stage->plan->conversions;
+        item->conversion_bytes += stage->plan->conversion_bytes;
     }
-    for (size_t i = 0; i < run->stage_count; i++) {
-        const struct plan *plan = &run->stages[i]->plan;
+    for (const struct context *stage = run->first; stage; stage = stage->next) {
+        const struct plan *plan = stage->plan;
 
         item->used_device |= plan->uses_device;
         item->rounded |= plan->precision != OPD_FLOAT32;
@@ -307,8 +312,9 @@ static void note_run(const struct batch *batch, const struct run *run, struct it
         pack_init(&item->steps);
         pack_array(&item->steps, NULL);
     }
-    for (size_t i = 0; item->request.profile && i < run->stage_count; i++) {
-        explain_run(&run->stages[i]->plan, batch->job->start_ns, &item->steps);
+    for (const struct context *stage = run->first; item->request.profile && stage;
+         stage = stage->next) {
+        explain_steps(stage->plan, stage->times, batch->job->start_ns, &item->steps);
     }
 }
 
@@ -317,8 +323,8 @@ static opd_status scatter(const struct batch *batch, struct run *run, opd_error 
     int64_t position = 0;
     struct share share;
 
-    for (struct item *item = batch->items; item < batch->items + batch->count; item++) {
-        if (find_share(batch, item, &position, &share)) {
+    for (struct job_item *item = batch->items; item < batch->items + batch->count; item++) {
+        if (find_share(batch, item, &position, &share) && !item->refusal.status) {
             if (scatter_share(batch, run, item, &share, error)) {
                 return error->status;
             }
@@ -328,21 +334,21 @@ static opd_status scatter(const struct batch *batch, struct run *run, opd_error 
     return OPD_OK;
 }
 
-/* One run, from its launch until it has landed. */
-struct flight {
+/* One run, from its start until its outputs are scattered. */
+struct pending_run {
     struct batch batch;
     struct run run;
 };
 
-static opd_status land(struct flight *flight, opd_error *error)
+static opd_status finish_pending(struct pending_run *pending, opd_error *error)
 {
     opd_status status = OPD_OK;
 
-    if (flight->run.model) {
-        status = run_finish(&flight->run, error);
-        status = status ? status : scatter(&flight->batch, &flight->run, error);
+    if (pending->run.model) {
+        status = run_finish(&pending->run, error);
+        status = status ? status : scatter(&pending->batch, &pending->run, error);
     }
-    run_end(&flight->run);
+    run_end(&pending->run);
     return status;
 }
 
@@ -359,33 +365,58 @@ static struct run_options options_of(const struct batch *batch)
     return options;
 }
 
-/* The run before lands as late as it may, so that a device computes it while this one is gathered
- * and uploaded. */
-static opd_status launch(struct flight *flight, struct flight *before, opd_error *error)
+static opd_status fail_cancelled(opd_error *error)
 {
-    const struct batch *batch = &flight->batch;
+    return OPD_FAIL(error, OPD_UNAVAILABLE, "the job was cancelled");
+}
+
+/* The run before is finished as late as it may, so that a device computes it while this one is
+ * gathered and uploaded. */
+static opd_status start_pending(struct pending_run *pending, struct pending_run *before,
+                                opd_error *error)
+{
+    const struct batch *batch = &pending->batch;
     opd_status status = OPD_OK;
 
     if (before->run.model && !run_can_overlap(&before->run)) {
-        status = land(before, error);
+        status = finish_pending(before, error);
     }
     if (!status) {
         status =
-            run_begin(&flight->run, batch->job->model, &batch->query, options_of(batch), error);
+            run_begin(&pending->run, batch->job->model, &batch->query, options_of(batch), error);
     }
-    if (!status && !run_can_overlap(&flight->run)) {
-        status = land(before, error);
+    if (!status && !run_can_overlap(&pending->run)) {
+        status = finish_pending(before, error);
     }
     if (!status) {
-        gather(batch, &flight->run);
-        status = run_start(&flight->run, error);
+
+        gather(batch, &pending->run);
+        status = run_steps(&pending->run, error);
+        status =
+            !status && pending->run.last->outcome == RUN_CANCELLED ? fail_cancelled(error) : status;
     }
-    return status ? status : land(before, error);
+    return status ? status : finish_pending(before, error);
+}
+
+/* Drops the outputs of cancelled items, and tells whether the current run serves any other. */
+static bool is_awaited(const struct batch *batch)
+{
+    int64_t position = 0;
+    bool awaited = false;
+    struct share share;
+
+    for (struct job_item *item = batch->items; item < batch->items + batch->count; item++) {
+        if (item->cancelled) {
+            (void)fail_cancelled(&item->refusal);
+        }
+        awaited |= find_share(batch, item, &position, &share) && !item->refusal.status;
+    }
+    return awaited;
 }
 
 static opd_status run_all(struct batch batch, int64_t length, opd_error *error)
 {
-    struct flight flights[2] = {0};
+    struct pending_run runs[2] = {0};
     opd_status status = OPD_OK;
     size_t turn = 0;
 
@@ -395,28 +426,34 @@ static opd_status run_all(struct batch batch, int64_t length, opd_error *error)
         if (batch.first > 0) {
             job_tell_progress(batch.job);
         }
+        if (batch.job->control.cancel) {
+            status = fail_cancelled(error);
+            break;
+        }
         if (batch.first == 0 || next != batch.length) {
             batch.length = next;
             batch.padded = padded_length(batch.job, batch.leader, next);
             status = resize_query(batch.job, batch.leader, batch.padded, &batch.query, error);
         }
-        turn = !turn;
-        flights[turn].batch = batch;
-        status = status ? status : launch(&flights[turn], &flights[!turn], error);
+        if (!status && is_awaited(&batch)) {
+            turn = !turn;
+            runs[turn].batch = batch;
+            status = start_pending(&runs[turn], &runs[!turn], error);
+        }
         batch.first += batch.length;
     } while (!status && batch.first < batch.samples);
-    status = status ? status : land(&flights[turn], error);
-    run_end(&flights[0].run);
-    run_end(&flights[1].run);
+    status = status ? status : finish_pending(&runs[turn], error);
+    run_end(&runs[0].run);
+    run_end(&runs[1].run);
     return status;
 }
 
 /* The others are converted, if at all, by the copy that gathers them. */
-static const struct item *find_leader(const struct item *items, size_t count)
+static const struct job_item *find_leader(const struct job_item *items, size_t count)
 {
-    const struct item *leader = NULL;
+    const struct job_item *leader = NULL;
 
-    for (const struct item *item = items; item < items + count; item++) {
+    for (const struct job_item *item = items; item < items + count; item++) {
         if (!item->finished && (!leader || item->conversions < leader->conversions)) {
             leader = item;
         }
@@ -424,7 +461,7 @@ static const struct item *find_leader(const struct item *items, size_t count)
     return leader;
 }
 
-opd_status batch_run(struct job *job, struct item *items, size_t count, opd_error *error)
+opd_status batch_run(struct worker_job *job, struct job_item *items, size_t count, opd_error *error)
 {
     struct batch batch = {job, items, count, .leader = find_leader(items, count)};
     int64_t length;
@@ -436,7 +473,13 @@ opd_status batch_run(struct job *job, struct item *items, size_t count, opd_erro
         batch.samples += items[i].finished ? 0 : items[i].samples;
     }
     opd_status status = find_run_length(job, batch.leader, batch.samples, &length, error);
-    status = status ? status : run_all(batch, length, error);
+    if (status) {
+        return status;
+    }
+    status = run_all(batch, length, error);
+    if (status == OPD_TOO_LARGE && length > 1) {
+        status = run_all(batch, 1, error);
+    }
     if (status) {
         return status;
     }
@@ -449,5 +492,73 @@ opd_status batch_run(struct job *job, struct item *items, size_t count, opd_erro
             reply_close(job, &items[i], batch.samples < most ? batch.samples : most);
         }
     }
+    return OPD_OK;
+}
+
+bool batch_is_empty(const struct worker_job *job, const struct job_item *item)
+{
+    const struct interface *interface = &job->model->interface;
+
+    for (size_t i = 0; i < item->request.input_count; i++) {
+        const struct picture *picture = item->request.inputs[i].picture;
+
+        if (picture && picture->samples == 0) {
+            return !interface->batchable || request_samples(&item->request) == 0;
+        }
+    }
+    return false;
+}
+
+/* For a model that runs only whole, the file's word must do, with 0 for what it leaves open. */
+static opd_tensor declared_output(const struct job_item *item, const struct port *port)
+{
+    opd_tensor output = {.dtype = port->dtype ? port->dtype : OPD_FLOAT32};
+
+    output.rank = port->rank > 0 ? port->rank : item->request.top_k ? 2 : 1;
+    for (int axis = 0; axis < port->rank; axis++) {
+        output.shape[axis] = port->shape[axis] == PORT_FREE ? 0 : port->shape[axis];
+    }
+    return output;
+}
+
+/* The shapes are those of one sample, since few graphs have a plan for none. */
+opd_status batch_reply_empty(struct worker_job *job, struct job_item *item, opd_error *error)
+{
+    const struct model *model = job->model;
+    const struct interface *interface = &model->interface;
+    const struct plan *single = NULL;
+    size_t count = 0;
+
+    if (model->stage_count == 1 && (interface->batchable || interface->any_batch) &&
+        plan_at(job, item, 1, &single, error)) {
+        return error->status;
+    }
+    item->outputs = pool_allocate(&job->pool, interface->output_count, sizeof *item->outputs);
+    if (!item->outputs) {
+        return FAIL_NO_MEMORY(error);
+    }
+    for (size_t i = 0; i < interface->output_count; i++) {
+        if (item->query.wanted && !item->query.wanted[i]) {
+            continue;
+        }
+        opd_tensor output = single ? value_tensor(single->graph.outputs[count], NULL)
+                                   : declared_output(item, &interface->outputs[i]);
+
+        if (single && make_joinable(model, &output, error)) {
+            return error->status;
+        }
+        output.shape[0] = 0;
+        output.format = OPD_CONTIGUOUS;
+        if (shape_output(item, count++, interface->outputs[i].name, &output, error)) {
+            return error->status;
+        }
+    }
+    if (item->request.profile) {
+        pack_init(&item->steps);
+        pack_array(&item->steps, NULL);
+    }
+    reply_open(job, item, count);
+    reply_close(job, item, 0);
+    item->outputs = NULL; /* so that it counts as no sample */
     return OPD_OK;
 }

@@ -1,4 +1,4 @@
-#include "daemon/worker/job.h"
+#include "daemon/worker/jobs/job.h"
 
 #include <opd/tensor.h>
 #include <string.h>
@@ -7,32 +7,24 @@
 #include "daemon/base/log.h"
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/engine/buckets.h"
+#include "daemon/engine/model/buckets.h"
 #include "daemon/engine/plan/explain.h"
-#include "proto/channel.h"
-#include "proto/fit.h"
-#include "proto/unpack.h"
+#include "daemon/worker/jobs/batch.h"
+#include "daemon/worker/jobs/pictures.h"
+#include "daemon/worker/jobs/reply.h"
+#include "proto/messages/request_check.h"
 
-/* What a reply takes beyond its tensors' data, roughly. If that is short, opd only asks again. */
+/* What a reply takes beyond its tensors' data, roughly. If that is short, it asks again. */
 enum {
-    ROOM_PER_REPLY = 4096,
-    ROOM_PER_OUTPUT = 512
+    BYTES_PER_REPLY = 4096,
+    BYTES_PER_OUTPUT = 512
 };
 
-static bool locate(const struct memory *whole, const msgpack_object *numbers, struct memory *part)
-{
-    int64_t offset;
-    int64_t size;
+enum {
+    PRICE_MARGIN = 4 /* a core may be so much faster than the nominal one */
+};
 
-    if (!unpack_int(&numbers[0], &offset) || !unpack_int(&numbers[1], &size) ||
-        (uint64_t)offset > whole->size || (uint64_t)size > whole->size - (size_t)offset) {
-        return false;
-    }
-    *part = (struct memory){whole->data + offset, (size_t)size};
-    return true;
-}
-
-static opd_status select_outputs(struct job *job, struct item *item, opd_error *error)
+static opd_status select_outputs(struct worker_job *job, struct job_item *item, opd_error *error)
 {
     const struct interface *interface = &job->model->interface;
     const struct request *request = &item->request;
@@ -53,7 +45,7 @@ static opd_status select_outputs(struct job *job, struct item *item, opd_error *
     return OPD_OK;
 }
 
-static opd_status make_query(struct job *job, struct item *item, opd_error *error)
+static opd_status make_query(struct worker_job *job, struct job_item *item, opd_error *error)
 {
     const struct interface *interface = &job->model->interface;
     const struct request *request = &item->request;
@@ -79,7 +71,7 @@ static opd_status make_query(struct job *job, struct item *item, opd_error *erro
     return select_outputs(job, item, error);
 }
 
-static void log_conversions(const struct item *item, const struct plan *plan)
+static void log_conversions(const struct job_item *item, const struct plan *plan)
 {
     const struct request *request = &item->request;
     opd_error text;
@@ -93,9 +85,9 @@ static void log_conversions(const struct item *item, const struct plan *plan)
     }
 }
 
-/* Finishes an item whose reply is known not to fit, so that it does not run twice. */
-static opd_status check_outputs(const struct job *job, struct item *item, const struct plan *plan,
-                                opd_error *error)
+/* Asks for the space that the outputs need, so that a refusal comes before anything runs. */
+static opd_status check_outputs(struct worker_job *job, struct job_item *item,
+                                const struct plan *plan, opd_error *error)
 {
     const struct graph *graph = &plan->graph;
     size_t samples_run = item->samples && job->model->interface.batchable
@@ -112,129 +104,116 @@ static opd_status check_outputs(const struct job *job, struct item *item, const 
         bytes = size_add(bytes, size_multiply(value_bytes(graph->outputs[i]) / samples_run,
                                               size_max((size_t)item->samples, 1)));
     }
-    if (bytes > item->room.size) {
-        item->least_room = size_add(bytes, ROOM_PER_REPLY + ROOM_PER_OUTPUT * graph->output_count);
-        item->finished = true;
+    if (bytes <= item->reply_capacity) {
+        return OPD_OK;
     }
-    return OPD_OK;
+    return reply_reserve(job, item,
+                         size_add(bytes, BYTES_PER_REPLY + BYTES_PER_OUTPUT * graph->output_count),
+                         error);
 }
 
-/* Batching was proved at trial sizes. At others the samples may mix, or a single one may have no
+/* Batching was proved at a few sizes. At others the samples may mix, or a single one may have no
  * plan although the request has one; it then runs whole. A fault is thus also told in the request's
  * own shapes. */
-static opd_status plan_item(struct job *job, struct item *item, struct entry **entry, int64_t *runs,
-                            opd_error *error)
+static opd_status plan_item(struct worker_job *job, struct job_item *item, const struct plan **plan,
+                            int64_t *runs, opd_error *error)
 {
-    opd_status status = batch_plan_alone(job, item, entry, runs, error);
+    opd_status status = batch_plan_alone(job, item, plan, runs, error);
 
     if (!status || item->samples <= 1 || job->model->interface.any_batch) {
         return status;
     }
     item->samples = 0;
-    return batch_plan_alone(job, item, entry, runs, error);
+    return batch_plan_alone(job, item, plan, runs, error);
 }
 
-opd_status job_rehearse(struct job *job, struct item *item, opd_error *error)
+opd_status job_warm_up(struct worker_job *job, struct job_item *item, opd_error *error)
 {
     struct model *model = job->model;
-    struct entry *entry;
+    const struct plan *plan;
     int64_t runs;
 
-    if (make_query(job, item, error) || plan_item(job, item, &entry, &runs, error)) {
+    if (make_query(job, item, error) || plan_item(job, item, &plan, &runs, error)) {
         return error->status;
     }
     opd_tensor *inputs = (opd_tensor *)item->query.inputs;
-    for (size_t i = 0; item->samples > 0 && i < item->request.input_count; i++) {
-        if (input_has_samples(&model->interface, i)) {
-            tensor_resize_batch(&inputs[i], (item->samples + runs - 1) / runs);
-        }
+    if (item->samples > 0) {
+        model_resize_batch(model, inputs, (item->samples + runs - 1) / runs);
     }
     /* A device pads runs to its buckets, and so needs them all. */
-    return entry->plan.uses_device && item->samples > 0
-               ? model_warm(model, inputs, error)
-               : model_run_zeros(model, &item->query, error);
+    return plan->uses_device && item->samples > 0 ? model_warm(model, inputs, error)
+                                                  : model_run_zeros(model, &item->query, error);
 }
 
-/* All that can be settled for a request on its own. */
-static opd_status admit(struct job *job, struct item *item, const struct memory *message,
-                        opd_error *error)
+/* A few bytes can ask an operator for days of work, which would end two workers as hangs. The price
+ * is that of all threads at their nominal speed. */
+static opd_status check_price(const struct worker_job *job, const struct plan *plan,
+                              opd_error *error)
 {
-    struct worker *worker = job->worker;
+    double ms = plan->cost / (plan->uses_device ? 1 : job->worker->host.threads) / NS_PER_MS;
+
+    if (job->max_run_ms > 0 && ms > PRICE_MARGIN * (double)job->max_run_ms) {
+        return OPD_FAIL(
+            error, OPD_TOO_LARGE,
+            "the operator would run for about %.0f ms; the limit is %lld (--max-run-ms)", ms,
+            (long long)job->max_run_ms);
+    }
+    return OPD_OK;
+}
+
+/* All that can be decided for a request on its own. */
+static opd_status admit(struct worker_job *job, struct job_item *item, opd_error *error)
+{
+    struct worker_process *worker = job->worker;
     struct request *request = &item->request;
-    struct entry *entry;
+    const struct plan *plan;
     int64_t runs;
 
-    if (request_parse(request, message->data, message->size, worker->engine.max_bytes, error)) {
+    if (request_parse(request, item->message, item->message_size, worker->engine.max_bytes,
+                      error)) {
         return error->status;
     }
     bool single = request->method == METHOD_RUN_OP;
     if (single == (job->model != NULL)) {
         return OPD_FAIL(error, OPD_INTERNAL, "the request does not belong to its job");
     }
-    opd_status status =
-        single ? operators_find(&worker->operators, &worker->engine, request, &job->model, error)
-               : interface_check(&job->model->interface, request, error);
+    opd_status status = single ? op_cache_acquire(&worker->op_cache, &worker->engine, request,
+                                                  &job->op_entry, error)
+                               : interface_check(&job->model->interface, request, error);
+    job->model = job->op_entry ? job->op_entry->model : job->model;
+    if (!status && !single) {
+        model_follow_tuning(job->model, job->tunings, request->method != METHOD_INFER);
+    }
     status = status ? status : make_query(job, item, error);
     if (!status && request->method == METHOD_TUNE) {
-        return reply_tune(job, item, error);
+        struct query typical;
+
+        status = batch_typical_query(job, item, &typical, error);
+        return status ? status : reply_tune(job, item, typical, error);
     }
-    status = status ? status : plan_item(job, item, &entry, &runs, error);
+    if (!status && request->method == METHOD_INFER && batch_is_empty(job, item)) {
+        return batch_reply_empty(job, item, error);
+    }
+    status = status ? status : plan_item(job, item, &plan, &runs, error);
     if (status) {
         return status;
     }
-    if (request->strict && plan_check_strict(&entry->plan, error)) {
+    if (request->strict && plan_check_strict(plan, error)) {
         return error->status;
     }
     if (request->method == METHOD_EXPLAIN) {
-        reply_explain(job, item, &entry->plan, runs);
-        return OPD_OK;
+        return reply_explain(job, item, plan, runs, error);
     }
-    item->conversions = entry->plan.conversions;
-    item->conversion_bytes = size_multiply(entry->plan.conversion_bytes, (size_t)runs);
-    log_conversions(item, &entry->plan);
-    return job->model->stage_count == 1 ? check_outputs(job, item, &entry->plan, error) : OPD_OK;
+    if (single && check_price(job, plan, error)) {
+        return error->status;
+    }
+    item->conversions = plan->conversions;
+    item->conversion_bytes = size_multiply(plan->conversion_bytes, (size_t)runs);
+    log_conversions(item, plan);
+    return job->model->stage_count == 1 ? check_outputs(job, item, plan, error) : OPD_OK;
 }
 
-static opd_status read_items(struct job *job, const msgpack_object *list, opd_error *error)
-{
-    if (!list || list->type != MSGPACK_OBJECT_ARRAY) {
-        return OPD_FAIL(error, OPD_INTERNAL, "a job has no items");
-    }
-    job->items = pool_allocate(&job->pool, list->via.array.size, sizeof *job->items);
-    if (!job->items) {
-        return FAIL_NO_MEMORY(error);
-    }
-    while (job->item_count < list->via.array.size) {
-        const msgpack_object *entry = &list->via.array.ptr[job->item_count];
-        struct item *item = &job->items[job->item_count];
-        struct memory message;
-
-        if (entry->type != MSGPACK_OBJECT_ARRAY || entry->via.array.size != 5 ||
-            !locate(&job->worker->requests, &entry->via.array.ptr[0], &message) ||
-            !locate(&job->worker->replies, &entry->via.array.ptr[2], &item->room) ||
-            !unpack_int(&entry->via.array.ptr[4], &item->queue_us) ||
-            item->room.size < CHANNEL_MIN_REPLY_CAPACITY) {
-            return OPD_FAIL(error, OPD_INTERNAL, "a job's item lies outside the shared memory");
-        }
-        job->item_count++;
-        if (admit(job, item, &message, error)) {
-            reply_fail(item, error);
-        }
-    }
-    return OPD_OK;
-}
-
-void job_tell_progress(struct job *job)
-{
-    int64_t now_ns = clock_ns();
-
-    if (job->progress_ns > 0 && now_ns - job->told_ns >= job->progress_ns) {
-        job->told_ns = now_ns;
-        job->worker->tell_progress(job->worker->channel, job->id);
-    }
-}
-
-static bool can_share(const struct job *job)
+static bool can_share(const struct worker_job *job)
 {
     bool can = job->item_count > 1;
 
@@ -245,7 +224,7 @@ static bool can_share(const struct job *job)
 }
 
 /* If a shared run fails, each request gets its own, so that a bad one fails alone. */
-static void run_items(struct job *job)
+static void run_items(struct worker_job *job)
 {
     opd_error error;
 
@@ -262,49 +241,45 @@ static void run_items(struct job *job)
     }
 }
 
-static int64_t clamp_size(size_t size)
+static void finish_item(struct job_item *item)
 {
-    return (int64_t)size_min(size, INT64_MAX);
+    item->reply_size = item->writer.size;
+    if (!item->status && item->outputs) {
+        item->served_samples = item->samples ? item->samples : 1;
+    } else {
+        item->conversions = item->conversion_bytes = 0;
+    }
+    pictures_fini(item);
+    request_fini(&item->request);
+    pack_fini(&item->steps);
 }
 
-static void pack_results(const struct job *job, struct pack *answer)
+void job_run(struct worker_job *job)
 {
-    pack_int(answer, "compute_us", (clock_ns() - job->start_ns) / 1000);
-    pack_int(answer, "runs", job->runs);
-    pack_array(answer, "items");
-    for (size_t i = 0; i < job->item_count; i++) {
-        const struct item *item = &job->items[i];
-        bool served = !item->status && item->outputs;
-        /* The times in a reply differ from run to run, and with them its size. */
-        size_t margin = item->reply.size > item->room.size ? ROOM_PER_REPLY : 0;
-        int64_t numbers[] = {
-            item->status,
-            clamp_size(item->least_room ? item->least_room : size_add(item->reply.size, margin)),
-            served ? (item->samples ? item->samples : 1) : 0,
-            served ? clamp_size(item->conversions) : 0,
-            served ? clamp_size(item->conversion_bytes) : 0,
-        };
+    size_t refusals = memory_refusals();
+    opd_error error;
 
-        pack_ints(answer, NULL, COUNT_OF(numbers), numbers);
+    job->start_ns = job->told_ns = thread_pool_clock_ns();
+    for (struct job_item *item = job->items; item < job->items + job->item_count; item++) {
+        if (admit(job, item, &error) || (!item->finished && pictures_add(job, item, &error))) {
+            reply_fail(item, &error);
+        }
     }
-    pack_end(answer);
-}
-
-opd_status job_run(struct job *job, const msgpack_object *items, struct pack *answer,
-                   opd_error *error)
-{
-    job->start_ns = job->told_ns = clock_ns();
-    opd_status status = read_items(job, items, error);
-    if (!status) {
-        pictures_prepare(job);
-        run_items(job);
-        pack_results(job, answer);
+    pictures_decode(job);
+    for (struct job_item *item = job->items; item < job->items + job->item_count; item++) {
+        if (!item->finished && pictures_check(item, &error)) {
+            reply_fail(item, &error);
+        }
     }
+    run_items(job);
+    job->lacked_memory = memory_refusals() != refusals;
+    job->compute_us = (thread_pool_clock_ns() - job->start_ns) / 1000;
     for (size_t i = 0; i < job->item_count; i++) {
-        pictures_fini(&job->items[i]);
-        request_fini(&job->items[i].request);
-        pack_fini(&job->items[i].steps);
+        finish_item(&job->items[i]);
+    }
+    batch_release_plans(job);
+    if (job->op_entry) {
+        op_cache_release(&job->worker->op_cache, job->op_entry);
     }
     pool_fini(&job->pool);
-    return status;
 }

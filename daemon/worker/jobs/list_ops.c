@@ -1,8 +1,9 @@
-/* The registry as `list_ops` shows it. */
+#include "daemon/worker/jobs/list_ops.h"
+
 #include <opd/tensor.h>
 
 #include "daemon/base/size.h"
-#include "daemon/worker/worker.h"
+#include "daemon/engine/model/model.h"
 
 enum support {
     CONVERTS,
@@ -193,15 +194,6 @@ static void pack_family_kernels(struct pack *pack, const struct family *family)
     }
 }
 
-static void pack_limit(struct pack *pack, const char *key, int64_t value, int64_t none)
-{
-    if (value == none) {
-        pack_nil(pack, key);
-    } else {
-        pack_int(pack, key, value);
-    }
-}
-
 static void pack_declaration(struct pack *pack, const struct declaration *declaration)
 {
     const opd_operator *table = &declaration->table;
@@ -211,9 +203,9 @@ static void pack_declaration(struct pack *pack, const struct declaration *declar
     pack_string(pack, "domain", table->domain);
     pack_string(pack, "plugin", declaration->plugin->table.name);
     pack_int(pack, "first_opset", table->first_opset);
-    pack_limit(pack, "last_opset", table->last_opset, OPD_OPSET_NEWEST);
+    pack_int_or_nil(pack, "last_opset", table->last_opset != OPD_OPSET_NEWEST, table->last_opset);
     pack_int(pack, "min_inputs", table->min_inputs);
-    pack_limit(pack, "max_inputs", table->max_inputs, OPD_VARIADIC);
+    pack_int_or_nil(pack, "max_inputs", table->max_inputs != OPD_VARIADIC, table->max_inputs);
     pack_map(pack, "attributes");
     for (const opd_attribute_rule *rule = table->attributes; rule && rule->name; rule++) {
         pack_string(pack, rule->name, attribute_type_name(rule->type));
@@ -234,7 +226,7 @@ static void pack_plugin(struct pack *pack, const struct plugin *plugin)
     pack_end(pack);
 }
 
-void catalogue_pack(const struct registry *registry, struct pack *pack)
+void list_ops_pack(const struct registry *registry, struct pack *pack)
 {
     pack_success(pack);
     pack_array(pack, "plugins");

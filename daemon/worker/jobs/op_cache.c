@@ -1,47 +1,51 @@
-#include "daemon/worker/operators.h"
+#include "daemon/worker/jobs/op_cache.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/worker/attributes.h"
-#include "proto/unpack.h"
+#include "daemon/worker/jobs/attributes.h"
+#include "proto/msgpack/unpack.h"
 
 enum {
-    KEPT_BYTES = 4 << 20,
+    CACHE_BYTES = 4 << 20,
     MOST_OUTPUTS = 4096
 };
 
-struct kept {
-    struct model *model;
-    msgpack_sbuffer key;
-    size_t bytes;
-    struct kept *next;
-};
-
-static void free_kept(struct kept *kept)
+static void unreference(struct op_entry *entry)
 {
-    model_free(kept->model);
-    msgpack_sbuffer_destroy(&kept->key);
-    free(kept);
-}
-
-static void evict_oldest(struct operators *operators)
-{
-    struct kept *kept = operators->oldest;
-
-    operators->oldest = kept->next;
-    operators->bytes -= kept->bytes;
-    map_remove(&operators->by_key, kept->key.data, kept->key.size);
-    free_kept(kept);
-}
-
-void operators_fini(struct operators *operators)
-{
-    while (operators->oldest) {
-        evict_oldest(operators);
+    if (--entry->references == 0) {
+        model_free(entry->model);
+        msgpack_sbuffer_destroy(&entry->key);
+        free(entry);
     }
-    map_fini(&operators->by_key);
+}
+
+static void evict_oldest(struct op_cache *cache)
+{
+    struct op_entry *entry = cache->oldest;
+
+    cache->oldest = entry->next;
+    cache->bytes -= entry->bytes;
+    map_remove(&cache->by_key, entry->key.data, entry->key.size);
+    unreference(entry);
+}
+
+void op_cache_release(struct op_cache *cache, struct op_entry *entry)
+{
+    (void)pthread_mutex_lock(&cache->lock);
+    unreference(entry);
+    (void)pthread_mutex_unlock(&cache->lock);
+}
+
+void op_cache_clear(struct op_cache *cache)
+{
+    (void)pthread_mutex_lock(&cache->lock);
+    while (cache->oldest) {
+        evict_oldest(cache);
+    }
+    map_fini(&cache->by_key);
+    (void)pthread_mutex_unlock(&cache->lock);
 }
 
 static bool write_key(msgpack_sbuffer *key, const struct request *request)
@@ -80,6 +84,10 @@ static opd_status find_declaration(const struct registry *registry, const struct
     for (const struct declaration *one = family->declarations; one; one = one->next) {
         first = one->table.first_opset < first ? one->table.first_opset : first;
         last = one->table.last_opset > last ? one->table.last_opset : last;
+    }
+    if (family == registry_family(registry, "", request->op) &&
+        registry_check_opset(request->opset, error)) {
+        return OPD_UNSUPPORTED;
     }
     *opset = request->opset ? request->opset : last;
     *declaration = registry_find(registry, domain, request->op, *opset);
@@ -172,50 +180,53 @@ static opd_status build(struct model *model, const struct request *request, opd_
         return FAIL_NO_MEMORY(error);
     }
     if (attributes_unpack(model, node, request->attrs, error)) {
-        return node_blame(node, error);
+        return node_prefix_error(node, error);
     }
     return node_check(node, error) ? error->status : model_finish_op(model, error);
 }
 
-static opd_status keep(struct operators *operators, struct kept *kept, opd_error *error)
+static opd_status insert(struct op_cache *cache, struct op_entry *entry, opd_error *error)
 {
     /* A tensor attribute lies in the key, and again in the model. */
-    kept->bytes = sizeof *kept->model + kept->model->graph.pool.bytes + 2 * kept->key.alloc;
-    while (operators->oldest && operators->bytes + kept->bytes > KEPT_BYTES) {
-        evict_oldest(operators);
+    entry->bytes = sizeof *entry->model + entry->model->graph.pool.bytes + 2 * entry->key.alloc;
+    while (cache->oldest && cache->bytes + entry->bytes > CACHE_BYTES) {
+        evict_oldest(cache);
     }
-    if (!map_put(&operators->by_key, kept->key.data, kept->key.size, kept)) {
+    if (!map_put(&cache->by_key, entry->key.data, entry->key.size, entry)) {
         return FAIL_NO_MEMORY(error);
     }
-    *(operators->oldest ? &operators->newest->next : &operators->oldest) = kept;
-    operators->newest = kept;
-    operators->bytes += kept->bytes;
+    *(cache->oldest ? &cache->newest->next : &cache->oldest) = entry;
+    cache->newest = entry;
+    cache->bytes += entry->bytes;
+    entry->references++;
     return OPD_OK;
 }
 
-opd_status operators_find(struct operators *operators, struct engine *engine,
-                          const struct request *request, struct model **model, opd_error *error)
+opd_status op_cache_acquire(struct op_cache *cache, struct engine *engine,
+                            const struct request *request, struct op_entry **entry,
+                            opd_error *error)
 {
-    struct kept *kept = calloc(1, sizeof *kept);
+    struct op_entry *fresh = calloc(1, sizeof *fresh);
 
-    if (!kept) {
+    *entry = NULL;
+    if (!fresh) {
         return FAIL_NO_MEMORY(error);
     }
-    if (!write_key(&kept->key, request)) {
-        free_kept(kept);
-        return FAIL_NO_MEMORY(error);
+    fresh->references = 1;
+    opd_status status = write_key(&fresh->key, request) ? OPD_OK : FAIL_NO_MEMORY(error);
+
+    (void)pthread_mutex_lock(&cache->lock);
+    *entry = status ? NULL : map_find(&cache->by_key, fresh->key.data, fresh->key.size);
+    if (!status && !*entry) {
+        fresh->model = model_new(engine);
+        status = fresh->model ? build(fresh->model, request, error) : FAIL_NO_MEMORY(error);
+        status = status ? status : insert(cache, fresh, error);
+        *entry = status ? NULL : fresh;
     }
-    const struct kept *known = map_find(&operators->by_key, kept->key.data, kept->key.size);
-    if (known) {
-        free_kept(kept);
-        *model = known->model;
-        return OPD_OK;
+    if (*entry) {
+        (*entry)->references++;
     }
-    *model = kept->model = model_new(engine);
-    opd_status status = kept->model ? build(kept->model, request, error) : FAIL_NO_MEMORY(error);
-    status = status ? status : keep(operators, kept, error);
-    if (status) {
-        free_kept(kept);
-    }
+    unreference(fresh);
+    (void)pthread_mutex_unlock(&cache->lock);
     return status;
 }

@@ -1,23 +1,25 @@
-/* Writes clients' replies, straight into the memory that opd sends them from. */
-#include <opd/tensor.h>
+#include "daemon/worker/jobs/reply.h"
 
-#include "daemon/base/clock.h"
+#include <opd/tensor.h>
+#include <string.h>
+
 #include "daemon/base/memory.h"
 #include "daemon/engine/plan/explain.h"
 #include "daemon/engine/tune/tune.h"
-#include "daemon/worker/classes.h"
-#include "daemon/worker/job.h"
-#include "daemon/worker/ports.h"
-#include "proto/fit.h"
-#include "proto/text.h"
+#include "daemon/worker/jobs/pictures.h"
+#include "daemon/worker/tasks/classes.h"
+#include "daemon/worker/tasks/postprocess.h"
+#include "proto/messages/request_check.h"
+#include "proto/util/text.h"
 
-static void start(struct item *item)
+opd_status reply_reserve(struct worker_job *job, struct job_item *item, size_t size,
+                         opd_error *error)
 {
-    pack_init_fixed(&item->reply, item->room.data, item->room.size);
+    return size <= item->reply_capacity ? OPD_OK : job->reserve(job, item, size, error);
 }
 
-opd_status reply_check_output(const struct item *item, const char *name, const opd_tensor *output,
-                              opd_error *error)
+opd_status reply_check_output(const struct job_item *item, const char *name,
+                              const opd_tensor *output, opd_error *error)
 {
     if (item->request.top_k && !shape_has_classes(output->rank, output->shape)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
@@ -27,27 +29,39 @@ opd_status reply_check_output(const struct item *item, const char *name, const o
     return OPD_OK;
 }
 
-void reply_open(const struct job *job, struct item *item, size_t output_count)
+static void pack_outputs(const struct worker_job *job, struct job_item *item, size_t output_count)
 {
     const struct interface *interface = &job->model->interface;
     bool named = item->request.method != METHOD_RUN_OP;
     size_t port = 0;
 
-    start(item);
-    pack_success(&item->reply);
-    (named ? pack_map : pack_array)(&item->reply, "outputs");
+    pack_init_fixed(&item->writer, item->reply, item->reply_capacity);
+    pack_success(&item->writer);
+    (named ? pack_map : pack_array)(&item->writer, "outputs");
     for (size_t i = 0; i < output_count; i++, port++) {
         while (item->query.wanted && !item->query.wanted[port]) {
             port++;
         }
         item->outputs[i].data = pack_dense_tensor(
-            &item->reply, named ? interface->outputs[port].name : NULL, &item->outputs[i]);
+            &item->writer, named ? interface->outputs[port].name : NULL, &item->outputs[i]);
     }
-    pack_end(&item->reply);
+    pack_end(&item->writer);
+}
+
+void reply_open(struct worker_job *job, struct job_item *item, size_t output_count)
+{
+    pack_outputs(job, item, output_count);
+    if (item->writer.failed && !item->refusal.status &&
+        !reply_reserve(job, item, item->writer.size, &item->refusal)) {
+        pack_outputs(job, item, output_count);
+    }
+    if (item->writer.failed && !item->refusal.status) {
+        opd_error_set(&item->refusal, OPD_TOO_LARGE, "an output is too large for a message");
+    }
 }
 
 /* For a request that runs whole, the first axis of its first input is the best word there is. */
-static int64_t whole_batch(const struct item *item)
+static int64_t whole_batch(const struct job_item *item)
 {
     const struct request *request = &item->request;
     bool has_axis = request->input_count > 0 && request->inputs[0].tensor.rank > 0;
@@ -55,24 +69,19 @@ static int64_t whole_batch(const struct item *item)
     return has_axis ? request->inputs[0].tensor.shape[0] : 1;
 }
 
-static void pack_info(const struct job *job, struct item *item, int64_t batch)
+static void pack_info(const struct worker_job *job, struct job_item *item, int64_t batch,
+                      struct pack *reply)
 {
-    struct pack *reply = &item->reply;
-
-    pack_map(reply, "info");
+    pack_map(reply, NULL);
     pack_int(reply, "batch", batch ? batch : whole_batch(item));
     pack_int(reply, "conversions", (int64_t)item->conversions);
     pack_int(reply, "queue_us", item->queue_us);
-    pack_int(reply, "compute_us", (clock_ns() - job->start_ns) / 1000);
+    pack_int(reply, "compute_us", (thread_pool_clock_ns() - job->start_ns) / 1000);
     pack_int(reply, "worker", job->worker->id);
     pack_string(reply, "device", item->used_device ? job->model->policy.device->name : "cpu");
     pack_string(reply, "precision",
                 opd_dtype_name(item->rounded ? job->model->policy.narrow : OPD_FLOAT32));
-    if (job->version) {
-        pack_int(reply, "version", job->version);
-    } else {
-        pack_nil(reply, "version");
-    }
+    pack_int_or_nil(reply, "version", job->version != 0, job->version);
     pictures_pack_transforms(item, reply);
     if (item->request.profile) {
         pack_raw(reply, "steps", item->steps.data, item->steps.size);
@@ -80,8 +89,9 @@ static void pack_info(const struct job *job, struct item *item, int64_t batch)
     pack_end(reply);
 }
 
-static opd_status pack_ranking(const struct job *job, struct item *item, const struct port *port,
-                               opd_tensor scores, int64_t top_k, const char *key, opd_error *error)
+static opd_status pack_ranking(const struct worker_job *job, struct pack *pack,
+                               const struct port *port, opd_tensor scores, int64_t top_k,
+                               const char *key, opd_error *error)
 {
     /* An output without a batch axis is one sample. */
     if (scores.rank == 0 || (scores.rank == 1 && !job->model->interface.batchable)) {
@@ -93,13 +103,12 @@ static opd_status pack_ranking(const struct job *job, struct item *item, const s
     if (port_check_labels(port, classes_count(&scores), error)) {
         return error_prefix(error, "output \"%s\": ", port->name);
     }
-    if (!classes_pack(&scores, top_k, port->label_count ? port->labels : NULL, &item->reply, key)) {
-        return FAIL_NO_MEMORY(error);
-    }
+    classes_pack(&scores, top_k, port->labels, port->label_count + port->spare_labels, pack, key);
     return OPD_OK;
 }
 
-static opd_status pack_classes(const struct job *job, struct item *item, opd_error *error)
+static opd_status pack_classes(const struct worker_job *job, const struct job_item *item,
+                               struct pack *pack, opd_error *error)
 {
     const struct interface *interface = &job->model->interface;
     const struct request *request = &item->request;
@@ -107,7 +116,7 @@ static opd_status pack_classes(const struct job *job, struct item *item, opd_err
     opd_status status = OPD_OK;
 
     if (request->ranked) {
-        pack_map(&item->reply, "classes");
+        pack_map(pack, NULL);
     }
     for (size_t i = 0; !status && i < interface->output_count; i++) {
         const struct port *port = &interface->outputs[i];
@@ -117,69 +126,135 @@ static opd_status pack_classes(const struct job *job, struct item *item, opd_err
             continue;
         }
         if (top_k > 0) {
-            status = pack_ranking(job, item, port, *output, top_k,
-                                  request->ranked ? port->name : "classes", error);
+            status = pack_ranking(job, pack, port, *output, top_k,
+                                  request->ranked ? port->name : NULL, error);
         }
         output++;
     }
     if (request->ranked) {
-        pack_end(&item->reply);
+        pack_end(pack);
     }
     return status;
 }
 
-void reply_close(const struct job *job, struct item *item, int64_t batch)
+/* Moves what is written so far to a space of `size` bytes. */
+static opd_status move_reply(struct worker_job *job, struct job_item *item, size_t size,
+                             opd_error *error)
+{
+    struct pack *writer = &item->writer;
+    char *copy = memory_allocate(writer->size);
+
+    if (!copy) {
+        return FAIL_NO_MEMORY(error);
+    }
+    memcpy(copy, writer->data, writer->size);
+    opd_status status = reply_reserve(job, item, size, error);
+    if (!status && !memory_commit(item->reply, size)) {
+        status = FAIL_NO_MEMORY(error);
+    }
+    if (!status) {
+        writer->data = memcpy(item->reply, copy, writer->size);
+        writer->capacity = item->reply_capacity;
+    }
+    memory_free(copy);
+    return status;
+}
+
+static opd_status append(struct worker_job *job, struct job_item *item, const struct pack *classes,
+                         const struct pack *info, opd_error *error)
+{
+    size_t size = item->writer.size + sizeof "info" + info->size +
+                  (classes->size ? sizeof "classes" + classes->size : 0);
+
+    if (item->steps.failed || classes->failed || info->failed) {
+        return FAIL_NO_MEMORY(error);
+    }
+    if (size > item->reply_capacity && move_reply(job, item, size, error)) {
+        return error->status;
+    }
+    if (classes->size) {
+        pack_raw(&item->writer, "classes", classes->data, classes->size);
+    }
+    pack_raw(&item->writer, "info", info->data, info->size);
+    pack_end(&item->writer);
+    item->finished = true;
+    return OPD_OK;
+}
+
+void reply_close(struct worker_job *job, struct job_item *item, int64_t batch)
 {
     const struct request *request = &item->request;
+    struct pack classes;
+    struct pack info;
     opd_error error;
 
+    if (item->refusal.status) {
+        reply_fail(item, &item->refusal);
+        return;
+    }
     if (request->profile) {
         pack_end(&item->steps);
     }
-    if (item->steps.failed
-            ? FAIL_NO_MEMORY(&error)
-            : (request->top_k || request->ranked) && pack_classes(job, item, &error)) {
+    pack_init(&classes);
+    pack_init(&info);
+    pack_info(job, item, batch, &info);
+    if (((request->top_k || request->ranked) && pack_classes(job, item, &classes, &error)) ||
+        append(job, item, &classes, &info, &error)) {
         reply_fail(item, &error);
-        return;
     }
-    pack_info(job, item, batch);
-    pack_end(&item->reply);
-    item->finished = true;
+    pack_fini(&classes);
+    pack_fini(&info);
 }
 
-void reply_explain(const struct job *job, struct item *item, const struct plan *plan, int64_t runs)
+/* Finishes the item with a reply that was written on the heap, unless that failed with `status`.
+ * Closes and frees the reply. */
+static opd_status copy_reply(struct worker_job *job, struct job_item *item, struct pack *reply,
+                             opd_status status, opd_error *error)
 {
-    start(item);
-    pack_success(&item->reply);
-    explain_plan(plan, &item->reply);
-    pack_bool(&item->reply, "complete", job->model->stage_count == 1);
-    pack_int(&item->reply, "runs", runs);
-    pack_end(&item->reply);
-    item->finished = true;
-}
-
-opd_status reply_tune(struct job *job, struct item *item, opd_error *error)
-{
-    size_t round = item->request.round ? (size_t)item->request.round - 1 : 0;
-    struct query query;
-    opd_status status = batch_typical_query(job, item, &query, error);
-
-    if (status) {
-        return status;
+    pack_end(reply);
+    if (!status) {
+        status =
+            reply->failed ? FAIL_NO_MEMORY(error) : reply_reserve(job, item, reply->size, error);
     }
-    query_for_stage(&query, job->model, 0);
-    start(item);
-    pack_success(&item->reply);
-    status = tune_round(job->model, &query, round, &item->reply, error);
-    pack_end(&item->reply);
-    item->finished = !status;
+    if (!status) {
+        pack_init_fixed(&item->writer, item->reply, item->reply_capacity);
+        pack_raw(&item->writer, NULL, reply->data, reply->size);
+        item->finished = true;
+    }
+    pack_fini(reply);
     return status;
 }
 
-void reply_fail(struct item *item, const opd_error *error)
+opd_status reply_explain(struct worker_job *job, struct job_item *item, const struct plan *plan,
+                         int64_t runs, opd_error *error)
 {
-    start(item);
-    pack_failure(&item->reply, error);
+    struct pack reply;
+
+    pack_init(&reply);
+    pack_success(&reply);
+    explain_plan(plan, &reply);
+    pack_bool(&reply, "complete", job->model->stage_count == 1);
+    pack_int(&reply, "runs", runs);
+    return copy_reply(job, item, &reply, OPD_OK, error);
+}
+
+opd_status reply_tune(struct worker_job *job, struct job_item *item, struct query query,
+                      opd_error *error)
+{
+    size_t round = item->request.round ? (size_t)item->request.round - 1 : 0;
+    struct pack reply;
+
+    query_for_stage(&query, job->model, 0);
+    pack_init(&reply);
+    pack_success(&reply);
+    return copy_reply(job, item, &reply, tune_round(job->model, &query, round, &reply, error),
+                      error);
+}
+
+void reply_fail(struct job_item *item, const opd_error *error)
+{
+    pack_init_fixed(&item->writer, item->reply, item->reply_capacity);
+    pack_failure(&item->writer, error);
     item->status = error->status;
     item->finished = true;
 }

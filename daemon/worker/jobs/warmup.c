@@ -1,15 +1,16 @@
-#include "daemon/worker/warmup.h"
+#include "daemon/worker/jobs/warmup.h"
 
 #include <opd/tensor.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/worker/job.h"
-#include "proto/fit.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "daemon/worker/jobs/batch.h"
+#include "daemon/worker/jobs/job.h"
+#include "proto/messages/request_check.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
 /* One shape of a set, and the input that it is for. */
-struct wish {
+struct input_shape {
     size_t input;
     int rank;
     int64_t shape[OPD_MAX_RANK];
@@ -21,30 +22,30 @@ static uint32_t length_of(const msgpack_object *array)
 }
 
 /* A shape without a name is for the input that has its place. */
-static opd_status read_wish(const struct interface *interface, const msgpack_object *set,
-                            uint32_t place, struct wish *wish, opd_error *error)
+static opd_status read_shape(const struct interface *interface, const msgpack_object *set,
+                             uint32_t place, struct input_shape *given, opd_error *error)
 {
     const msgpack_object *name = unpack_find(&set->via.array.ptr[place], "input");
     const msgpack_object *shape = unpack_find(&set->via.array.ptr[place], "shape");
 
-    *wish = (struct wish){.input = name ? 0 : place};
-    while (name && wish->input < interface->input_count &&
-           !unpack_equals(name, interface->inputs[wish->input].name)) {
-        wish->input++;
+    *given = (struct input_shape){.input = name ? 0 : place};
+    while (name && given->input < interface->input_count &&
+           !unpack_equals(name, interface->inputs[given->input].name)) {
+        given->input++;
     }
-    if (wish->input >= interface->input_count) {
+    if (given->input >= interface->input_count) {
         opd_error_set(error, OPD_INVALID_ARGUMENT, "%s%s; the model's inputs are:",
                       name ? "there is no input " : "there are more shapes than inputs",
                       name ? object_text(name).text : "");
         return ports_append_names(error, interface->inputs, interface->input_count);
     }
-    for (; wish->rank < OPD_MAX_RANK && (uint32_t)wish->rank < length_of(shape); wish->rank++) {
-        (void)unpack_int(&shape->via.array.ptr[wish->rank], &wish->shape[wish->rank]);
+    for (; given->rank < OPD_MAX_RANK && (uint32_t)given->rank < length_of(shape); given->rank++) {
+        (void)unpack_int(&shape->via.array.ptr[given->rank], &given->shape[given->rank]);
     }
-    const struct port *port = &interface->inputs[wish->input];
-    if (port->rank != PORT_FREE && port->rank != wish->rank) {
+    const struct port *port = &interface->inputs[given->input];
+    if (port->rank != PORT_FREE && port->rank != given->rank) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "input \"%s\" has %d axes, not %d", port->name,
-                        port->rank, wish->rank);
+                        port->rank, given->rank);
     }
     return OPD_OK;
 }
@@ -52,19 +53,19 @@ static opd_status read_wish(const struct interface *interface, const msgpack_obj
 static opd_status check_bounds(const struct interface *interface, const msgpack_object *set,
                                opd_error *error)
 {
-    struct wish wish;
+    struct input_shape given;
 
     for (uint32_t place = 0; place < length_of(set); place++) {
-        if (read_wish(interface, set, place, &wish, error)) {
+        if (read_shape(interface, set, place, &given, error)) {
             return error->status;
         }
-        const struct port *port = &interface->inputs[wish.input];
+        const struct port *port = &interface->inputs[given.input];
         for (int axis = 0; axis < port->rank; axis++) {
-            if (wish.shape[axis] >= 0 && wish.shape[axis] < port->shape[axis]) {
+            if (given.shape[axis] >= 0 && given.shape[axis] < port->shape[axis]) {
                 return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                                 "it allows %lld on axis %d of input \"%s\", which the model fixes "
                                 "at %lld",
-                                (long long)wish.shape[axis], axis, port->name,
+                                (long long)given.shape[axis], axis, port->name,
                                 (long long)port->shape[axis]);
             }
         }
@@ -73,26 +74,26 @@ static opd_status check_bounds(const struct interface *interface, const msgpack_
 }
 
 static opd_status describe_input(struct request *request, const struct port *port,
-                                 const struct wish *wish, bool contiguous, opd_error *error)
+                                 const struct input_shape *given, bool contiguous, opd_error *error)
 {
-    struct request_input *input = &request->inputs[wish->input];
-    bool prefers = !contiguous && opd_format_fits(port->prefers, wish->rank);
+    struct request_input *input = &request->inputs[given->input];
+    bool prefers = !contiguous && opd_format_fits(port->prefers, given->rank);
 
     if (input->name) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "input \"%s\" has two shapes in one set",
                         port->name);
     }
     input->name = port->name;
-    return opd_tensor_init(&input->tensor, NULL, port->dtype, wish->rank, wish->shape,
+    return opd_tensor_init(&input->tensor, NULL, port->dtype, given->rank, given->shape,
                            prefers ? port->prefers : OPD_CONTIGUOUS, error);
 }
 
 /* The request that a client would send. An input whose shape the model fixes need not be named. */
-static opd_status make_request(struct job *job, const msgpack_object *set, bool contiguous,
+static opd_status make_request(struct worker_job *job, const msgpack_object *set, bool contiguous,
                                struct request *request, opd_error *error)
 {
     const struct interface *interface = &job->model->interface;
-    struct wish wish;
+    struct input_shape given;
 
     request->input_count = interface->input_count;
     request->inputs = pool_allocate(&job->pool, request->input_count, sizeof *request->inputs);
@@ -100,8 +101,8 @@ static opd_status make_request(struct job *job, const msgpack_object *set, bool 
         return FAIL_NO_MEMORY(error);
     }
     for (uint32_t place = 0; place < length_of(set); place++) {
-        if (read_wish(interface, set, place, &wish, error) ||
-            describe_input(request, &interface->inputs[wish.input], &wish, contiguous, error)) {
+        if (read_shape(interface, set, place, &given, error) ||
+            describe_input(request, &interface->inputs[given.input], &given, contiguous, error)) {
             return error->status;
         }
     }
@@ -109,50 +110,43 @@ static opd_status make_request(struct job *job, const msgpack_object *set, bool 
         const struct port *port = &interface->inputs[i];
         bool fixed = port->rank != PORT_FREE;
 
-        wish = (struct wish){.input = i, .rank = port->rank};
+        given = (struct input_shape){.input = i, .rank = port->rank};
         for (int axis = 0; axis < port->rank; axis++) {
-            wish.shape[axis] = port->shape[axis];
+            given.shape[axis] = port->shape[axis];
             fixed &= port->shape[axis] != PORT_FREE;
         }
         if (!request->inputs[i].name && !fixed) {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "input \"%s\" needs a shape too",
                             port->name);
         }
-        if (!request->inputs[i].name && describe_input(request, port, &wish, contiguous, error)) {
+        if (!request->inputs[i].name && describe_input(request, port, &given, contiguous, error)) {
             return error->status;
         }
     }
     return interface_check(interface, request, error);
 }
 
-static opd_status warm(struct job *job, const msgpack_object *set, bool contiguous,
-                       opd_error *error)
-{
-    struct item item = {.request.method = METHOD_EXPLAIN};
-    opd_status status = make_request(job, set, contiguous, &item.request, error);
-
-    return status ? status : job_rehearse(job, &item, error);
-}
-
-opd_status warmup_apply(struct worker *worker, struct model *model, const msgpack_object *settings,
-                        opd_error *error)
+opd_status warmup_apply(struct worker_process *worker, struct model *model,
+                        const msgpack_object *settings, opd_error *error)
 {
     const msgpack_object *bounds = unpack_find(settings, "max_shape");
     const msgpack_object *sets = unpack_find(settings, "warmup_shapes");
-    struct job job = {.worker = worker, .model = model, .max_batch = model->max_batch};
-    struct cache *cache = model->shelf.cache;
+    struct worker_job job = {.worker = worker, .model = model, .max_batch = model->max_batch};
     opd_status status = OPD_OK;
 
     if (length_of(bounds) > 0 && check_bounds(&model->interface, bounds->via.array.ptr, error)) {
         return error_prefix(error, "the setting max_shape: ");
     }
-    model->shelf.cache = NULL;
-    for (uint32_t i = 0; !status && i < length_of(sets); i++) {
-        /* The two formats that clients mostly send. */
-        status = warm(&job, &sets->via.array.ptr[i], false, error);
-        status = status ? status : warm(&job, &sets->via.array.ptr[i], true, error);
+    model_pin_plans(model, true);
+    /* Each set in the two formats that clients mostly send. */
+    for (size_t i = 0; !status && i < 2 * (size_t)length_of(sets); i++) {
+        struct job_item item = {.request.method = METHOD_EXPLAIN};
+
+        status = make_request(&job, &sets->via.array.ptr[i / 2], i % 2, &item.request, error);
+        status = status ? status : job_warm_up(&job, &item, error);
     }
-    model->shelf.cache = cache;
+    model_pin_plans(model, false);
+    batch_release_plans(&job);
     pool_fini(&job.pool);
     return status ? error_prefix(error, "the setting warmup_shapes: ") : OPD_OK;
 }

@@ -1,4 +1,4 @@
-#include "daemon/worker/classes.h"
+#include "daemon/worker/tasks/classes.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -76,53 +76,28 @@ static void rank(const opd_tensor *scores, int64_t row, int64_t kept, struct can
     }
 }
 
-static const char *longest_label(const char *const *labels, int64_t count)
-{
-    const char *longest = "";
-
-    for (int64_t i = 0; labels && i < count; i++) {
-        longest = labels[i] && strlen(labels[i]) > strlen(longest) ? labels[i] : longest;
-    }
-    return longest;
-}
-
-static void pack_class(struct pack *pack, struct candidate candidate, const char *label)
-{
-    pack_map(pack, NULL);
-    pack_int(pack, "index", candidate.index);
-    pack_double(pack, "score", candidate.score);
-    pack_string(pack, "label", label);
-    pack_end(pack);
-}
-
-bool classes_pack(const opd_tensor *scores, int64_t top_k, const char *const *labels,
-                  struct pack *pack, const char *key)
+void classes_pack(const opd_tensor *scores, int64_t top_k, const char *const *labels,
+                  size_t label_count, struct pack *pack, const char *key)
 {
     int64_t count = scores->shape[0] > 0 ? classes_count(scores) : 0;
     int64_t kept = top_k < count ? top_k : count;
     struct candidate *classes = calloc((size_t)count + 1, sizeof *classes);
-    const char *widest = scores->data ? NULL : longest_label(labels, count);
 
-    if (!classes) {
-        return false;
-    }
+    pack->failed |= !classes;
     pack_array(pack, key);
-    for (int64_t row = 0; row < scores->shape[0]; row++) {
-        if (scores->data) {
-            rank(scores, row, kept, classes);
-        }
+    for (int64_t row = 0; classes && row < scores->shape[0]; row++) {
+        rank(scores, row, kept, classes);
         pack_array(pack, NULL);
-        for (int64_t i = 0; i < kept; i++) {
-            if (scores->data) {
-                pack_class(pack, classes[i], labels ? labels[classes[i].index] : NULL);
-            } else {
-                pack_class(pack, (struct candidate){0, count},
-                           widest); /* so that the room is enough */
-            }
+        for (const struct candidate *one = classes; one < classes + kept; one++) {
+            pack_map(pack, NULL);
+            pack_int(pack, "index", one->index);
+            pack_double(pack, "score", one->score);
+            pack_string(pack, "label",
+                        (size_t)one->index < label_count ? labels[one->index] : NULL);
+            pack_end(pack);
         }
         pack_end(pack);
     }
     pack_end(pack);
     free(classes);
-    return true;
 }

@@ -1,10 +1,10 @@
-#include "daemon/worker/ports.h"
-
-#include <string.h>
+#include "daemon/worker/tasks/ports.h"
 
 #include "daemon/base/memory.h"
-#include "proto/fit.h"
-#include "proto/text.h"
+#include "daemon/worker/tasks/postprocess.h"
+#include "daemon/worker/tasks/preprocess.h"
+#include "proto/messages/request_check.h"
+#include "proto/util/text.h"
 
 /* The inputs or the outputs of a model. */
 struct side {
@@ -29,7 +29,7 @@ static opd_status add_preprocess(struct model *model, size_t index, const msgpac
         return OPD_FAIL(error, OPD_INTERNAL, "the section is malformed");
     }
     port->preprocess = preprocess;
-    return preprocess_settle(preprocess, port, error);
+    return preprocess_resolve(preprocess, port, error);
 }
 
 static opd_status find_port(const struct side *side, const msgpack_object *name, size_t *index,
@@ -64,9 +64,13 @@ static opd_status apply_section(struct model *model, const struct side *side,
                                 const msgpack_object *section, bool *taken, opd_error *error)
 {
     size_t index = 0;
+    bool is_triton = false;
 
     if (find_port(side, unpack_find(section, "name"), &index, error)) {
         return error->status;
+    }
+    if (unpack_bool(unpack_find(section, "triton"), &is_triton) && is_triton) {
+        return postprocess_add_triton(model, index, section, error);
     }
     if (taken[index]) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "an earlier section is also for %s \"%s\"",

@@ -1,13 +1,13 @@
-/* What the settings add behind an output. It becomes a node of the graph, so it is planned, batched
- * and explained like any other, on any device. */
+#include "daemon/worker/tasks/postprocess.h"
+
 #include <inttypes.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
-#include "daemon/worker/ports.h"
-#include "proto/fit.h"
-#include "proto/text.h"
+#include "proto/messages/preprocess.h"
+#include "proto/messages/request_check.h"
+#include "proto/util/text.h"
 
 enum {
     OPSET = 13
@@ -79,11 +79,12 @@ static void describe_argmax(struct port *port, int64_t axis)
     }
 }
 
-static opd_status keep_labels(struct pool *pool, struct port *port, const msgpack_object *array,
+static opd_status keep_labels(struct pool *pool, struct port *port, const msgpack_object *section,
                               opd_error *error)
 {
     msgpack_zone *zone = msgpack_zone_new(MSGPACK_ZONE_CHUNK_SIZE);
-    bool kept = zone && port_unpack_labels(port, array, zone);
+    bool kept = zone && port_unpack_labels(port, unpack_find(section, "labels"), zone);
+    int64_t spare = 0;
 
     if (kept && port->label_count > 0) {
         port->labels = pool_copy(pool, port->labels, port->label_count, sizeof *port->labels);
@@ -96,14 +97,54 @@ static opd_status keep_labels(struct pool *pool, struct port *port, const msgpac
         }
     }
     msgpack_zone_free(zone);
+    (void)unpack_int(unpack_find(section, "spare_labels"), &spare);
+    port->spare_labels = size_min((size_t)spare, port->label_count);
+    port->label_count -= port->spare_labels;
     return kept ? OPD_OK : FAIL_NO_MEMORY(error);
+}
+
+static bool labels_fit(const struct port *port, int64_t classes)
+{
+    return classes >= (int64_t)port->label_count &&
+           classes <= (int64_t)(port->label_count + port->spare_labels);
+}
+
+/* Where the settings do not tell the classes' axis, it is the one that needs the fewest. */
+static void take_spare_labels(struct port *port, const int64_t *axis)
+{
+    size_t needed = SIZE_MAX;
+
+    for (int i = 0; i < port->rank; i++) {
+        if ((!axis || i == *axis) && labels_fit(port, port->shape[i])) {
+            needed = size_min(needed, (size_t)port->shape[i] - port->label_count);
+        }
+    }
+    if (needed != SIZE_MAX) {
+        port->label_count += needed;
+        port->spare_labels -= needed;
+    }
+}
+
+opd_status postprocess_add_triton(struct model *model, size_t index, const msgpack_object *section,
+                                  opd_error *error)
+{
+    struct port *port = &model->interface.outputs[index];
+
+    if (port->label_count > 0) {
+        return OPD_OK;
+    }
+    port->any_classes = true;
+    opd_status status = keep_labels(&model->graph.pool, port, section, error);
+    take_spare_labels(port, NULL);
+    return status;
 }
 
 opd_status port_check_labels(const struct port *port, int64_t classes, opd_error *error)
 {
     size_t blank = 0;
 
-    if (port->label_count == 0 || classes == PORT_FREE || classes == (int64_t)port->label_count) {
+    if (port->label_count == 0 || port->any_classes || classes == PORT_FREE ||
+        labels_fit(port, classes)) {
         return OPD_OK;
     }
     for (size_t i = 0; i < port->label_count; i++) {
@@ -136,7 +177,7 @@ opd_status postprocess_add(struct model *model, size_t index, const msgpack_obje
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         kind = unpack_equals(unpack_find(section, "postprocess"), kinds[i].name) ? &kinds[i] : kind;
     }
-    if (keep_labels(&model->graph.pool, port, unpack_find(section, "labels"), error)) {
+    if (keep_labels(&model->graph.pool, port, section, error)) {
         return error->status;
     }
     /* A detector's labels name numbers that its outputs hold, and no axis of them. */
@@ -151,6 +192,7 @@ opd_status postprocess_add(struct model *model, size_t index, const msgpack_obje
             return error->status;
         }
     }
+    take_spare_labels(port, has_axis ? &axis : NULL);
     if (!kind) {
         return OPD_OK;
     }

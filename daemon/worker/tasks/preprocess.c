@@ -1,10 +1,10 @@
-/* Fits the preprocessing that a user wrote down to the input that it is for. */
+#include "daemon/worker/tasks/preprocess.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #include "daemon/worker/image/normalize.h"
-#include "daemon/worker/ports.h"
 #include "plugins/common/element.h"
 
 static bool holds_colors(const struct port *port, int axis)
@@ -35,8 +35,8 @@ static int64_t fixed_size(const struct preprocess *preprocess, const struct port
     return axis < 0 ? 1 : port->rank == PORT_FREE ? PORT_FREE : port->shape[axis];
 }
 
-static opd_status settle_layout(struct preprocess *preprocess, const struct port *port,
-                                opd_error *error)
+static opd_status resolve_layout(struct preprocess *preprocess, const struct port *port,
+                                 opd_error *error)
 {
     preprocess->layout = preprocess->layout ? preprocess->layout : guess_layout(port);
     if (!preprocess->layout) {
@@ -61,8 +61,8 @@ static opd_status settle_layout(struct preprocess *preprocess, const struct port
     return OPD_OK;
 }
 
-static opd_status settle_size(struct preprocess *preprocess, const struct port *port,
-                              opd_error *error)
+static opd_status resolve_size(struct preprocess *preprocess, const struct port *port,
+                               opd_error *error)
 {
     bool resizes = preprocess->resize[AXIS_X] > 0;
 
@@ -125,7 +125,7 @@ static opd_status check_range(const struct preprocess *preprocess, opd_dtype dty
     return OPD_OK;
 }
 
-static opd_status settle_values(struct preprocess *preprocess, opd_dtype dtype, opd_error *error)
+static opd_status resolve_values(struct preprocess *preprocess, opd_dtype dtype, opd_error *error)
 {
     if (dtype == OPD_BOOL) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "its dtype, bool, cannot hold a picture");
@@ -149,11 +149,11 @@ static opd_status settle_values(struct preprocess *preprocess, opd_dtype dtype, 
     return check_range(preprocess, dtype, error);
 }
 
-opd_status preprocess_settle(struct preprocess *preprocess, const struct port *port,
-                             opd_error *error)
+opd_status preprocess_resolve(struct preprocess *preprocess, const struct port *port,
+                              opd_error *error)
 {
-    opd_status status = settle_layout(preprocess, port, error);
+    opd_status status = resolve_layout(preprocess, port, error);
 
-    status = status ? status : settle_size(preprocess, port, error);
-    return status ? status : settle_values(preprocess, port->dtype, error);
+    status = status ? status : resolve_size(preprocess, port, error);
+    return status ? status : resolve_values(preprocess, port->dtype, error);
 }

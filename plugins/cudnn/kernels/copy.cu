@@ -1,7 +1,7 @@
 /* Copies and casts between any strides. */
 
 /* A tile's reads and writes fill whole sectors, which the cache gathers. */
-KERNEL(copy)(const struct copy copy)
+KERNEL(copy)(const struct copy_args copy)
 {
     if (THREAD >= copy.threads) {
         return;
@@ -9,7 +9,7 @@ KERNEL(copy)(const struct copy copy)
     uint32_t mask = (1U << copy.tile_bits) - 1;
     uint32_t across = THREAD & mask;
     uint32_t down = THREAD >> copy.tile_bits & mask;
-    struct place place = locate(&copy.walk, THREAD >> 2 * copy.tile_bits);
+    struct place place = locate(&copy.nest, THREAD >> 2 * copy.tile_bits);
 
     if ((place.first << copy.tile_bits) + across >= copy.lengths[0] ||
         (place.second << copy.tile_bits) + down >= copy.lengths[1]) {
@@ -19,8 +19,8 @@ KERNEL(copy)(const struct copy copy)
     for (int i = OPERAND_Y; i <= OPERAND_X; i++) {
         place.offsets[i] += across * copy.steps[0][i] + down * copy.steps[1][i];
     }
-    struct operand y = copy.operands[OPERAND_Y];
-    struct operand x = copy.operands[OPERAND_X];
+    struct gpu_operand y = copy.operands[OPERAND_Y];
+    struct gpu_operand x = copy.operands[OPERAND_X];
     char *to = address_of(y, place.offsets[OPERAND_Y]);
     const char *from = address_of(x, place.offsets[OPERAND_X]);
 

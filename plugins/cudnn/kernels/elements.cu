@@ -15,12 +15,12 @@ INLINE uint32_t narrow(opd_dtype dtype, float value)
     return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-INLINE char *address_of(struct operand operand, int64_t offset)
+INLINE char *address_of(struct gpu_operand operand, int64_t offset)
 {
     return operand.data + offset * (int64_t)operand.size;
 }
 
-OUTLINE float load_integer(opd_dtype dtype, const char *address)
+NOINLINE float load_integer(opd_dtype dtype, const char *address)
 {
     switch (dtype) {
     case OPD_INT8:
@@ -38,7 +38,7 @@ OUTLINE float load_integer(opd_dtype dtype, const char *address)
     }
 }
 
-INLINE float load(struct operand from, int64_t offset)
+INLINE float load(struct gpu_operand from, int64_t offset)
 {
     const char *address = address_of(from, offset);
 
@@ -51,7 +51,7 @@ INLINE float load(struct operand from, int64_t offset)
     return load_integer(from.dtype, address);
 }
 
-INLINE void store(struct operand to, int64_t offset, float value)
+INLINE void store(struct gpu_operand to, int64_t offset, float value)
 {
     if (to.dtype == OPD_FLOAT32) {
         AT(float, address_of(to, offset)) = value;
@@ -61,14 +61,14 @@ INLINE void store(struct operand to, int64_t offset, float value)
 }
 
 /* Whether one instruction can move the run. */
-INLINE bool is_vector(struct operand operand, int64_t offset, int64_t step, uint32_t count)
+INLINE bool is_vector(struct gpu_operand operand, int64_t offset, int64_t step, uint32_t count)
 {
     return count == RUN && step == 1 && operand.dtype <= OPD_BFLOAT16 &&
            ((uintptr_t)address_of(operand, offset) & (RUN * operand.size - 1)) == 0;
 }
 
 /* Elements from `count` on are zero. */
-INLINE void load_run(struct operand from, int64_t offset, int64_t step, uint32_t count,
+INLINE void load_run(struct gpu_operand from, int64_t offset, int64_t step, uint32_t count,
                      float run[RUN])
 {
     if (!is_vector(from, offset, step, count)) {
@@ -93,7 +93,7 @@ INLINE void load_run(struct operand from, int64_t offset, int64_t step, uint32_t
     }
 }
 
-INLINE void store_run(struct operand to, int64_t offset, int64_t step, uint32_t count,
+INLINE void store_run(struct gpu_operand to, int64_t offset, int64_t step, uint32_t count,
                       const float run[RUN])
 {
     if (!is_vector(to, offset, step, count)) {
@@ -138,23 +138,23 @@ struct place {
     uint32_t second;
 };
 
-INLINE struct place locate(const struct walk *walk, uint32_t position)
+INLINE struct place locate(const struct loop_nest *nest, uint32_t position)
 {
     struct place place = {{0}, 0, 0};
 
     ROLLED
-    for (int axis = 0; axis < walk->rank; axis++) {
+    for (int axis = 0; axis < nest->rank; axis++) {
         uint32_t index = position;
 
-        if (axis + 1 < walk->rank) {
-            position /= walk->sizes[axis];
-            index -= position * walk->sizes[axis];
+        if (axis + 1 < nest->rank) {
+            position /= nest->sizes[axis];
+            index -= position * nest->sizes[axis];
         }
         place.first = axis == 0 ? index : place.first;
         place.second = axis == 1 ? index : place.second;
         UNROLL
         for (int i = 0; i < OPERAND_COUNT; i++) {
-            place.offsets[i] += index * walk->strides[axis][i];
+            place.offsets[i] += index * nest->strides[axis][i];
         }
     }
     return place;

@@ -1,6 +1,6 @@
 /* Elementwise work: an operation, a residual and an activation in one pass. */
 
-OUTLINE float operate(enum operation operation, float x, float b)
+NOINLINE float operate(enum operation operation, float x, float b)
 {
     switch (operation) {
     case OPERATION_SUB:
@@ -37,7 +37,7 @@ INLINE float clamp(float x, float low, float high)
     return x < low ? low : x > high ? high : x;
 }
 
-OUTLINE float bend(enum activation_kind kind, float alpha, float beta, float x)
+NOINLINE float activate_other(enum activation_kind kind, float alpha, float beta, float x)
 {
     switch (kind) {
     case ACTIVATION_LEAKY_RELU:
@@ -60,7 +60,7 @@ OUTLINE float bend(enum activation_kind kind, float alpha, float beta, float x)
 }
 
 /* The common cases make no call. */
-INLINE float map_element(const struct map *map, float x, float b, float c)
+INLINE float map_element(const struct map_args *map, float x, float b, float c)
 {
     const struct activation *activation = &map->activation;
     bool adds = map->operands[OPERAND_C].data != NULL;
@@ -76,17 +76,17 @@ INLINE float map_element(const struct map *map, float x, float b, float c)
     if (activation->kind == ACTIVATION_CLAMP) {
         x = clamp(x, activation->low, activation->high);
     } else if (activation->kind != ACTIVATION_NONE) {
-        x = bend(activation->kind, activation->alpha, activation->beta, x);
+        x = activate_other(activation->kind, activation->alpha, activation->beta, x);
     }
     return adds && map->c_last ? x + map->weight * c : x;
 }
 
-KERNEL(map)(const struct map map)
+KERNEL(map)(const struct map_args map)
 {
     if (THREAD >= map.threads) {
         return;
     }
-    struct place place = locate(&map.walk, THREAD);
+    struct place place = locate(&map.nest, THREAD);
     uint32_t count = run_length(place.first * RUN, map.length);
     uint32_t filled = run_length(place.first * RUN, map.filled);
     float runs[OPERAND_COUNT][RUN] = {{0}};

@@ -36,7 +36,7 @@ INLINE uint32_t take(uint32_t *position, uint32_t size)
     return index;
 }
 
-INLINE void pool_window(const struct pool *pool, const struct taps taps[3], int64_t corner,
+INLINE void pool_window(const struct pool_args *pool, const struct taps taps[3], int64_t corner,
                         uint32_t count, float results[RUN])
 {
     const int64_t *strides = pool->strides[OPERAND_X];
@@ -64,7 +64,7 @@ INLINE void pool_window(const struct pool *pool, const struct taps taps[3], int6
     }
 }
 
-KERNEL(pool)(const struct pool pool)
+KERNEL(pool)(const struct pool_args pool)
 {
     if (THREAD >= pool.threads) {
         return;

@@ -2,7 +2,7 @@
  *
  * Every rule keeps one invariant: the indices of a batched tensor that belong to one sample, taken
  * in order, hold the tensor which that sample would give alone. */
-#include "plugins/reference/reference.h"
+#include "plugins/reference/core/operator.h"
 
 bool batch_none_from(const opd_node *node, const opd_batch *inputs, size_t first)
 {

@@ -1,5 +1,5 @@
 /* Checks of untrusted nodes, for infer. */
-#include "plugins/reference/reference.h"
+#include "plugins/reference/core/operator.h"
 
 opd_status check_dtype(const opd_node *node, size_t input, uint32_t dtypes, opd_error *error)
 {
@@ -21,14 +21,14 @@ opd_status check_dtype(const opd_node *node, size_t input, uint32_t dtypes, opd_
 opd_status check_same_dtype(const opd_node *node, size_t first, size_t last, uint32_t dtypes,
                             opd_error *error)
 {
-    const opd_value *leader = node_input(node, first);
+    const opd_value *model = node_input(node, first);
 
     for (size_t i = first; i <= last && i < node->input_count; i++) {
         const opd_value *value = node->inputs[i];
 
-        if (leader && value && value->dtype != leader->dtype) {
+        if (model && value && value->dtype != model->dtype) {
             return INVALID(error, "input %zu is %s; expected %s, like input %zu", i,
-                           opd_dtype_name(value->dtype), opd_dtype_name(leader->dtype), first);
+                           opd_dtype_name(value->dtype), opd_dtype_name(model->dtype), first);
         }
         TRY(check_dtype(node, i, dtypes, error));
     }

@@ -1,9 +1,10 @@
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
 
 #include <stdlib.h>
 
 /* Fewer operations than this do not pay for waking a thread. */
-#define WORK_OF_SHARE 16384.0
+#define LEAST_WORK_PER_THREAD 16384.0
+#define WORK_PER_PIECE 262144.0 /* between checkpoints */
 
 opd_tensor tensor_contiguous(void *data, opd_dtype dtype, int rank, const int64_t *shape)
 {
@@ -42,50 +43,69 @@ opd_tensor tensor_broadcast(const opd_tensor *tensor, int rank, const int64_t *s
     return wide;
 }
 
-struct range_walk {
+struct range_loop {
+    const opd_host *host;
     int64_t count;
-    int64_t shares;
+    int64_t threads;
+    int64_t piece;
+    bool cancels;
     range_task *task;
     void *context;
 };
 
-static int64_t share_begin(const struct range_walk *walk, int64_t share)
+static int64_t range_begin(const struct range_loop *loop, int64_t thread)
 {
-    int64_t spare = walk->count % walk->shares;
+    int64_t spare = loop->count % loop->threads;
 
-    return walk->count / walk->shares * share + (share < spare ? share : spare);
+    return loop->count / loop->threads * thread + (thread < spare ? thread : spare);
 }
 
-static void visit_share(void *context, size_t share)
+static void visit_range(void *context, size_t thread)
 {
-    const struct range_walk *walk = context;
+    const struct range_loop *loop = context;
+    int64_t end = range_begin(loop, (int64_t)thread + 1);
 
-    walk->task(walk->context, share_begin(walk, (int64_t)share),
-               share_begin(walk, (int64_t)share + 1), share);
-}
-
-void walk_range(const opd_host *host, int64_t count, double item_work, range_task *task,
-                void *context)
-{
-    double worthwhile = fmin((double)count * item_work / WORK_OF_SHARE, (double)count);
-    struct range_walk walk = {count, host ? (int64_t)fmin(worthwhile, host->threads) : 1, task,
-                              context};
-
-    if (host && walk.shares > 1) {
-        host->parallel(host, (size_t)walk.shares, visit_share, &walk);
-    } else if (count > 0) {
-        task(context, 0, count, 0);
+    for (int64_t begin = range_begin(loop, (int64_t)thread), next; begin < end; begin = next) {
+        next = end - begin > loop->piece ? begin + loop->piece : end;
+        loop->task(loop->context, begin, next, thread);
+        if (next < end && !loop->host->checkpoint(loop->host) && loop->cancels) {
+            return;
+        }
     }
+}
+
+/* A loop whose results the kernel may go on to use as indices pauses, but always completes. */
+static void run_loop(const opd_host *host, int64_t count, double item_work, bool cancels,
+                     range_task *task, void *context)
+{
+    double worthwhile = fmin((double)count * item_work / LEAST_WORK_PER_THREAD, (double)count);
+    struct range_loop loop = {host, count, 1, count, cancels, task, context};
+
+    if (host) {
+        loop.threads = (int64_t)fmax(1, fmin(worthwhile, host->threads));
+        loop.piece = (int64_t)fmax(1, WORK_PER_PIECE / fmax(1, item_work));
+    }
+    if (host && loop.threads > 1) {
+        host->parallel(host, (size_t)loop.threads, visit_range, &loop);
+    } else {
+        visit_range(&loop, 0);
+    }
+}
+
+void parallel_for(const opd_host *host, int64_t count, double item_work, range_task *task,
+                  void *context)
+{
+    run_loop(host, count, item_work, true, task, context);
 }
 
 /* Axes of size 1 are gone, those that every tensor steps through evenly are merged, and rows lie
  * along the last one. */
-struct row_walk {
+struct row_loop {
     const opd_tensor *const *tensors;
     size_t count;
     int rank;
     int64_t shape[OPD_MAX_RANK];
-    int64_t strides[WALK_MAX_TENSORS][OPD_MAX_RANK];
+    int64_t strides[ITERATE_MAX_TENSORS][OPD_MAX_RANK];
     row_task *task;
     void *context;
 };
@@ -118,60 +138,60 @@ static int order_axes(const opd_tensor *tensor, int *order)
     return count;
 }
 
-static void append_axis(struct row_walk *walk, int axis)
+static void append_axis(struct row_loop *loop, int axis)
 {
-    int rank = walk->tensors[0]->rank;
-    int64_t size = walk->tensors[0]->shape[axis];
-    bool merges = walk->rank > 0;
+    int rank = loop->tensors[0]->rank;
+    int64_t size = loop->tensors[0]->shape[axis];
+    bool merges = loop->rank > 0;
 
-    for (size_t i = 0; merges && i < walk->count; i++) {
+    for (size_t i = 0; merges && i < loop->count; i++) {
         merges =
-            walk->strides[i][walk->rank - 1] == size * stride_along(walk->tensors[i], axis, rank);
+            loop->strides[i][loop->rank - 1] == size * stride_along(loop->tensors[i], axis, rank);
     }
     if (merges) {
-        walk->shape[walk->rank - 1] *= size;
+        loop->shape[loop->rank - 1] *= size;
     } else {
-        walk->shape[walk->rank++] = size;
+        loop->shape[loop->rank++] = size;
     }
-    for (size_t i = 0; i < walk->count; i++) {
-        walk->strides[i][walk->rank - 1] = stride_along(walk->tensors[i], axis, rank);
+    for (size_t i = 0; i < loop->count; i++) {
+        loop->strides[i][loop->rank - 1] = stride_along(loop->tensors[i], axis, rank);
     }
 }
 
-static void visit_rows(void *context, int64_t begin, int64_t end, size_t share)
+static void visit_rows(void *context, int64_t begin, int64_t end, size_t thread)
 {
-    const struct row_walk *walk = context;
-    int last = walk->rank - 1;
+    const struct row_loop *loop = context;
+    int last = loop->rank - 1;
     int64_t index[OPD_MAX_RANK] = {0};
-    struct row rows[WALK_MAX_TENSORS];
+    struct row rows[ITERATE_MAX_TENSORS];
 
-    (void)share;
-    index_from_position(walk->rank, walk->shape, begin, index);
+    (void)thread;
+    index_from_position(loop->rank, loop->shape, begin, index);
     while (begin < end) {
-        int64_t length = walk->shape[last] - index[last];
+        int64_t length = loop->shape[last] - index[last];
 
         length = length < end - begin ? length : end - begin;
         length = length < ROW_MAX ? length : ROW_MAX;
-        for (size_t i = 0; i < walk->count; i++) {
+        for (size_t i = 0; i < loop->count; i++) {
             int64_t offset = 0;
 
             for (int axis = 0; axis <= last; axis++) {
-                offset += index[axis] * walk->strides[i][axis];
+                offset += index[axis] * loop->strides[i][axis];
             }
-            rows[i] = (struct row){tensor_at(walk->tensors[i], offset), walk->tensors[i]->dtype,
-                                   walk->strides[i][last], length};
+            rows[i] = (struct row){tensor_at(loop->tensors[i], offset), loop->tensors[i]->dtype,
+                                   loop->strides[i][last], length};
         }
-        walk->task(walk->context, rows);
+        loop->task(loop->context, rows);
         begin += length;
         index[last] += length - 1;
-        (void)index_next(walk->rank, walk->shape, index);
+        (void)index_next(loop->rank, loop->shape, index);
     }
 }
 
-void walk_rows(const opd_host *host, const opd_tensor *const *tensors, size_t count, row_task *task,
-               void *context)
+void for_each_row(const opd_host *host, const opd_tensor *const *tensors, size_t count,
+                  row_task *task, void *context)
 {
-    struct row_walk walk = {
+    struct row_loop loop = {
         .tensors = tensors, .count = count, .shape = {1}, .task = task, .context = context};
     int64_t elements = tensor_count(tensors[0]);
     int order[OPD_MAX_RANK];
@@ -182,14 +202,14 @@ void walk_rows(const opd_host *host, const opd_tensor *const *tensors, size_t co
     int axes = order_axes(tensors[0], order);
 
     for (int i = 0; i < axes; i++) {
-        append_axis(&walk, order[i]);
+        append_axis(&loop, order[i]);
     }
-    walk.rank += walk.rank == 0;
-    walk_range(host, elements, (double)count, visit_rows, &walk);
+    loop.rank += loop.rank == 0;
+    run_loop(host, elements, (double)count, false, visit_rows, &loop);
 }
 
-struct part_walk {
-    opd_tensor first[WALK_MAX_TENSORS]; /* the parts at index 0 */
+struct part_loop {
+    opd_tensor first[ITERATE_MAX_TENSORS]; /* the parts at index 0 */
     size_t count;
     int rank;
     int64_t shape[OPD_MAX_RANK]; /* 1 on the axes that the parts keep */
@@ -197,37 +217,37 @@ struct part_walk {
     void *context;
 };
 
-static void visit_parts(void *context, int64_t begin, int64_t end, size_t share)
+static void visit_parts(void *context, int64_t begin, int64_t end, size_t thread)
 {
-    const struct part_walk *walk = context;
+    const struct part_loop *loop = context;
     int64_t index[OPD_MAX_RANK] = {0};
-    opd_tensor parts[WALK_MAX_TENSORS];
+    opd_tensor parts[ITERATE_MAX_TENSORS];
 
-    memcpy(parts, walk->first, walk->count * sizeof parts[0]);
-    index_from_position(walk->rank, walk->shape, begin, index);
+    memcpy(parts, loop->first, loop->count * sizeof parts[0]);
+    index_from_position(loop->rank, loop->shape, begin, index);
     for (int64_t position = begin; position < end; position++) {
-        for (size_t i = 0; i < walk->count; i++) {
-            if (walk->first[i].data) {
-                parts[i].data = tensor_at(&walk->first[i], tensor_offset(&walk->first[i], index));
+        for (size_t i = 0; i < loop->count; i++) {
+            if (loop->first[i].data) {
+                parts[i].data = tensor_at(&loop->first[i], tensor_offset(&loop->first[i], index));
             }
         }
-        walk->task(walk->context, parts, index, share);
-        (void)index_next(walk->rank, walk->shape, index);
+        loop->task(loop->context, parts, index, thread);
+        (void)index_next(loop->rank, loop->shape, index);
     }
 }
 
-void walk_parts(const opd_host *host, const opd_tensor *const *tensors, size_t count, uint32_t axes,
-                part_task *task, void *context)
+void for_each_part(const opd_host *host, const opd_tensor *const *tensors, size_t count,
+                   uint32_t axes, part_task *task, void *context)
 {
     int rank = tensors[0]->rank;
-    struct part_walk walk = {.count = count, .rank = rank, .task = task, .context = context};
+    struct part_loop loop = {.count = count, .rank = rank, .task = task, .context = context};
     double work = 0;
 
     for (int axis = 0; axis < rank; axis++) {
-        walk.shape[axis] = axes & OPD_BIT(axis) ? 1 : tensors[0]->shape[axis];
+        loop.shape[axis] = axes & OPD_BIT(axis) ? 1 : tensors[0]->shape[axis];
     }
     for (size_t i = 0; i < count; i++) {
-        opd_tensor *part = &walk.first[i];
+        opd_tensor *part = &loop.first[i];
 
         if (!tensors[i]) {
             continue;
@@ -241,7 +261,7 @@ void walk_parts(const opd_host *host, const opd_tensor *const *tensors, size_t c
         }
         work += (double)tensor_count(part);
     }
-    walk_range(host, opd_shape_count(rank, walk.shape), work, visit_parts, &walk);
+    run_loop(host, opd_shape_count(rank, loop.shape), work, false, visit_parts, &loop);
 }
 
 static void copy_rows(void *context, const struct row *rows)
@@ -252,7 +272,7 @@ static void copy_rows(void *context, const struct row *rows)
 
 void tensor_copy(const opd_host *host, const opd_tensor *to, const opd_tensor *from)
 {
-    walk_rows(host, (const opd_tensor *[]){to, from}, 2, copy_rows, NULL);
+    for_each_row(host, (const opd_tensor *[]){to, from}, 2, copy_rows, NULL);
 }
 
 void tensor_fill(const opd_host *host, const opd_tensor *tensor, double value)

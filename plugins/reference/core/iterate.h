@@ -1,12 +1,12 @@
 /* Visiting tensors of any strides and dtype. Wherever a function takes a host it shares big work
  * among the pool's threads; pass NULL to stay on this thread, as within a task. */
-#ifndef REFERENCE_WALK_H
-#define REFERENCE_WALK_H
+#ifndef REFERENCE_CORE_ITERATE_H
+#define REFERENCE_CORE_ITERATE_H
 
 #include "plugins/common/element.h"
 #include "plugins/common/node.h"
 
-#define WALK_MAX_TENSORS 8
+#define ITERATE_MAX_TENSORS 8
 #define ROW_MAX 256 /* elements, so that a widened row fits on the stack */
 
 /* ---- Indices ---- */
@@ -91,32 +91,33 @@ void row_copy(const struct row *to, const struct row *from);
 double row_dot(struct row left, struct row right);
 uint64_t row_dot_ints(struct row left, struct row right);
 
-/* ---- Walks ---- */
+/* ---- Loops ---- */
 
-/* `share` is below host->threads, and no two tasks that run at once have the same. */
-typedef void range_task(void *context, int64_t begin, int64_t end, size_t share);
+/* `thread` is below host->threads, and no two tasks that run at once have the same. */
+typedef void range_task(void *context, int64_t begin, int64_t end, size_t thread);
 
-/* Covers [0, count) with ranges, given roughly how many operations one item takes. */
-void walk_range(const opd_host *host, int64_t count, double item_work, range_task *task,
-                void *context);
+/* Covers [0, count) with ranges, given roughly how many operations one item takes. In a
+ * cancelled run it may leave some out. */
+void parallel_for(const opd_host *host, int64_t count, double item_work, range_task *task,
+                  void *context);
 
 typedef void row_task(void *context, const struct row *rows);
 
 /* Visits each element of tensors[0] once, in whichever order suits its strides, and with it the
  * matching elements of the others, which broadcast to its shape. The task gets one row per tensor,
  * all of one length from 1 to ROW_MAX. */
-void walk_rows(const opd_host *host, const opd_tensor *const *tensors, size_t count, row_task *task,
-               void *context);
+void for_each_row(const opd_host *host, const opd_tensor *const *tensors, size_t count,
+                  row_task *task, void *context);
 
 /* One view per tensor, and the index of their first element. */
-typedef void part_task(void *context, const opd_tensor *parts, const int64_t *index, size_t share);
+typedef void part_task(void *context, const opd_tensor *parts, const int64_t *index, size_t thread);
 
 /* For operators that act along `axes` (OPD_BIT of each). Visits each index of the other axes of
  * tensors[0], in row-major order if `host` is NULL. A part has the rank of tensors[0], its own
  * tensor's sizes on `axes`, and size 1 elsewhere. On those other axes the tensors broadcast to
  * tensors[0]. A NULL tensor gives a part whose data is NULL. */
-void walk_parts(const opd_host *host, const opd_tensor *const *tensors, size_t count, uint32_t axes,
-                part_task *task, void *context);
+void for_each_part(const opd_host *host, const opd_tensor *const *tensors, size_t count,
+                   uint32_t axes, part_task *task, void *context);
 
 /* Broadcasts and converts. */
 void tensor_copy(const opd_host *host, const opd_tensor *to, const opd_tensor *from);

@@ -1,5 +1,5 @@
 /* The signatures and prices of kernels that take any strides. */
-#include "plugins/reference/reference.h"
+#include "plugins/reference/core/operator.h"
 
 /* Nanoseconds. Every element is widened on its own, and arithmetic is scalar and in double. */
 #define COST_OF_CALL 2000.0

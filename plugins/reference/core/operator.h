@@ -1,6 +1,6 @@
 /* What the families of operators share: table macros, checks for infer, and batch rules. */
-#ifndef REFERENCE_REFERENCE_H
-#define REFERENCE_REFERENCE_H
+#ifndef REFERENCE_CORE_OPERATOR_H
+#define REFERENCE_CORE_OPERATOR_H
 
 #include "plugins/common/arguments.h"
 

@@ -1,4 +1,4 @@
-#include "plugins/reference/pointwise.h"
+#include "plugins/reference/core/pointwise.h"
 
 static const struct formula *formula_of(const opd_node *node)
 {
@@ -109,7 +109,7 @@ void pointwise_apply(const opd_call *call, const opd_tensor *const *tensors, siz
     for (size_t i = 0; i < call->input_count; i++) {
         exact = exact && !(call->inputs[i] && dtype_is_float(call->inputs[i]->dtype));
     }
-    walk_rows(call->host, tensors, count + 1, exact ? apply_ints : apply_reals, &application);
+    for_each_row(call->host, tensors, count + 1, exact ? apply_ints : apply_reals, &application);
 }
 
 opd_status pointwise_run(const opd_call *call, opd_error *error)

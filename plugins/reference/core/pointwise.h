@@ -1,9 +1,9 @@
 /* Pointwise operators, each given by a formula that is applied to widened rows. */
-#ifndef REFERENCE_POINTWISE_H
-#define REFERENCE_POINTWISE_H
+#ifndef REFERENCE_CORE_POINTWISE_H
+#define REFERENCE_CORE_POINTWISE_H
 
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define FORMULA_MAX_OPERANDS 3
 #define FORMULA_MAX_CONSTANTS 2

@@ -1,5 +1,5 @@
 /* Rows of elements, with one dispatch on the dtype for each row. */
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
 
 #define LOAD(constant, type, number, from_real, from_int)                                          \
     case constant:                                                                                 \

@@ -1,6 +1,6 @@
 /* Scalar arithmetic that is defined for all operands: integers wrap, and NaN propagates. */
-#ifndef REFERENCE_SCALAR_H
-#define REFERENCE_SCALAR_H
+#ifndef REFERENCE_CORE_SCALAR_H
+#define REFERENCE_CORE_SCALAR_H
 
 #include <math.h>
 #include <stdint.h>

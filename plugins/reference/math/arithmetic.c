@@ -1,6 +1,6 @@
 /* Pointwise arithmetic on two or more operands. Integers wrap, and dividing one by zero gives 0. */
-#include "plugins/reference/pointwise.h"
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/pointwise.h"
+#include "plugins/reference/core/scalar.h"
 
 static int64_t int_divide(int64_t x, int64_t y)
 {

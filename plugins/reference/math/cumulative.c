@@ -1,7 +1,7 @@
 /* Running totals along an axis. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/scalar.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/core/scalar.h"
 
 /* What opd_operator.data points to. */
 struct accumulation {
@@ -27,7 +27,7 @@ static double real_multiply(double x, double y)
     return x * y;
 }
 
-static void scan_line(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void scan_line(void *context, const opd_tensor *parts, const int64_t *index, size_t thread)
 {
     const struct scan *scan = context;
     int64_t length = parts->shape[scan->axis];
@@ -35,7 +35,7 @@ static void scan_line(void *context, const opd_tensor *parts, const int64_t *ind
     int64_t integer = real_to_int(real, 0, 1);
 
     (void)index;
-    (void)share;
+    (void)thread;
     for (int64_t step = 0; step < length; step++) {
         int64_t i = scan->reverse ? length - 1 - step : step;
         int64_t to = i * parts[0].strides[scan->axis];
@@ -103,8 +103,8 @@ static opd_status run_scan(const opd_call *call, opd_error *error)
 
     TRY(axis_normalize(axis ? tensor_get_int(axis, 0) : node_int(node, "axis", 0),
                        call->inputs[0]->rank, &scan.axis, error));
-    walk_parts(call->host, (const opd_tensor *[]){call->outputs[0], call->inputs[0]}, 2,
-               OPD_BIT(scan.axis), scan_line, &scan);
+    for_each_part(call->host, (const opd_tensor *[]){call->outputs[0], call->inputs[0]}, 2,
+                  OPD_BIT(scan.axis), scan_line, &scan);
     return OPD_OK;
 }
 

@@ -1,7 +1,7 @@
 /* Einsum. Operands are multiplied in one at a time, from the left, and a label is summed away as
  * soon as nothing later needs it, so a chain of matrices costs no more than its products. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define MOST_OPERANDS 32
 #define LETTERS 52
@@ -103,10 +103,11 @@ static opd_status read_operand(struct equation *equation, const opd_node *node, 
     }
     for (int axis = 0; axis < term->rank; axis++) {
         int64_t *size = &equation->sizes[term->labels[axis]];
-        const uint8_t *twin = memchr(term->labels, term->labels[axis], OPD_MAX_RANK);
+        const uint8_t *first_use = memchr(term->labels, term->labels[axis], OPD_MAX_RANK);
         int64_t own = value->shape[axis];
 
-        if (own != value->shape[twin - term->labels] || (own != *size && own != 1 && *size != 1)) {
+        if (own != value->shape[first_use - term->labels] ||
+            (own != *size && own != 1 && *size != 1)) {
             return INVALID(
                 error, "axis %d of input %zu has size %" PRId64 ", but its label has size %" PRId64,
                 axis, input, own, *size);
@@ -328,7 +329,7 @@ static struct row factor_row(const struct factor *factor, const struct contracti
                         loops->sizes[loops->count - 1]};
 }
 
-static void contract(void *context, int64_t begin, int64_t end, size_t share)
+static void contract(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct contraction *contraction = context;
     const struct factor *result = &contraction->result;
@@ -336,7 +337,7 @@ static void contract(void *context, int64_t begin, int64_t end, size_t share)
     int64_t kept[LABEL_COUNT] = {0};
     int64_t summed[LABEL_COUNT] = {0};
 
-    (void)share;
+    (void)thread;
     index_from_position(contraction->kept.count, contraction->kept.sizes, begin, kept);
     for (int64_t i = begin; i < end; i++) {
         int64_t offset = factor_offset(result, &contraction->kept, kept);
@@ -391,8 +392,8 @@ static opd_status run_einsum(const opd_call *call, opd_error *error)
                                  ? factor_of(output, &equation.output)
                                  : factor_dense((double *)call->workspace + step % 2 * half, wide,
                                                 &contraction.kept);
-        walk_range(call->host, (int64_t)volume(&equation, kept), 8 + volume(&equation, summed),
-                   contract, &contraction);
+        parallel_for(call->host, (int64_t)volume(&equation, kept), 8 + volume(&equation, summed),
+                     contract, &contraction);
         contraction.left = contraction.result;
     }
     return OPD_OK;

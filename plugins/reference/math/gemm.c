@@ -1,13 +1,13 @@
 /* Gemm and MatMul. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define TILE_ROWS 8
 #define TILE_COLUMNS 64
 
 /* y = alpha * a * b + beta * c, where every operand has y's rank, at least 2, and its leading axes.
  */
-struct product {
+struct gemm {
     opd_tensor y;
     opd_tensor a;
     opd_tensor b;
@@ -170,7 +170,7 @@ static struct row line(const opd_tensor *matrix, int axis, int64_t which, int64_
                         matrix->strides[axis], length};
 }
 
-static void multiply_reals(const struct product *product, const struct tile *tile)
+static void multiply_reals(const struct gemm *gemm, const struct tile *tile)
 {
     double sums[TILE_ROWS][TILE_COLUMNS] = {0};
     double left[TILE_ROWS];
@@ -192,20 +192,20 @@ static void multiply_reals(const struct product *product, const struct tile *til
     for (int64_t i = 0; i < tile->rows; i++) {
         struct row results = line(&tile->y, 1, i, tile->columns);
 
-        if (product->beta != 0) {
+        if (gemm->beta != 0) {
             struct row row = line(&tile->c, 1, i, tile->columns);
 
             row_load(&row, addends);
         }
         for (int64_t j = 0; j < tile->columns; j++) {
-            sums[i][j] = product->alpha * sums[i][j] + product->beta * addends[j];
+            sums[i][j] = gemm->alpha * sums[i][j] + gemm->beta * addends[j];
         }
         row_store(&results, sums[i]);
     }
 }
 
 /* Exact, and wrapping on overflow, which a sum in double is not. */
-static void multiply_integers(const struct product *product, const struct tile *tile)
+static void multiply_integers(const struct gemm *gemm, const struct tile *tile)
 {
     for (int64_t i = 0; i < tile->rows; i++) {
         for (int64_t j = 0; j < tile->columns; j++) {
@@ -216,7 +216,7 @@ static void multiply_integers(const struct product *product, const struct tile *
                 sum = row_dot_ints(line(&tile->a, 1, i, tile->depth),
                                    line(&tile->b, 0, j, tile->depth));
             }
-            if (product->beta != 0) {
+            if (gemm->beta != 0) {
                 sum += (uint64_t)tensor_get_int(&tile->c, tensor_offset(&tile->c, index));
             }
             tensor_set_int(&tile->y, tensor_offset(&tile->y, index), (int64_t)sum);
@@ -224,42 +224,42 @@ static void multiply_integers(const struct product *product, const struct tile *
     }
 }
 
-static void multiply_tiles(void *context, int64_t begin, int64_t end, size_t share)
+static void multiply_tiles(void *context, int64_t begin, int64_t end, size_t thread)
 {
-    const struct product *product = context;
-    int last = product->y.rank - 1;
-    bool unscaled = product->alpha == 1 && (product->beta == 0 || product->beta == 1);
-    bool exact = unscaled && !dtype_is_float(product->y.dtype);
+    const struct gemm *gemm = context;
+    int last = gemm->y.rank - 1;
+    bool unscaled = gemm->alpha == 1 && (gemm->beta == 0 || gemm->beta == 1);
+    bool exact = unscaled && !dtype_is_float(gemm->y.dtype);
 
-    (void)share;
+    (void)thread;
     for (int64_t position = begin; position < end; position++) {
         int64_t corner[OPD_MAX_RANK] = {0};
 
-        index_from_position(product->y.rank, product->tiles, position, corner);
+        index_from_position(gemm->y.rank, gemm->tiles, position, corner);
 
         int64_t row = corner[last - 1] * TILE_ROWS;
         int64_t column = corner[last] * TILE_COLUMNS;
-        int64_t rows = product->y.shape[last - 1] - row;
-        int64_t columns = product->y.shape[last] - column;
-        struct tile tile = {.y = matrix_from(&product->y, corner, row, column),
-                            .a = matrix_from(&product->a, corner, row, 0),
-                            .b = matrix_from(&product->b, corner, 0, column),
-                            .c = matrix_from(&product->c, corner, row, column),
+        int64_t rows = gemm->y.shape[last - 1] - row;
+        int64_t columns = gemm->y.shape[last] - column;
+        struct tile tile = {.y = matrix_from(&gemm->y, corner, row, column),
+                            .a = matrix_from(&gemm->a, corner, row, 0),
+                            .b = matrix_from(&gemm->b, corner, 0, column),
+                            .c = matrix_from(&gemm->c, corner, row, column),
                             .rows = rows < TILE_ROWS ? rows : TILE_ROWS,
                             .columns = columns < TILE_COLUMNS ? columns : TILE_COLUMNS,
-                            .depth = product->a.shape[last]};
+                            .depth = gemm->a.shape[last]};
 
-        (exact ? multiply_integers : multiply_reals)(product, &tile);
+        (exact ? multiply_integers : multiply_reals)(gemm, &tile);
     }
 }
 
 static opd_status run_product(const opd_call *call, opd_error *error)
 {
     const opd_tensor *c = call_input(call, 2);
-    struct product product = {.y = *call->outputs[0],
-                              .alpha = node_float(call->node, "alpha", 1),
-                              .beta = c ? node_float(call->node, "beta", 1) : 0};
-    opd_tensor *y = &product.y;
+    struct gemm gemm = {.y = *call->outputs[0],
+                        .alpha = node_float(call->node, "alpha", 1),
+                        .beta = c ? node_float(call->node, "beta", 1) : 0};
+    opd_tensor *y = &gemm.y;
 
     (void)error;
     if (call->inputs[1]->rank == 1) {
@@ -268,17 +268,17 @@ static opd_status run_product(const opd_call *call, opd_error *error)
     if (call->inputs[0]->rank == 1) {
         insert_axis(y, y->rank - 1);
     }
-    product.a = factor(call, 0, y);
-    product.b = factor(call, 1, y);
-    product.c = tensor_broadcast(c ? c : y, y->rank, y->shape);
+    gemm.a = factor(call, 0, y);
+    gemm.b = factor(call, 1, y);
+    gemm.c = tensor_broadcast(c ? c : y, y->rank, y->shape);
 
     int last = y->rank - 1;
 
-    memcpy(product.tiles, y->shape, sizeof product.tiles);
-    product.tiles[last - 1] = (y->shape[last - 1] + TILE_ROWS - 1) / TILE_ROWS;
-    product.tiles[last] = (y->shape[last] + TILE_COLUMNS - 1) / TILE_COLUMNS;
-    walk_range(call->host, opd_shape_count(y->rank, product.tiles),
-               (double)product.a.shape[last] * TILE_ROWS * TILE_COLUMNS, multiply_tiles, &product);
+    memcpy(gemm.tiles, y->shape, sizeof gemm.tiles);
+    gemm.tiles[last - 1] = (y->shape[last - 1] + TILE_ROWS - 1) / TILE_ROWS;
+    gemm.tiles[last] = (y->shape[last] + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    parallel_for(call->host, opd_shape_count(y->rank, gemm.tiles),
+                 (double)gemm.a.shape[last] * TILE_ROWS * TILE_COLUMNS, multiply_tiles, &gemm);
     return OPD_OK;
 }
 
@@ -294,4 +294,4 @@ static const opd_kernel kernels[] = {
     {KERNEL("MatMul", strided_numbers), THREADED, .supports = supports_product, .run = run_product},
 };
 
-const opd_table matrix_table = TABLE(operators, kernels);
+const opd_table gemm_table = TABLE(operators, kernels);

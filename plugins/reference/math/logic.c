@@ -1,5 +1,5 @@
 /* Comparisons, logic, operations on bits, and Where. */
-#include "plugins/reference/pointwise.h"
+#include "plugins/reference/core/pointwise.h"
 
 #define BOOLEAN OPD_BIT(OPD_BOOL)
 

@@ -1,8 +1,8 @@
 /* The Reduce operators. */
-#include "plugins/reference/reduce.h"
+#include "plugins/reference/math/reduce.h"
 
-#include "plugins/reference/scalar.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/scalar.h"
 
 static uint32_t dropped_axes(const opd_node *node, uint32_t axes)
 {
@@ -88,25 +88,25 @@ INTEGERS(minimum, int_minimum(total, x))
 REALS(log_add, real_log_add(total, x))
 /* clang-format on */
 
-static void reduce_part(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void reduce_part(void *context, const opd_tensor *parts, const int64_t *index, size_t thread)
 {
     const struct reduction *reduction = context;
     const opd_tensor *input = &parts[1];
     int64_t count = tensor_count(input);
 
     (void)index;
-    (void)share;
+    (void)thread;
     if (reduction->ints && !dtype_is_float(input->dtype) && count > 0) {
         int64_t total = real_to_int(reduction->start, INT64_MIN, INT64_MAX);
 
-        walk_rows(NULL, &input, 1, reduction->ints, &total);
+        for_each_row(NULL, &input, 1, reduction->ints, &total);
         tensor_set_int(parts, 0, reduction->mean ? total / count : total);
         return;
     }
     /* Over nothing, an infinite start saturates to the end of the dtype's range. */
     double total = input->dtype == OPD_BOOL ? reduction->start > 0 : reduction->start;
 
-    walk_rows(NULL, &input, 1, reduction->reals, &total);
+    for_each_row(NULL, &input, 1, reduction->reals, &total);
     total = reduction->mean ? total / (double)count : total;
     tensor_set(parts, 0, reduction->finish ? reduction->finish(total) : total);
 }
@@ -139,8 +139,8 @@ static opd_status run_reduce(const opd_call *call, opd_error *error)
     TRY(reduce_axes(call->node, &axes, error));
     opd_tensor output = reduction_output(call, axes);
 
-    walk_parts(call->host, (const opd_tensor *[]){&output, call->inputs[0]}, 2, axes, reduce_part,
-               &reduction);
+    for_each_part(call->host, (const opd_tensor *[]){&output, call->inputs[0]}, 2, axes,
+                  reduce_part, &reduction);
     return OPD_OK;
 }
 

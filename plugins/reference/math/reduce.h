@@ -1,8 +1,8 @@
 /* What reductions share with ArgMax and ArgMin: outputs that may drop the axes they reduce. */
-#ifndef REFERENCE_REDUCE_H
-#define REFERENCE_REDUCE_H
+#ifndef REFERENCE_MATH_REDUCE_H
+#define REFERENCE_MATH_REDUCE_H
 
-#include "plugins/reference/reference.h"
+#include "plugins/reference/core/operator.h"
 
 /* Each takes OPD_BIT of every reduced axis, and obeys the node's "keepdims". */
 void reduction_shape(const opd_node *node, uint32_t axes, opd_dtype dtype, opd_value *output);

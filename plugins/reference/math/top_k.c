@@ -1,7 +1,7 @@
 /* Finding the largest or smallest elements along an axis. */
-#include "plugins/reference/reduce.h"
-#include "plugins/reference/scalar.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/scalar.h"
+#include "plugins/reference/math/reduce.h"
 
 #define NAN_KEY INT64_MAX
 
@@ -31,7 +31,8 @@ struct search {
 };
 
 /* A NaN counts as the extreme either way, as in numpy and PyTorch. */
-static void find_extreme(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void find_extreme(void *context, const opd_tensor *parts, const int64_t *index,
+                         size_t thread)
 {
     const struct search *search = context;
     const opd_tensor *input = &parts[1];
@@ -40,7 +41,7 @@ static void find_extreme(void *context, const opd_tensor *parts, const int64_t *
     int64_t place = 0;
 
     (void)index;
-    (void)share;
+    (void)thread;
     for (int64_t i = 0; i < input->shape[search->axis]; i++) {
         int64_t key = sort_key(input, i * input->strides[search->axis]);
 
@@ -84,8 +85,8 @@ static opd_status run_extreme(const opd_call *call, opd_error *error)
     opd_tensor output = reduction_output(call, OPD_BIT(search.axis));
 
     (void)error;
-    walk_parts(call->host, (const opd_tensor *[]){&output, call->inputs[0]}, 2,
-               OPD_BIT(search.axis), find_extreme, &search);
+    for_each_part(call->host, (const opd_tensor *[]){&output, call->inputs[0]}, 2,
+                  OPD_BIT(search.axis), find_extreme, &search);
     return OPD_OK;
 }
 
@@ -115,11 +116,11 @@ static void heap_replace(struct candidate *heap, int64_t count, struct candidate
     heap[hole] = candidate;
 }
 
-static void find_top(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void find_top(void *context, const opd_tensor *parts, const int64_t *index, size_t thread)
 {
     const struct search *search = context;
     const opd_tensor *input = &parts[2];
-    struct candidate *heap = search->heaps + (int64_t)share * search->k;
+    struct candidate *heap = search->heaps + (int64_t)thread * search->k;
     int axis = search->axis;
 
     (void)index;
@@ -184,10 +185,10 @@ static opd_status supports_top(const opd_call *call, opd_estimate *estimate, opd
 static opd_status bind_top(opd_call *call, opd_error *error)
 {
     int64_t k = call->outputs[0]->shape[node_axis(call->node, -1)];
-    int64_t shares = int_minimum(call->host->threads, tensor_count(call->outputs[0]) / k);
+    int64_t threads = int_minimum(call->host->threads, tensor_count(call->outputs[0]) / k);
 
     (void)error;
-    call->workspace_bytes = (size_t)(shares * k) * sizeof(struct candidate);
+    call->workspace_bytes = (size_t)(threads * k) * sizeof(struct candidate);
     return OPD_OK;
 }
 
@@ -202,9 +203,9 @@ static opd_status run_top(const opd_call *call, opd_error *error)
     };
 
     (void)error;
-    walk_parts(call->host,
-               (const opd_tensor *[]){call->outputs[0], call->outputs[1], call->inputs[0]}, 3,
-               OPD_BIT(axis), find_top, &search);
+    for_each_part(call->host,
+                  (const opd_tensor *[]){call->outputs[0], call->outputs[1], call->inputs[0]}, 3,
+                  OPD_BIT(axis), find_top, &search);
     return OPD_OK;
 }
 
@@ -234,4 +235,4 @@ static const opd_kernel kernels[] = {
      .run = run_top},
 };
 
-const opd_table rank_table = TABLE(operators, kernels);
+const opd_table top_k_table = TABLE(operators, kernels);

@@ -1,6 +1,6 @@
 /* Mathematical functions of one operand. */
-#include "plugins/reference/pointwise.h"
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/pointwise.h"
+#include "plugins/reference/core/scalar.h"
 
 /* clang-format off */
 REALS(absolute, fabs(X))

@@ -1,6 +1,6 @@
 /* Activation functions. Each passes NaN on, as PyTorch does. */
-#include "plugins/reference/pointwise.h"
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/pointwise.h"
+#include "plugins/reference/core/scalar.h"
 
 static double sigmoid(double x)
 {

@@ -1,6 +1,6 @@
 /* Attention. Every operand is seen as [batch, head, position, feature], whatever its rank. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 enum input {
     QUERY,
@@ -319,11 +319,11 @@ static void weigh_keys(const struct attention *attention, const int64_t *query, 
     report(attention, NORMALIZED, query, scores);
 }
 
-static void attend(void *context, int64_t begin, int64_t end, size_t share)
+static void attend(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct attention *attention = context;
     int64_t keys = attention->sizes.keys;
-    double *scores = (double *)attention->call->workspace + share * keys;
+    double *scores = (double *)attention->call->workspace + thread * keys;
 
     for (int64_t number = begin; number < end; number++) {
         int64_t query[OPD_MAX_RANK] = {0};
@@ -410,8 +410,8 @@ static opd_status run_attention(const opd_call *call, opd_error *error)
         write_present(&attention, i - PRESENT_KEY + KEY);
     }
     if (n.value_features > 0 || (call->output_count > SCORES && n.keys > 0)) {
-        walk_range(call->host, n.batch * n.heads * n.queries,
-                   (double)n.keys * (double)(n.features + n.value_features), attend, &attention);
+        parallel_for(call->host, n.batch * n.heads * n.queries,
+                     (double)n.keys * (double)(n.features + n.value_features), attend, &attention);
     }
     return OPD_OK;
 }

@@ -1,12 +1,12 @@
 /* Conv and ConvTranspose. Both gather: each output pixel sums the taps that reach it. */
-#include "plugins/reference/taps.h"
+#include "plugins/reference/nn/window_taps.h"
 
 struct convolution {
     const opd_call *call;
     struct window window;
     bool transposed;
     opd_tensor weights; /* in double: taps outermost, output channels innermost */
-    double *scratch;    /* for each share, the channels of an input and of an output pixel */
+    double *scratch;    /* for each thread, the channels of an input and of an output pixel */
 };
 
 static opd_status supports_convolution(const opd_call *call, opd_estimate *estimate,
@@ -73,7 +73,7 @@ static void convolve_pixel(const struct convolution *convolution, int64_t sample
     int64_t outputs = window->output_channels / window->groups;
     int64_t index[WINDOW_MAX_RANK] = {0};
     struct row channels = tensor_row(input, 1);
-    struct taps taps;
+    struct window_taps taps;
 
     if (inputs == 0 ||
         !(convolution->transposed ? taps_find_transposed : taps_find)(&taps, window, position)) {
@@ -89,14 +89,14 @@ static void convolve_pixel(const struct convolution *convolution, int64_t sample
     } while (index_next(taps.rank, taps.count, index));
 }
 
-static void convolve_pixels(void *context, int64_t begin, int64_t end, size_t share)
+static void convolve_pixels(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct convolution *convolution = context;
     const struct window *window = &convolution->window;
     const opd_tensor *bias = call_input(convolution->call, 2);
     opd_tensor pixels = *convolution->call->outputs[0];
     struct row channels = tensor_row(&pixels, 1);
-    double *sums = convolution->scratch + share * (window->input_channels + channels.length);
+    double *sums = convolution->scratch + thread * (window->input_channels + channels.length);
     int64_t index[OPD_MAX_RANK] = {0};
 
     pixels.shape[1] = 1;
@@ -123,8 +123,8 @@ static opd_status run_convolution(const opd_call *call, opd_error *error)
     TRY(window_read(&convolution.window, call->node, error));
     convolution.weights = widen_weights(call, convolution.transposed);
     convolution.scratch = (double *)call->workspace + weight_count;
-    walk_range(call->host, tensor_count(output) / output->shape[1], (double)weight_count,
-               convolve_pixels, &convolution);
+    parallel_for(call->host, tensor_count(output) / output->shape[1], (double)weight_count,
+                 convolve_pixels, &convolution);
     return OPD_OK;
 }
 

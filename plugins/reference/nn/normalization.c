@@ -1,7 +1,7 @@
 /* Operators that divide by a measure of spread: given, as in BatchNormalization, or taken from the
  * input itself over some of its axes. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define DEFAULT_EPSILON 1e-5F
 
@@ -260,7 +260,7 @@ static opd_status run_batch(const opd_call *call, opd_error *error)
                                    &given[1],        &given[2],       &given[3]};
 
     (void)error;
-    walk_rows(call->host, tensors, COUNT_OF(tensors), apply_given, &epsilon);
+    for_each_row(call->host, tensors, COUNT_OF(tensors), apply_given, &epsilon);
     return OPD_OK;
 }
 
@@ -320,7 +320,7 @@ static double divisor_of(const struct normalization *normalization, double sum, 
 }
 
 static void normalize_part(void *context, const opd_tensor *parts, const int64_t *index,
-                           size_t share)
+                           size_t thread)
 {
     const struct normalization *normalization = context;
     const opd_tensor *tensors[] = {&parts[X], &parts[Y], &parts[SCALE], &parts[BIAS]};
@@ -328,14 +328,14 @@ static void normalize_part(void *context, const opd_tensor *parts, const int64_t
     struct moments moments = {.absolute = normalization->spread == L1_NORM};
 
     (void)index;
-    (void)share;
+    (void)thread;
     if (normalization->spread == DEVIATION || normalization->spread == DEVIATION_AFTER) {
-        walk_rows(NULL, tensors, 1, add_values, &moments);
+        for_each_row(NULL, tensors, 1, add_values, &moments);
         moments.mean /= count;
     }
-    walk_rows(NULL, tensors, 1, add_distances, &moments);
+    for_each_row(NULL, tensors, 1, add_distances, &moments);
     moments.divisor = divisor_of(normalization, moments.sum, count);
-    walk_rows(NULL, tensors, COUNT_OF(tensors), apply_moments, &moments);
+    for_each_row(NULL, tensors, COUNT_OF(tensors), apply_moments, &moments);
     if (parts[MEAN].data) {
         tensor_set(&parts[MEAN], 0, moments.mean);
     }
@@ -361,7 +361,7 @@ static opd_status normalize(const opd_call *call, const opd_tensor **operands, u
         call->output_count > 2 ? call->outputs[2] : NULL,
     };
 
-    walk_parts(call->host, all, OPERAND_COUNT, axes, normalize_part, &normalization);
+    for_each_part(call->host, all, OPERAND_COUNT, axes, normalize_part, &normalization);
     return OPD_OK;
 }
 
@@ -419,7 +419,7 @@ static opd_status run_lp(const opd_call *call, opd_error *error)
                           node_int(call->node, "p", 2) == 1 ? L1_NORM : L2_NORM);
 }
 
-static void local_part(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void local_part(void *context, const opd_tensor *parts, const int64_t *index, size_t thread)
 {
     const opd_node *node = ((const opd_call *)context)->node;
     const opd_tensor *x = &parts[X];
@@ -429,7 +429,7 @@ static void local_part(void *context, const opd_tensor *parts, const int64_t *in
     double bias = node_float(node, "bias", 1);
 
     (void)index;
-    (void)share;
+    (void)thread;
     for (int64_t channel = 0; channel < x->shape[1]; channel++) {
         int64_t first = channel - (size - 1) / 2;
         double sum = 0;
@@ -447,8 +447,8 @@ static void local_part(void *context, const opd_tensor *parts, const int64_t *in
 static opd_status run_local(const opd_call *call, opd_error *error)
 {
     (void)error;
-    walk_parts(call->host, (const opd_tensor *[]){call->inputs[0], call->outputs[0]}, 2, OPD_BIT(1),
-               local_part, (void *)call);
+    for_each_part(call->host, (const opd_tensor *[]){call->inputs[0], call->outputs[0]}, 2,
+                  OPD_BIT(1), local_part, (void *)call);
     return OPD_OK;
 }
 

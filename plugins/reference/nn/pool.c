@@ -1,5 +1,5 @@
 /* Max, average and Lp pooling, over a window or globally. */
-#include "plugins/reference/taps.h"
+#include "plugins/reference/nn/window_taps.h"
 
 enum pooling {
     MAXIMUM,
@@ -107,7 +107,8 @@ static void pool_tap(const struct pool *pool, struct pooled *pooled, const doubl
     }
 }
 
-static void pool_channels(const struct pool *pool, const struct taps *taps, struct pooled *pooled)
+static void pool_channels(const struct pool *pool, const struct window_taps *taps,
+                          struct pooled *pooled)
 {
     const opd_tensor *input = pool->call->inputs[0];
     const int64_t *at = pooled->index;
@@ -141,15 +142,15 @@ static void pool_channels(const struct pool *pool, const struct taps *taps, stru
     }
 }
 
-static void pool_pixels(void *context, int64_t begin, int64_t end, size_t share)
+static void pool_pixels(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct pool *pool = context;
     opd_tensor *const *outputs = pool->call->outputs;
     opd_tensor pixels = *outputs[0];
     struct pooled pooled = {0};
-    struct taps taps;
+    struct window_taps taps;
 
-    (void)share;
+    (void)thread;
     pixels.shape[1] = 1;
     for (int64_t pixel = begin; pixel < end; pixel++) {
         index_from_position(pixels.rank, pixels.shape, pixel, pooled.index);
@@ -186,8 +187,8 @@ static opd_status run_pool(const opd_call *call, opd_error *error)
         pool.index_strides[next] = stride;
         stride *= input->shape[next];
     }
-    walk_range(call->host, tensor_count(call->outputs[0]) / input->shape[1],
-               (double)input->shape[1] * most_taps(&pool.window), pool_pixels, &pool);
+    parallel_for(call->host, tensor_count(call->outputs[0]) / input->shape[1],
+                 (double)input->shape[1] * most_taps(&pool.window), pool_pixels, &pool);
     return OPD_OK;
 }
 

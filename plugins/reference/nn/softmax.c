@@ -1,6 +1,6 @@
 /* Softmax, LogSoftmax and Hardmax. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 struct softmax {
     bool logarithm;
@@ -66,7 +66,7 @@ static void add_exponentials(void *context, const struct row *rows)
     }
 }
 
-static void write_shares(void *context, const struct row *rows)
+static void write_probabilities(void *context, const struct row *rows)
 {
     const struct softmax *softmax = context;
     double logarithm = log(softmax->total);
@@ -81,38 +81,40 @@ static void write_shares(void *context, const struct row *rows)
     row_store(&rows[0], values);
 }
 
-static void softmax_part(void *context, const opd_tensor *parts, const int64_t *index, size_t share)
+static void softmax_part(void *context, const opd_tensor *parts, const int64_t *index,
+                         size_t thread)
 {
     const opd_tensor *tensors[] = {&parts[0], &parts[1]};
     struct softmax softmax = {*(const bool *)context, -INFINITY, 0};
 
     (void)index;
-    (void)share;
-    walk_rows(NULL, tensors + 1, 1, find_largest, &softmax);
-    walk_rows(NULL, tensors + 1, 1, add_exponentials, &softmax);
-    walk_rows(NULL, tensors, 2, write_shares, &softmax);
+    (void)thread;
+    for_each_row(NULL, tensors + 1, 1, find_largest, &softmax);
+    for_each_row(NULL, tensors + 1, 1, add_exponentials, &softmax);
+    for_each_row(NULL, tensors, 2, write_probabilities, &softmax);
 }
 
 /* The first largest element wins, and NaN is larger than any number. */
-static void hardmax_part(void *context, const opd_tensor *parts, const int64_t *start, size_t share)
+static void hardmax_part(void *context, const opd_tensor *parts, const int64_t *start,
+                         size_t thread)
 {
     int64_t index[OPD_MAX_RANK] = {0};
-    int64_t winner = 0;
+    int64_t largest_at = 0;
     double largest = -INFINITY;
 
     (void)context;
     (void)start;
-    (void)share;
+    (void)thread;
     do {
         double value = tensor_get(&parts[1], tensor_offset(&parts[1], index));
 
         if (value > largest || isnan(value)) {
             largest = value;
-            winner = tensor_offset(&parts[0], index);
+            largest_at = tensor_offset(&parts[0], index);
         }
     } while (!isnan(largest) && index_next(parts[1].rank, parts[1].shape, index));
     tensor_fill(NULL, &parts[0], 0);
-    tensor_set(&parts[0], winner, 1);
+    tensor_set(&parts[0], largest_at, 1);
 }
 
 static opd_status run_softmax(const opd_call *call, opd_error *error)
@@ -120,9 +122,9 @@ static opd_status run_softmax(const opd_call *call, opd_error *error)
     bool logarithm = node_is(call->node, "LogSoftmax");
 
     (void)error;
-    walk_parts(call->host, (const opd_tensor *[]){call->outputs[0], call->inputs[0]}, 2,
-               softmax_axes(call->node),
-               node_is(call->node, "Hardmax") ? hardmax_part : softmax_part, &logarithm);
+    for_each_part(call->host, (const opd_tensor *[]){call->outputs[0], call->inputs[0]}, 2,
+                  softmax_axes(call->node),
+                  node_is(call->node, "Hardmax") ? hardmax_part : softmax_part, &logarithm);
     return OPD_OK;
 }
 

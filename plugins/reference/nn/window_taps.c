@@ -1,7 +1,7 @@
-#include "plugins/reference/taps.h"
+#include "plugins/reference/nn/window_taps.h"
 
 /* Work follows the input's size, however large the kernel or the padding. */
-int64_t taps_find(struct taps *taps, const struct window *window, const int64_t *pixel)
+int64_t taps_find(struct window_taps *taps, const struct window *window, const int64_t *pixel)
 {
     taps->rank = window->rank;
     for (int axis = 0; axis < window->rank; axis++) {
@@ -20,9 +20,10 @@ int64_t taps_find(struct taps *taps, const struct window *window, const int64_t 
     return opd_shape_count(taps->rank, taps->count);
 }
 
-int64_t taps_find_transposed(struct taps *taps, const struct window *window, const int64_t *pixel)
+int64_t taps_find_transposed(struct window_taps *taps, const struct window *window,
+                             const int64_t *pixel)
 {
-    *taps = (struct taps){.rank = window->rank};
+    *taps = (struct window_taps){.rank = window->rank};
     for (int axis = 0; axis < window->rank; axis++) {
         int64_t stride = window->stride[axis];
 
@@ -45,7 +46,8 @@ int64_t taps_find_transposed(struct taps *taps, const struct window *window, con
     return opd_shape_count(taps->rank, taps->count);
 }
 
-int64_t taps_input_offset(const struct taps *taps, const int64_t *index, const int64_t *strides)
+int64_t taps_input_offset(const struct window_taps *taps, const int64_t *index,
+                          const int64_t *strides)
 {
     int64_t offset = 0;
 
@@ -55,7 +57,8 @@ int64_t taps_input_offset(const struct taps *taps, const int64_t *index, const i
     return offset;
 }
 
-int64_t taps_kernel_offset(const struct taps *taps, const int64_t *index, const int64_t *strides)
+int64_t taps_kernel_offset(const struct window_taps *taps, const int64_t *index,
+                           const int64_t *strides)
 {
     int64_t offset = 0;
 

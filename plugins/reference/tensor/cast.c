@@ -1,6 +1,6 @@
 /* Operators that pass their input on, as it is or in another dtype. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 static opd_status infer_identity(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {

@@ -1,6 +1,6 @@
 /* DepthToSpace and SpaceToDepth, which copy between two views of the same blocks of pixels. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define LARGEST_BLOCK 16384 /* so that no size overflows, even that of an empty tensor */
 
@@ -93,4 +93,4 @@ static const opd_kernel kernels[] = {
     {KERNEL("SpaceToDepth", strided_any), THREADED, .supports = supports_any, .run = run_blocks},
 };
 
-const opd_table blocks_table = TABLE(operators, kernels);
+const opd_table depth_to_space_table = TABLE(operators, kernels);

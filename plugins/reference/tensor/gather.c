@@ -1,5 +1,5 @@
 /* Reading elements by index. */
-#include "plugins/reference/index.h"
+#include "plugins/reference/tensor/index.h"
 
 static opd_status infer_gather(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {
@@ -102,8 +102,8 @@ static opd_status gather(const opd_call *call, const opd_tensor *base, const opd
     struct choice choice = {call->inputs[0]->shape[along], call->inputs[0]->strides[along]};
 
     TRY(check_indices(indices, along, choice.size, error));
-    walk_rows(call->host, (const opd_tensor *[]){call->outputs[0], base, indices}, 3, gather_rows,
-              &choice);
+    for_each_row(call->host, (const opd_tensor *[]){call->outputs[0], base, indices}, 3,
+                 gather_rows, &choice);
     return OPD_OK;
 }
 
@@ -183,8 +183,8 @@ static opd_status run_tuples(const opd_call *call, opd_error *error)
     const opd_tensor *output = call->outputs[0];
     int shared = (int)node_int(call->node, "batch_dims", 0);
     int last = indices->rank - 1;
-    opd_tensor from = tensor_tail(data, shared + (int)indices->shape[last]);
-    opd_tensor to = tensor_tail(output, last);
+    opd_tensor from = tensor_from_axis(data, shared + (int)indices->shape[last]);
+    opd_tensor to = tensor_from_axis(output, last);
     int64_t index[OPD_MAX_RANK] = {0};
 
     TRY(check_tuples(indices, data, shared, error));

@@ -1,7 +1,7 @@
 /* Operators that make a tensor from attributes, shapes or a few scalars. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/scalar.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/core/scalar.h"
 
 /* Constant's one attribute, whatever its type, as a tensor. */
 static opd_tensor constant_of(const opd_attribute *attribute)

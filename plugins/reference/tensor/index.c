@@ -1,6 +1,6 @@
-#include "plugins/reference/index.h"
+#include "plugins/reference/tensor/index.h"
 
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/scalar.h"
 
 struct extremes {
     int64_t least;
@@ -23,7 +23,7 @@ opd_status check_indices(const opd_tensor *indices, int axis, int64_t size, opd_
 {
     struct extremes extremes = {INT64_MAX, INT64_MIN};
 
-    walk_rows(NULL, &indices, 1, note_extremes, &extremes);
+    for_each_row(NULL, &indices, 1, note_extremes, &extremes);
     if (extremes.least < -size || extremes.most >= size) {
         return INVALID(error,
                        "index %" PRId64 " is out of range for axis %d; expected at least %" PRId64
@@ -59,15 +59,15 @@ int64_t tuple_offset(const opd_tensor *indices, int64_t offset, const opd_tensor
     return result;
 }
 
-opd_tensor tensor_tail(const opd_tensor *tensor, int first)
+opd_tensor tensor_from_axis(const opd_tensor *tensor, int first)
 {
-    opd_tensor tail = {.data = tensor->data, .dtype = tensor->dtype, .rank = tensor->rank - first};
+    opd_tensor view = {.data = tensor->data, .dtype = tensor->dtype, .rank = tensor->rank - first};
 
-    for (int axis = 0; axis < tail.rank; axis++) {
-        tail.shape[axis] = tensor->shape[first + axis];
-        tail.strides[axis] = tensor->strides[first + axis];
+    for (int axis = 0; axis < view.rank; axis++) {
+        view.shape[axis] = tensor->shape[first + axis];
+        view.strides[axis] = tensor->strides[first + axis];
     }
-    return tail;
+    return view;
 }
 
 opd_status check_element_indices(const opd_node *node, opd_error *error)

@@ -1,9 +1,9 @@
 /* What gathering and scattering share. */
-#ifndef REFERENCE_INDEX_H
-#define REFERENCE_INDEX_H
+#ifndef REFERENCE_TENSOR_INDEX_H
+#define REFERENCE_TENSOR_INDEX_H
 
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 /* Fails unless every element of `indices` lies in [-size, size). */
 opd_status check_indices(const opd_tensor *indices, int axis, int64_t size, opd_error *error);
@@ -24,7 +24,7 @@ static inline int64_t index_get(const opd_tensor *indices, int64_t offset, int64
 int64_t tuple_offset(const opd_tensor *indices, int64_t offset, const opd_tensor *data, int first);
 
 /* A view of the axes from `first` on. */
-opd_tensor tensor_tail(const opd_tensor *tensor, int first);
+opd_tensor tensor_from_axis(const opd_tensor *tensor, int first);
 
 /* For infer: input 1 holds one index along "axis" for each element of a corner of input 0. */
 opd_status check_element_indices(const opd_node *node, opd_error *error);

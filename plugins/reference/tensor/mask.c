@@ -1,7 +1,7 @@
 /* Operators that mark positions, or keep the marked ones. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/scalar.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/core/scalar.h"
 
 static opd_status infer_triangle(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {

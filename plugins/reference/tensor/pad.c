@@ -1,6 +1,7 @@
+/* Pad, in every mode. */
 #include "plugins/common/pad.h"
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 struct padding {
     const opd_call *call;
@@ -41,7 +42,7 @@ static opd_status supports_pad(const opd_call *call, opd_estimate *estimate, opd
     return OPD_OK;
 }
 
-static void pad_elements(void *context, int64_t begin, int64_t end, size_t share)
+static void pad_elements(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct padding *padding = context;
     const opd_tensor *input = padding->call->inputs[0];
@@ -49,7 +50,7 @@ static void pad_elements(void *context, int64_t begin, int64_t end, size_t share
     int64_t index[OPD_MAX_RANK] = {0};
     int64_t source[OPD_MAX_RANK] = {0};
 
-    (void)share;
+    (void)thread;
     index_from_position(output->rank, output->shape, begin, index);
     for (int64_t i = begin; i < end; i++) {
         bool inside = true;
@@ -74,8 +75,8 @@ static opd_status run_pad(const opd_call *call, opd_error *error)
     TRY(pad_read(&padding.pad, call->node, error));
     element_set(call->outputs[0]->dtype, &value, 0, node_float(call->node, "value", 0));
     padding.constant = constant ? constant->data : &value;
-    walk_range(call->host, tensor_count(call->outputs[0]), padding.pad.rank, pad_elements,
-               &padding);
+    parallel_for(call->host, tensor_count(call->outputs[0]), padding.pad.rank, pad_elements,
+                 &padding);
     return OPD_OK;
 }
 

@@ -1,5 +1,5 @@
 /* Views that keep every element, under another shape or in another order of axes. */
-#include "plugins/reference/reference.h"
+#include "plugins/reference/core/operator.h"
 
 static opd_status infer_reshape(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {

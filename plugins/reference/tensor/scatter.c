@@ -1,7 +1,7 @@
 /* Writing elements by index. Updates are applied in order, so of two at one place the last stays.
  */
-#include "plugins/reference/index.h"
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/scalar.h"
+#include "plugins/reference/tensor/index.h"
 
 enum combination {
     REPLACE,
@@ -181,8 +181,8 @@ static opd_status run_tuples(const opd_call *call, opd_error *error)
 
     TRY(check_tuples(indices, call->inputs[0], 0, error));
     struct scatter scatter = scatter_begin(call);
-    opd_tensor to = tensor_tail(&scatter.target, (int)indices->shape[last]);
-    opd_tensor from = tensor_tail(scatter.updates, last);
+    opd_tensor to = tensor_from_axis(&scatter.target, (int)indices->shape[last]);
+    opd_tensor from = tensor_from_axis(scatter.updates, last);
 
     for (bool more = tensor_count(scatter.updates) > 0; more;
          more = index_next(last, indices->shape, index)) {

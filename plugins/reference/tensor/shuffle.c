@@ -1,8 +1,8 @@
 /* A channel shuffle as one copy, so that it can keep any layout. */
 #include "plugins/common/shuffle.h"
 
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 /* Leaves the groups on axis 1, and puts the channels of a group on a new last axis. */
 static opd_tensor split_channels(const opd_tensor *tensor, int64_t groups, bool interleaved)

@@ -1,16 +1,16 @@
 /* Taking tensors apart, which makes views, and putting them together. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/scalar.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/core/scalar.h"
 
 /* What Slice takes of one axis. */
-struct span {
+struct filter_span {
     int64_t first;
     int64_t step;
     int64_t count;
     bool open; /* it would take the whole axis at any size */
 };
 
-static struct span span_of(int64_t size, int64_t start, int64_t end, int64_t step)
+static struct filter_span span_of(int64_t size, int64_t start, int64_t end, int64_t step)
 {
     bool open = start == 0 && step == 1 && end >= INT32_MAX;
     int64_t distance = 0;
@@ -26,14 +26,14 @@ static struct span span_of(int64_t size, int64_t start, int64_t end, int64_t ste
         distance = start - int_clamp(end, -1, size - 1);
     }
     if (distance <= 0) {
-        return (struct span){0, 1, 0, open};
+        return (struct filter_span){0, 1, 0, open};
     }
     int64_t count = (distance - 1) / (step > 0 ? step : -step) + 1;
 
-    return (struct span){start, count > 1 ? step : 1, count, open};
+    return (struct filter_span){start, count > 1 ? step : 1, count, open};
 }
 
-static opd_status read_spans(const opd_node *node, struct span *spans, opd_error *error)
+static opd_status read_spans(const opd_node *node, struct filter_span *spans, opd_error *error)
 {
     const opd_value *input = node->inputs[0];
     struct int_list starts;
@@ -43,7 +43,7 @@ static opd_status read_spans(const opd_node *node, struct span *spans, opd_error
     int listed[OPD_MAX_RANK] = {0};
 
     for (int axis = 0; axis < input->rank; axis++) {
-        spans[axis] = (struct span){0, 1, input->shape[axis], true};
+        spans[axis] = (struct filter_span){0, 1, input->shape[axis], true};
         listed[axis] = axis;
     }
     TRY(node_int_list(node, "starts", 1, &starts, error));
@@ -73,7 +73,7 @@ static opd_status read_spans(const opd_node *node, struct span *spans, opd_error
 
 static opd_status infer_slice(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {
-    struct span spans[OPD_MAX_RANK] = {0};
+    struct filter_span spans[OPD_MAX_RANK] = {0};
 
     TRY(read_spans(node, spans, error));
     value_set_like(outputs[0], node->inputs[0]);
@@ -86,7 +86,7 @@ static opd_status infer_slice(const opd_node *node, opd_value *const *outputs, o
 static bool view_slice(const opd_node *node, size_t index, const int64_t *input_strides,
                        int64_t *strides, int64_t *offset)
 {
-    struct span spans[OPD_MAX_RANK] = {0};
+    struct filter_span spans[OPD_MAX_RANK] = {0};
     bool empty = value_count(node->outputs[index]) == 0;
 
     (void)read_spans(node, spans, NULL);
@@ -102,7 +102,7 @@ static bool view_slice(const opd_node *node, size_t index, const int64_t *input_
 static bool batch_slice(const opd_node *node, int64_t samples, const opd_batch *inputs,
                         opd_batch *outputs)
 {
-    struct span spans[OPD_MAX_RANK] = {0};
+    struct filter_span spans[OPD_MAX_RANK] = {0};
     bool sized = node->input_count > 2 && inputs[2].kind == OPD_BATCH_SIZED;
 
     (void)samples;
@@ -115,7 +115,7 @@ static bool batch_slice(const opd_node *node, int64_t samples, const opd_batch *
         return false;
     }
     (void)read_spans(node, spans, NULL);
-    const struct span *span = &spans[inputs[0].axis];
+    const struct filter_span *span = &spans[inputs[0].axis];
     bool whole = span->step == 1 && span->count == node->inputs[0]->shape[inputs[0].axis];
 
     outputs[0] = inputs[0];

@@ -1,8 +1,8 @@
 /* GridSample and AffineGrid. A grid lists coordinates from the last axis to the first, and they run
  * from -1 to 1 across the image. */
 #include "plugins/common/resize.h"
-#include "plugins/reference/reference.h"
-#include "plugins/reference/span.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/vision/interpolate.h"
 
 #define MOST_TAPS 4
 #define CUBIC_COEFFICIENT (-0.75)
@@ -111,8 +111,8 @@ static double reflect(const struct sampling *sampling, double position, double s
     return position;
 }
 
-static struct span sample_axis(const struct sampling *sampling, double coordinate, int64_t length,
-                               double *weights)
+static struct filter_span sample_axis(const struct sampling *sampling, double coordinate,
+                                      int64_t length, double *weights)
 {
     double size = (double)length;
     double x = sampling->align_corners ? (coordinate + 1) / 2 * (size - 1)
@@ -122,14 +122,14 @@ static struct span sample_axis(const struct sampling *sampling, double coordinat
     x = reflect(sampling, x, size);
     if (isnan(x)) {
         weights[0] = NAN;
-        return (struct span){0, 1, weights};
+        return (struct filter_span){0, 1, weights};
     }
     x = fmin(fmax(x, -MOST_TAPS), size + MOST_TAPS); /* farther out, nothing changes */
 
     int before = taps / 2 - 1;
     double low = taps == 1 ? nearbyint(x) : floor(x) - before;
     double positions[MOST_TAPS] = {0};
-    double shares[MOST_TAPS] = {0};
+    double tap_weights[MOST_TAPS] = {0};
     int count = 0;
 
     for (int i = 0; i < taps; i++) {
@@ -137,14 +137,14 @@ static struct span sample_axis(const struct sampling *sampling, double coordinat
         double position = reflect(sampling, low + i, size);
 
         positions[count] = fmin(fmax(position, 0), size - 1);
-        shares[count] = taps == 1   ? 1
-                        : taps == 2 ? 1 - fabs(distance)
-                                    : cubic_weight(distance, CUBIC_COEFFICIENT);
+        tap_weights[count] = taps == 1   ? 1
+                             : taps == 2 ? 1 - fabs(distance)
+                                         : cubic_weight(distance, CUBIC_COEFFICIENT);
         count += sampling->border != ZEROS || position == positions[count];
     }
 
     /* Taps that the border moves stay next to the others, so one span still holds them all. */
-    struct span span = {length - 1, 0, weights};
+    struct filter_span span = {length - 1, 0, weights};
 
     memset(weights, 0, MOST_TAPS * sizeof *weights);
     for (int i = 0; i < count; i++) {
@@ -153,13 +153,13 @@ static struct span sample_axis(const struct sampling *sampling, double coordinat
     for (int i = 0; i < count; i++) {
         int64_t place = (int64_t)positions[i] - span.first;
 
-        weights[place] += shares[i];
+        weights[place] += tap_weights[i];
         span.count = place < span.count ? span.count : place + 1;
     }
     return span;
 }
 
-static void sample_pixels(void *context, int64_t begin, int64_t end, size_t share)
+static void sample_pixels(void *context, int64_t begin, int64_t end, size_t thread)
 {
     static const double whole = 1;
     const struct sampling *sampling = context;
@@ -168,11 +168,11 @@ static void sample_pixels(void *context, int64_t begin, int64_t end, size_t shar
     const opd_tensor *output = sampling->call->outputs[0];
     int last = image->rank - 1;
 
-    (void)share;
+    (void)thread;
     for (int64_t pixel = begin; pixel < end; pixel++) {
         int64_t index[OPD_MAX_RANK] = {0};
         double weights[OPD_MAX_RANK][MOST_TAPS];
-        struct span spans[OPD_MAX_RANK];
+        struct filter_span spans[OPD_MAX_RANK];
 
         index_from_position(last, grid->shape, pixel, index);
 
@@ -184,10 +184,10 @@ static void sample_pixels(void *context, int64_t begin, int64_t end, size_t shar
                                       image->shape[axis], weights[axis]);
             offset += index[axis - 1] * output->strides[axis];
         }
-        spans[0] = (struct span){index[0], 1, &whole};
+        spans[0] = (struct filter_span){index[0], 1, &whole};
         for (int64_t channel = 0; channel < image->shape[1]; channel++) {
-            spans[1] = (struct span){channel, 1, &whole};
-            span_blend(output, offset + channel * output->strides[1], image, spans);
+            spans[1] = (struct filter_span){channel, 1, &whole};
+            interpolate(output, offset + channel * output->strides[1], image, spans);
         }
     }
 }
@@ -198,8 +198,8 @@ static opd_status run_sample(const opd_call *call, opd_error *error)
     struct sampling sampling = {.call = call};
 
     TRY(read_sampling(&sampling, call->node, error));
-    walk_range(call->host, tensor_count(output) / output->shape[1], 16 * (double)output->shape[1],
-               sample_pixels, &sampling);
+    parallel_for(call->host, tensor_count(output) / output->shape[1], 16 * (double)output->shape[1],
+                 sample_pixels, &sampling);
     return OPD_OK;
 }
 
@@ -284,4 +284,4 @@ static const opd_kernel kernels[] = {
     {KERNEL("AffineGrid", strided_numbers), .supports = supports_affine, .run = run_affine},
 };
 
-const opd_table grid_table = TABLE(operators, kernels);
+const opd_table grid_sample_table = TABLE(operators, kernels);

@@ -1,8 +1,9 @@
-#include "plugins/reference/span.h"
+#include "plugins/reference/vision/interpolate.h"
 
-static double span_sum(const opd_tensor *from, const struct span *spans, int axis, int64_t offset)
+static double span_sum(const opd_tensor *from, const struct filter_span *spans, int axis,
+                       int64_t offset)
 {
-    const struct span *span = &spans[axis];
+    const struct filter_span *span = &spans[axis];
     double sum = 0;
 
     for (int64_t i = 0; i < span->count; i++) {
@@ -14,8 +15,8 @@ static double span_sum(const opd_tensor *from, const struct span *spans, int axi
     return sum;
 }
 
-void span_blend(const opd_tensor *to, int64_t offset, const opd_tensor *from,
-                const struct span *spans)
+void interpolate(const opd_tensor *to, int64_t offset, const opd_tensor *from,
+                 const struct filter_span *spans)
 {
     int64_t source = 0;
     int axis = 0;

@@ -1,11 +1,11 @@
 /* Weighted sums over a box of elements, for interpolation. */
-#ifndef REFERENCE_SPAN_H
-#define REFERENCE_SPAN_H
+#ifndef REFERENCE_VISION_INTERPOLATE_H
+#define REFERENCE_VISION_INTERPOLATE_H
 
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
 
 /* Consecutive positions on one axis, and their weights. */
-struct span {
+struct filter_span {
     int64_t first;
     int64_t count;
     const double *weights;
@@ -13,7 +13,7 @@ struct span {
 
 /* Takes one span for each axis of `from`, and sets one element of `to`, which has the same dtype.
  * Integers are rounded to the nearest, and a lone element of weight 1 keeps every bit. */
-void span_blend(const opd_tensor *to, int64_t offset, const opd_tensor *from,
-                const struct span *spans);
+void interpolate(const opd_tensor *to, int64_t offset, const opd_tensor *from,
+                 const struct filter_span *spans);
 
 #endif

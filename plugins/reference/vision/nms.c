@@ -1,6 +1,6 @@
 /* NonMaxSuppression. It is not batched, since it names samples by their place in the batch. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 enum {
     BOXES,
@@ -169,4 +169,4 @@ static const opd_kernel kernels[] = {
      .bind = bind_suppress, .run = run_suppress},
 };
 
-const opd_table suppress_table = TABLE(operators, kernels);
+const opd_table nms_table = TABLE(operators, kernels);

@@ -1,19 +1,19 @@
 /* Resize, and Upsample before it. */
 #include "plugins/common/resize.h"
-#include "plugins/reference/reference.h"
-#include "plugins/reference/span.h"
+#include "plugins/reference/core/operator.h"
+#include "plugins/reference/vision/interpolate.h"
 
 #define SIZES 3 /* the input */
 
 struct resizing {
     const opd_call *call;
-    const struct span *spans[OPD_MAX_RANK]; /* of each output position on each axis */
+    const struct filter_span *spans[OPD_MAX_RANK]; /* of each output position on each axis */
     double outside;
 };
 
 static opd_status infer_resize(const opd_node *node, opd_value *const *outputs, opd_error *error)
 {
-    struct resize resize;
+    struct resize_geometry resize;
 
     TRY(resize_read(&resize, node, error));
     TRY(check_dtype(node, 0, resize.mode == RESIZE_NEAREST ? OPD_ALL_DTYPES : NUMERIC_DTYPES,
@@ -28,7 +28,7 @@ static opd_status infer_resize(const opd_node *node, opd_value *const *outputs, 
 static bool batch_resize(const opd_node *node, int64_t samples, const opd_batch *inputs,
                          opd_batch *outputs)
 {
-    struct resize resize;
+    struct resize_geometry resize;
 
     (void)samples;
     if (inputs[0].kind != OPD_BATCH_AXIS || resize_read(&resize, node, NULL) != OPD_OK ||
@@ -47,7 +47,7 @@ static bool batch_resize(const opd_node *node, int64_t samples, const opd_batch 
     return !(states_batch && resize.keeps_aspect);
 }
 
-static double most_taps(const struct resize *resize)
+static double most_taps(const struct resize_geometry *resize)
 {
     double taps = 1;
 
@@ -60,7 +60,7 @@ static double most_taps(const struct resize *resize)
 static opd_status supports_resize(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
     double count = (double)value_count(call->node->outputs[0]);
-    struct resize resize;
+    struct resize_geometry resize;
 
     TRY(resize_read(&resize, call->node, error));
     estimate_plain(call, 2 * count * most_taps(&resize), estimate);
@@ -70,8 +70,8 @@ static opd_status supports_resize(const opd_call *call, opd_estimate *estimate, 
 
 static opd_status bind_resize(opd_call *call, opd_error *error)
 {
-    const size_t span_doubles = (sizeof(struct span) + sizeof(double) - 1) / sizeof(double);
-    struct resize resize;
+    const size_t span_doubles = (sizeof(struct filter_span) + sizeof(double) - 1) / sizeof(double);
+    struct resize_geometry resize;
     double count = 0;
 
     TRY(resize_read(&resize, call->node, error));
@@ -82,14 +82,14 @@ static opd_status bind_resize(opd_call *call, opd_error *error)
     return reserve_doubles(call, count, error);
 }
 
-static void resize_elements(void *context, int64_t begin, int64_t end, size_t share)
+static void resize_elements(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct resizing *resizing = context;
     const opd_tensor *output = resizing->call->outputs[0];
     int64_t index[OPD_MAX_RANK] = {0};
-    struct span spans[OPD_MAX_RANK] = {0};
+    struct filter_span spans[OPD_MAX_RANK] = {0};
 
-    (void)share;
+    (void)thread;
     index_from_position(output->rank, output->shape, begin, index);
     for (int64_t i = begin; i < end; i++) {
         bool inside = true;
@@ -99,7 +99,7 @@ static void resize_elements(void *context, int64_t begin, int64_t end, size_t sh
             inside &= spans[axis].count > 0;
         }
         if (inside) {
-            span_blend(output, tensor_offset(output, index), resizing->call->inputs[0], spans);
+            interpolate(output, tensor_offset(output, index), resizing->call->inputs[0], spans);
         } else {
             tensor_set(output, tensor_offset(output, index), resizing->outside);
         }
@@ -110,8 +110,8 @@ static void resize_elements(void *context, int64_t begin, int64_t end, size_t sh
 static opd_status run_resize(const opd_call *call, opd_error *error)
 {
     struct resizing resizing = {call, .outside = node_float(call->node, "extrapolation_value", 0)};
-    struct span *spans = call->workspace;
-    struct resize resize;
+    struct filter_span *spans = call->workspace;
+    struct resize_geometry resize;
 
     TRY(resize_read(&resize, call->node, error));
     for (int i = 0; resize.transform == RESIZE_CROP && i < resize.listed_count; i++) {
@@ -130,10 +130,10 @@ static opd_status run_resize(const opd_call *call, opd_error *error)
             weights += spans[i].count;
         }
         resizing.spans[axis] = spans;
-        spans = (struct span *)weights;
+        spans = (struct filter_span *)weights;
     }
-    walk_range(call->host, tensor_count(call->outputs[0]), 4 * most_taps(&resize), resize_elements,
-               &resizing);
+    parallel_for(call->host, tensor_count(call->outputs[0]), 4 * most_taps(&resize),
+                 resize_elements, &resizing);
     return OPD_OK;
 }
 

@@ -1,6 +1,6 @@
 /* RoiAlign. It is not batched, since it names samples by their place in the batch. */
-#include "plugins/reference/reference.h"
-#include "plugins/reference/walk.h"
+#include "plugins/reference/core/iterate.h"
+#include "plugins/reference/core/operator.h"
 
 #define LARGEST_SAMPLING_RATIO 256
 #define FARTHEST_CORNER 0x1p40
@@ -206,13 +206,13 @@ static void align_channels(const struct alignment *alignment, const int64_t *ind
     row_store(&output, results);
 }
 
-static void align_bins(void *context, int64_t begin, int64_t end, size_t share)
+static void align_bins(void *context, int64_t begin, int64_t end, size_t thread)
 {
     const struct alignment *alignment = context;
     const int64_t *shape = alignment->call->outputs[0]->shape;
     int64_t index[OPD_MAX_RANK] = {0};
 
-    (void)share;
+    (void)thread;
     for (int64_t bin = begin; bin < end; bin++) {
         index_from_position(4, (int64_t[]){shape[0], 1, shape[2], shape[3]}, bin, index);
         for (; index[1] < shape[1]; index[1] += ROW_MAX) {
@@ -242,8 +242,8 @@ static opd_status run_align(const opd_call *call, opd_error *error)
             }
         }
     }
-    walk_range(call->host, tensor_count(output) / output->shape[1], 32 * (double)output->shape[1],
-               align_bins, &alignment);
+    parallel_for(call->host, tensor_count(output) / output->shape[1], 32 * (double)output->shape[1],
+                 align_bins, &alignment);
     return OPD_OK;
 }
 

@@ -1,26 +1,4 @@
-#include "plugins/simd/conv.h"
-
-opd_status packing_new(opd_call *call, int64_t floats, opd_error *error)
-{
-    size_t bytes = (size_t)floats * sizeof(float);
-
-    call->packing = call->host->allocate(call->host, bytes);
-    if (!call->packing) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "no memory for %zu bytes of weights", bytes);
-    }
-    memset(call->packing, 0, bytes);
-    return OPD_OK;
-}
-
-opd_status binding_new(opd_call *call, const void *binding, size_t size, opd_error *error)
-{
-    call->binding = call->host->allocate(call->host, size);
-    if (!call->binding) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "no memory for a binding of %zu bytes", size);
-    }
-    memcpy(call->binding, binding, size);
-    return OPD_OK;
-}
+#include "plugins/simd/conv/conv.h"
 
 opd_status conv_read_node(struct conv *conv, const opd_node *node, opd_error *error)
 {
@@ -59,7 +37,7 @@ opd_status conv_read(struct conv *conv, const opd_call *call, opd_error *error)
 void conv_claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    tail_offer(offer, node, 1, TAIL_ALL);
+    post_ops_offer(offer, node, 1, POST_OPS_ALL);
 }
 
 bool conv_is_pointwise(const struct conv *conv)
@@ -89,7 +67,7 @@ void conv_estimate(const struct conv *conv, double arithmetic, double packed,
 
 void conv_add_bias(const opd_call *call, int64_t first, int64_t count, float *to)
 {
-    for (size_t input = TAIL_INPUT_HEAD_BIAS; input <= TAIL_INPUT_BIAS; input++) {
+    for (size_t input = FUSED_INPUT_HEAD_BIAS; input <= FUSED_INPUT_BIAS; input++) {
         const opd_tensor *bias = call_input(call, input);
 
         for (int64_t i = 0; bias && i < count; i++) {

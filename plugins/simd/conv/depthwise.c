@@ -1,6 +1,6 @@
-#include "plugins/simd/depthwise.h"
+#include "plugins/simd/conv/depthwise.h"
 
-#include "plugins/simd/shares.h"
+#include "plugins/simd/core/partition.h"
 
 #include <math.h>
 
@@ -198,7 +198,7 @@ static int64_t next_length(int64_t left, int64_t width)
 }
 
 void depthwise_row(const struct conv *conv, const struct lines *lines, const float *packing,
-                   int64_t channels, const struct target *target)
+                   int64_t channels, const struct epilogue_target *target)
 {
     const struct window *window = &conv->window;
     const struct activation *activation = &conv->epilogue.activation;
@@ -230,7 +230,7 @@ void depthwise_row(const struct conv *conv, const struct lines *lines, const flo
             convolve_general(window, &strip);
         }
         if (!clamps) {
-            struct target part = target_at(target, x, 0);
+            struct epilogue_target part = target_at(target, x, 0);
 
             epilogue_run_in_place(&conv->epilogue, &part, length, channels);
         }
@@ -252,10 +252,10 @@ opd_status depthwise_check(const struct conv *conv, opd_error *error)
 double depthwise_cost(const struct conv *conv)
 {
     double pixels = (double)(conv->samples * conv->output_pixels);
-    double share = (takes_strips(&conv->window) ? 0.8 : 0.35) * (LANES > 4 ? 1 : 0.5);
+    double partition = (takes_strips(&conv->window) ? 0.8 : 0.35) * (LANES > 4 ? 1 : 0.5);
 
     return pixels * 2 * (double)depthwise_size(conv, conv->window.output_channels) /
-           (PEAK_FLOPS * share);
+           (PEAK_FLOPS * partition);
 }
 
 void depthwise_pack(const struct conv *conv, const float *weights, const float *bias, float *to)
@@ -306,7 +306,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
     if ((status = packing_new(call, depthwise_size(&conv, channels), error))) {
         return status;
     }
-    depthwise_pack(&conv, call->inputs[TAIL_INPUT_WEIGHTS]->data, NULL, call->packing);
+    depthwise_pack(&conv, call->inputs[FUSED_INPUT_WEIGHTS]->data, NULL, call->packing);
     for (int64_t channel = 0; channel < channels; channel += LANES) {
         conv_add_bias(call, channel, least(LANES, channels - channel),
                       (float *)call->packing + depthwise_size(&conv, channel));
@@ -328,9 +328,10 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t live = (conv->taps / conv->window.kernel[WIDTH] + 2) * conv->window.input[WIDTH];
     int64_t fitting = most(64, (int64_t)(call->host->cache_bytes[1] / 2 / sizeof(element)) / live);
 
-    depthwise.threads = shares_threads(call->host, 2 * depthwise_cost(conv));
+    depthwise.threads = partition_threads(call->host, 2 * depthwise_cost(conv));
     depthwise.lines = conv->samples * conv->output_pixels / conv->window.output[WIDTH];
-    depthwise.bands = least(depthwise.lines, depthwise.threads * 4);
+    depthwise.bands = least(
+        depthwise.lines, most(depthwise.threads * 4, partition_least_items(depthwise_cost(conv))));
     depthwise.channel_step = round_up(divide_up(channels, divide_up(channels, fitting)), 16);
     return binding_new(call, &depthwise, sizeof depthwise, error);
 }
@@ -359,24 +360,25 @@ static void find_lines(struct lines *lines, const struct window *window, const e
     }
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct depthwise *depthwise = call->binding;
     const struct conv *conv = &depthwise->conv;
-    const element *input = call->inputs[TAIL_INPUT_X]->data;
+    const element *input = call->inputs[FUSED_INPUT_X]->data;
     int64_t channels = conv->window.output_channels;
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
     struct lines lines;
 
-    lines.pitch = pixel_pitch(call->inputs[TAIL_INPUT_X]);
-    for (int64_t band; share_take(share, &band);) {
+    lines.pitch = pixel_pitch(call->inputs[FUSED_INPUT_X]);
+    for (int64_t band; partition_take(partition, &band);) {
         int64_t first = part_start(depthwise->lines, depthwise->bands, band);
         int64_t end = part_start(depthwise->lines, depthwise->bands, band + 1);
 
         for (int64_t channel = 0; channel < channels; channel += depthwise->channel_step) {
             for (int64_t row = first; row < end; row++) {
-                struct target target = target_at(&whole, row * conv->window.output[WIDTH], channel);
+                struct epilogue_target target =
+                    target_at(&whole, row * conv->window.output[WIDTH], channel);
 
                 find_lines(&lines, &conv->window, input + channel, row);
                 depthwise_row(conv, &lines,
@@ -392,7 +394,7 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct depthwise *depthwise = call->binding;
 
     (void)error;
-    shares_run(call->host, depthwise->threads, depthwise->bands, run_share, call);
+    partition_run(call->host, depthwise->threads, depthwise->bands, run_partition, call);
     return OPD_OK;
 }
 
@@ -403,7 +405,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("depthwise"),
+        .name = WITH_DTYPE("depthwise"),
         .op = "Conv",
         .fuses = "Conv" CONV_FUSES,
         .flags = OPD_KERNEL_THREADED,

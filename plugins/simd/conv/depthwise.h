@@ -1,9 +1,9 @@
 /* Depthwise convolution, one row of the output at a time. A packing holds, for each vector of
  * channels, the bias and then each tap. */
-#ifndef SIMD_DEPTHWISE_H
-#define SIMD_DEPTHWISE_H
+#ifndef SIMD_CONV_DEPTHWISE_H
+#define SIMD_CONV_DEPTHWISE_H
 
-#include "plugins/simd/conv.h"
+#include "plugins/simd/conv/conv.h"
 
 #define DEPTHWISE_MAX_LINES 64
 
@@ -36,6 +36,6 @@ void depthwise_pack(const struct conv *conv, const float *weights, const float *
 /* Computes `channels` channels of one row, with conv's epilogue. The target holds elements. */
 #define depthwise_row LEVEL(depthwise_row)
 void depthwise_row(const struct conv *conv, const struct lines *lines, const float *packing,
-                   int64_t channels, const struct target *target);
+                   int64_t channels, const struct epilogue_target *target);
 
 #endif

@@ -1,5 +1,5 @@
-/* Any convolution, as a matrix product whose rows are read in place through a table of pixels. */
-#include "plugins/simd/layer.h"
+/* The kernel for any convolution, which runs on igemm.h. */
+#include "plugins/simd/conv/igemm.h"
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
@@ -7,7 +7,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     opd_status status = conv_read(&conv, call, error);
 
     if (!status) {
-        layer_estimate(&conv, estimate);
+        igemm_estimate(&conv, estimate);
     }
     return status;
 }
@@ -17,7 +17,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
     struct conv conv;
     opd_status status = conv_read(&conv, call, error);
 
-    return status ? status : layer_prepare(call, &conv, error);
+    return status ? status : igemm_prepare(call, &conv, error);
 }
 
 static opd_status bind(opd_call *call, opd_error *error)
@@ -25,15 +25,15 @@ static opd_status bind(opd_call *call, opd_error *error)
     struct conv conv;
     opd_status status = conv_read(&conv, call, error);
 
-    return status ? status : layer_bind(call, &conv, error);
+    return status ? status : igemm_bind(call, &conv, error);
 }
 
 static opd_status run(const opd_call *call, opd_error *error)
 {
-    struct target target = conv_target(call);
+    struct epilogue_target target = conv_target(call);
 
     (void)error;
-    layer_run(call, pixel_pitch(call->inputs[TAIL_INPUT_X]), &target);
+    igemm_run(call, pixel_pitch(call->inputs[FUSED_INPUT_X]), &target);
     return OPD_OK;
 }
 
@@ -45,7 +45,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("direct"),
+        .name = WITH_DTYPE("direct"),
         .op = "Conv",
         .fuses = "Conv" CONV_FUSES,
         .flags = OPD_KERNEL_THREADED,

@@ -6,9 +6,9 @@
  *
  * A packing holds, for each vector of channels, the bias and then, for each pass of SUMS sums, the
  * weights of each tap. */
-#include "plugins/simd/conv.h"
-#include "plugins/simd/product.h"
-#include "plugins/simd/shares.h"
+#include "plugins/simd/conv/conv.h"
+#include "plugins/simd/core/partition.h"
+#include "plugins/simd/gemm/gemm.h"
 
 #include <math.h>
 
@@ -51,11 +51,11 @@ static int64_t packed_size(const struct conv *conv, int64_t channels)
 static void estimate_for(const struct conv *conv, opd_estimate *estimate)
 {
     double packed = (double)packed_size(conv, conv->window.output_channels);
-    double share = BFLOAT16 ? 0.6 : LANES > 4 ? 0.8 : 0.45;
+    double partition = BFLOAT16 ? 0.6 : LANES > 4 ? 0.8 : 0.45;
 
-    conv_estimate(conv,
-                  (double)(conv->samples * conv->output_pixels) * 2 * packed / (PEAK_FLOPS * share),
-                  packed, estimate);
+    conv_estimate(
+        conv, (double)(conv->samples * conv->output_pixels) * 2 * packed / (PEAK_FLOPS * partition),
+        packed, estimate);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
@@ -81,7 +81,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 static opd_status prepare(opd_call *call, opd_error *error)
 {
     struct conv conv;
-    const float *weights = call->inputs[TAIL_INPUT_WEIGHTS]->data;
+    const float *weights = call->inputs[FUSED_INPUT_WEIGHTS]->data;
     opd_status status = conv_read(&conv, call, error);
 
     if (status ||
@@ -123,7 +123,7 @@ static opd_status bind(opd_call *call, opd_error *error)
         (int64_t)(call->host->cache_bytes[0] * 2 / 3 / sizeof(float)) / packed_size(conv, 16);
 
     estimate_for(conv, &estimate);
-    grouped.threads = shares_threads(call->host, estimate.cost);
+    grouped.threads = partition_threads(call->host, estimate.cost);
     grouped.pixels = conv->samples * conv->output_pixels;
     grouped.blocks = least(round_up(divide_up(grouped.pixels, BLOCK_PIXELS), grouped.threads),
                            grouped.pixels / PIXELS_AT_ONCE);
@@ -172,8 +172,8 @@ INLINE void run_pass(vec results[PIXELS_AT_ONCE], const void *const *table, int6
 
 /* PIXELS_AT_ONCE pixels, and the channels from `first` to `end`. */
 static void run_pixels(const struct conv *conv, const float *packing, const void *const *table,
-                       int64_t table_pitch, int64_t first, int64_t end, const struct target *target,
-                       float low, float high)
+                       int64_t table_pitch, int64_t first, int64_t end,
+                       const struct epilogue_target *target, float low, float high)
 {
     for (int64_t channel = first; channel < end; channel += LANES) {
         const float *bias = packing + packed_size(conv, channel);
@@ -202,28 +202,28 @@ static void run_pixels(const struct conv *conv, const float *packing, const void
     }
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct grouped *grouped = call->binding;
     const struct conv *conv = &grouped->conv;
     const struct activation *activation = &conv->epilogue.activation;
-    const opd_tensor *input = call->inputs[TAIL_INPUT_X];
-    char *zeros = (char *)call->workspace + share->thread * grouped->thread_bytes;
+    const opd_tensor *input = call->inputs[FUSED_INPUT_X];
+    char *zeros = (char *)call->workspace + partition->thread * grouped->thread_bytes;
     const void **table = (const void **)(zeros + grouped->zero_bytes);
     int64_t channels = conv->window.output_channels;
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
     bool clamps = activation->kind <= ACTIVATION_CLAMP && !whole.residual;
 
     memset(zeros, 0, grouped->zero_bytes);
-    for (int64_t block; share_take(share, &block);) {
+    for (int64_t block; partition_take(partition, &block);) {
         int64_t first = part_start(grouped->pixels, grouped->blocks, block);
         int64_t count = part_start(grouped->pixels, grouped->blocks, block + 1) - first;
 
         conv_index(conv, input->data, pixel_pitch(input), zeros, first, count, table);
         for (int64_t channel = 0; channel < channels; channel += grouped->channel_step) {
             int64_t end = least(channels, channel + grouped->channel_step);
-            struct target target;
+            struct epilogue_target target;
 
             for (int64_t done = 0; done < count; done += PIXELS_AT_ONCE) {
                 int64_t pixel = least(done, count - PIXELS_AT_ONCE); /* may redo a few */
@@ -246,7 +246,7 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct grouped *grouped = call->binding;
 
     (void)error;
-    shares_run(call->host, grouped->threads, grouped->blocks, run_share, call);
+    partition_run(call->host, grouped->threads, grouped->blocks, run_partition, call);
     return OPD_OK;
 }
 
@@ -257,7 +257,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("narrow_groups"),
+        .name = WITH_DTYPE("narrow_groups"),
         .op = "Conv",
         .fuses = "Conv" CONV_FUSES,
         .flags = OPD_KERNEL_THREADED,

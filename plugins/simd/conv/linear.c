@@ -1,7 +1,7 @@
-/* Gemm and MatMul with packed weights, and the Flatten before them. */
+/* Gemm and MatMul with packed weights, and the Flatten before them, as a pointwise convolution. */
 #include "plugins/common/linear.h"
 
-#include "plugins/simd/layer.h"
+#include "plugins/simd/conv/igemm.h"
 
 struct packing_job {
     const opd_call *call;
@@ -12,7 +12,7 @@ struct packing_job {
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
-    linear_offer(offer, node, TAIL_ALL);
+    linear_offer(offer, node, POST_OPS_ALL);
 }
 
 static opd_status read_layer(struct linear *linear, struct conv *conv, const opd_call *call,
@@ -50,7 +50,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     opd_status status = read_layer(&linear, &conv, call, error);
 
     if (!status) {
-        layer_estimate(&conv, estimate);
+        igemm_estimate(&conv, estimate);
         estimate->variant = linear.pixels;
     }
     return status;
@@ -93,7 +93,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
     if (!job.columns) {
         return OPD_FAIL(error, OPD_OVERLOADED, "no memory to pack the weights in");
     }
-    status = packing_new(call, layer_group_size(&conv), error);
+    status = packing_new(call, igemm_group_size(&conv), error);
     if (!status) {
         linear_bias(&linear, call, call->packing);
         host->parallel(host, host->threads, pack_columns, &job);
@@ -108,15 +108,15 @@ static opd_status bind(opd_call *call, opd_error *error)
     struct conv conv;
     opd_status status = read_layer(&linear, &conv, call, error);
 
-    return status ? status : layer_bind(call, &conv, error);
+    return status ? status : igemm_bind(call, &conv, error);
 }
 
 static opd_status run(const opd_call *call, opd_error *error)
 {
-    const opd_tensor *input = call->inputs[TAIL_INPUT_X];
-    const opd_tensor *residual = call_input(call, TAIL_INPUT_RESIDUAL);
+    const opd_tensor *input = call->inputs[FUSED_INPUT_X];
+    const opd_tensor *residual = call_input(call, FUSED_INPUT_RESIDUAL);
     bool flattens = call->region->heaviest > 0;
-    struct target target = {
+    struct epilogue_target target = {
         .output = call->outputs[0]->data,
         .pitch = linear_pitch(call->outputs[0]),
         .residual = residual ? residual->data : NULL,
@@ -125,12 +125,11 @@ static opd_status run(const opd_call *call, opd_error *error)
     };
 
     (void)error;
-    layer_run(call, flattens ? tensor_count(input) / input->shape[0] : linear_pitch(input),
+    igemm_run(call, flattens ? tensor_count(input) / input->shape[0] : linear_pitch(input),
               &target);
     return OPD_OK;
 }
 
-#define ROWS_WITH(with) ELEMENTS(.density = OPD_PITCHED, .flags = (with))
 #define AFTER_INPUT PACKED, PACKED, PACKED, ROWS_WITH(OPD_OPERAND_IN_PLACE)
 
 static const opd_signature plain[] = {
@@ -144,9 +143,10 @@ static const opd_signature flattening[] = {
 
 #define LINEAR_KERNEL(first, then, how)                                                            \
     {                                                                                              \
-        PACKING_KERNEL, .name = TWIN("linear"), .op = (first), .fuses = first then CONV_FUSES,     \
-                        .flags = OPD_KERNEL_THREADED, SIGNATURES(how), .claim = claim,             \
-                        .supports = supports, .prepare = prepare, .bind = bind, .run = run,        \
+        PACKING_KERNEL, .name = WITH_DTYPE("linear"), .op = (first),                               \
+                        .fuses = first then CONV_FUSES, .flags = OPD_KERNEL_THREADED,              \
+                        SIGNATURES(how), .claim = claim, .supports = supports, .prepare = prepare, \
+                        .bind = bind, .run = run,                                                  \
     }
 
 static const opd_kernel kernels[] = {

@@ -1,11 +1,11 @@
 /* The blocks of mobile networks: a pointwise expansion, a depthwise convolution and a pointwise
  * projection, of which either end may be missing. The wide tensors between them never exist whole:
- * each thread walks down the image with a ring of expanded rows, which stays in L2.
+ * each thread moves down the image with a ring of expanded rows, which stays in L2.
  *
  * A packing holds those of the stages, one after another. */
-#include "plugins/simd/depthwise.h"
-#include "plugins/simd/layer.h"
-#include "plugins/simd/shares.h"
+#include "plugins/simd/conv/depthwise.h"
+#include "plugins/simd/conv/igemm.h"
+#include "plugins/simd/core/partition.h"
 
 #define MOST_NODES (STAGES * (2 + ACTIVATION_MAX_NODES))
 #define CHUNK_PIXELS 192                  /* at most, unless one row is longer */
@@ -41,7 +41,7 @@ struct block {
 
 /* ---- Matching ---- */
 
-/* Receives the tails of one stage. Its region holds the stages before. */
+/* Receives the post-ops of one stage. Its region holds the stages before. */
 struct chain {
     opd_offer base;
     opd_offer *host;
@@ -68,22 +68,24 @@ static void follow(struct chain *chain, const opd_node *node, int stage)
     chain->stage = stage;
     chain->inputs[INPUT_WEIGHTS(stage)] = node->inputs[1];
     chain->inputs[INPUT_BIAS(stage)] = node_input(node, 2);
-    tail_offer(&chain->base, node, 1, ACTIVATION_ALL | (stage == PROJECT ? TAIL_RESIDUAL : 0));
+    post_ops_offer(&chain->base, node, 1,
+                   ACTIVATION_ALL | (stage == PROJECT ? POST_OPS_RESIDUAL : 0));
 }
 
-static void take_tail(opd_offer *offer, const opd_region *tail)
+static void take_post_ops(opd_offer *offer, const opd_region *post_ops)
 {
     struct chain chain = *(struct chain *)offer;
-    const opd_value *result = tail->nodes[tail->node_count - 1]->outputs[0];
+    const opd_value *result = post_ops->nodes[post_ops->node_count - 1]->outputs[0];
     const opd_node *next = value_sole_consumer(result);
     opd_region region = {.size = sizeof region, .nodes = chain.nodes, .inputs = chain.inputs};
 
-    memcpy(chain.nodes + chain.node_count, tail->nodes, tail->node_count * sizeof chain.nodes[0]);
-    chain.node_count += tail->node_count;
-    if (tail->input_count > TAIL_INPUT_RESIDUAL) {
-        chain.inputs[INPUT_RESIDUAL] = tail->inputs[TAIL_INPUT_RESIDUAL];
+    memcpy(chain.nodes + chain.node_count, post_ops->nodes,
+           post_ops->node_count * sizeof chain.nodes[0]);
+    chain.node_count += post_ops->node_count;
+    if (post_ops->input_count > FUSED_INPUT_RESIDUAL) {
+        chain.inputs[INPUT_RESIDUAL] = post_ops->inputs[FUSED_INPUT_RESIDUAL];
     }
-    if (chain.node_count > tail->node_count) {
+    if (chain.node_count > post_ops->node_count) {
         region.node_count = chain.node_count;
         region.input_count = COUNT_OF(chain.inputs);
         while (!chain.inputs[region.input_count - 1]) {
@@ -98,7 +100,7 @@ static void take_tail(opd_offer *offer, const opd_region *tail)
 
 static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
-    struct chain chain = {.base = {take_tail}, .host = offer, .inputs = {node->inputs[0]}};
+    struct chain chain = {.base = {take_post_ops}, .host = offer, .inputs = {node->inputs[0]}};
 
     (void)kernel;
     if (fits_stage(node, EXPAND)) {
@@ -152,7 +154,7 @@ static opd_status read_block(struct block *block, const opd_region *region, opd_
         conv->epilogue.has_residual = stage == PROJECT && region->input_count > INPUT_RESIDUAL;
         at = read_activation(&conv->epilogue.activation, region, at + conv->epilogue.has_residual);
         block->offsets[stage + 1] += round_up(
-            stage == FILTER ? depthwise_size(conv, conv->window.groups) : layer_group_size(conv),
+            stage == FILTER ? depthwise_size(conv, conv->window.groups) : igemm_group_size(conv),
             16);
     }
     return OPD_OK;
@@ -192,10 +194,10 @@ static void estimate_for(const struct block *block, opd_estimate *estimate)
         double outputs = (double)(pixels * conv->window.output_channels);
 
         if (block->has[stage]) {
-            double cost = outputs * epilogue_cost(&conv->epilogue) +
-                          (stage == FILTER
-                               ? depthwise_cost(conv)
-                               : product_cost(pixels, 1, conv->group_inputs, conv->group_outputs));
+            double cost =
+                outputs * epilogue_cost(&conv->epilogue) +
+                (stage == FILTER ? depthwise_cost(conv)
+                                 : gemm_cost(pixels, 1, conv->group_inputs, conv->group_outputs));
 
             arithmetic +=
                 cost *
@@ -238,7 +240,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
         if (weights && stage == FILTER) {
             depthwise_pack(&block.stages[stage], weights->data, bias ? bias->data : NULL, to);
         } else if (weights) {
-            layer_pack(call->host, &block.stages[stage], weights->data, bias ? bias->data : NULL,
+            igemm_pack(call->host, &block.stages[stage], weights->data, bias ? bias->data : NULL,
                        to);
         }
     }
@@ -273,7 +275,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t width = window->output[WIDTH];
 
     estimate_for(&block, &estimate);
-    block.threads = shares_threads(call->host, estimate.cost);
+    block.threads = partition_threads(call->host, estimate.cost);
     block.granules = divide_up(window->groups, GRANULE);
     block.slices = is_sliced(&block) ? count_slices(&block, cache_floats) : 1;
     block.pitch =
@@ -288,7 +290,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     block.chunks =
         is_sliced(&block) ? 1 : divide_up(height, within(rows, 1, divide_up(CHUNK_PIXELS, width)));
     while (block.chunks < height &&
-           !shares_are_even(filter->samples * block.slices * block.chunks, block.threads)) {
+           !partition_is_even(filter->samples * block.slices * block.chunks, block.threads)) {
         block.chunks++;
     }
     rows = divide_up(height, block.chunks);
@@ -301,8 +303,8 @@ static opd_status bind(opd_call *call, opd_error *error)
 
 /* ---- Running ---- */
 
-/* One thread's way down one slice of one sample. */
-struct walk {
+/* Where one thread has come to in one slice of one sample. */
+struct cursor {
     const opd_call *call;
     const struct block *block;
     const element *input; /* the sample */
@@ -315,127 +317,128 @@ struct walk {
 };
 
 /* Weights that outgrow L2 are taken a few panels at a time, while the next ones arrive. */
-static void multiply(const struct walk *walk, int stage, struct product product, int64_t first)
+static void multiply(const struct cursor *cursor, int stage, struct gemm gemm, int64_t first)
 {
-    const struct block *block = walk->block;
+    const struct block *block = cursor->block;
     const struct conv *conv = &block->stages[stage];
-    const float *packing = walk->call->packing;
+    const float *packing = cursor->call->packing;
     const float *bias = packing + block->offsets[stage];
     const float *end = packing + block->offsets[STAGES];
-    struct target target = product.target;
-    int64_t columns = product.columns;
+    struct epilogue_target target = gemm.target;
+    int64_t columns = gemm.columns;
     int64_t depth = panel_rows(conv->group_inputs);
-    size_t cache_bytes = walk->call->host->cache_bytes[1];
+    size_t cache_bytes = cursor->call->host->cache_bytes[1];
     bool streams = block->offsets[STAGES] * sizeof(float) > cache_bytes / 4;
     int64_t step = streams
                        ? most(1, (int64_t)(cache_bytes / 16 / sizeof(float[PANEL])) / depth) * PANEL
                        : columns;
 
-    product.taps = 1;
-    product.depth = conv->group_inputs;
-    product.epilogue = &conv->epilogue;
-    product.cache_bytes = cache_bytes;
+    gemm.taps = 1;
+    gemm.depth = conv->group_inputs;
+    gemm.epilogue = &conv->epilogue;
+    gemm.cache_bytes = cache_bytes;
     for (int64_t column = 0; column < columns; column += step) {
-        product.columns = least(step, columns - column);
-        product.bias = bias + first + column;
-        product.weights = bias + panels_size(1, conv->group_outputs) + (first + column) * depth;
-        product.target = target_at(&target, 0, column);
+        gemm.columns = least(step, columns - column);
+        gemm.bias = bias + first + column;
+        gemm.weights = bias + panels_size(1, conv->group_outputs) + (first + column) * depth;
+        gemm.target = target_at(&target, 0, column);
         if (streams) {
-            product.ahead = product.weights + panels_size(depth, product.columns);
-            product.ahead_count = least(step * depth, end - product.ahead);
+            gemm.ahead = gemm.weights + panels_size(depth, gemm.columns);
+            gemm.ahead_count = least(step * depth, end - gemm.ahead);
         }
-        product_run(&product);
+        gemm_run(&gemm);
     }
 }
 
-static element *ring_row(const struct walk *walk, int64_t row)
+static element *ring_row(const struct cursor *cursor, int64_t row)
 {
-    const struct block *block = walk->block;
+    const struct block *block = cursor->block;
 
-    return walk->ring + (row - walk->origin) % block->ring_rows *
-                            block->stages[FILTER].window.input[WIDTH] * block->pitch;
+    return cursor->ring + (row - cursor->origin) % block->ring_rows *
+                              block->stages[FILTER].window.input[WIDTH] * block->pitch;
 }
 
 /* Brings the input's rows from `top` to `bottom` into the ring. */
-static void expand(struct walk *walk, int64_t top, int64_t bottom)
+static void expand(struct cursor *cursor, int64_t top, int64_t bottom)
 {
-    const struct block *block = walk->block;
+    const struct block *block = cursor->block;
     int64_t width = block->stages[FILTER].window.input[WIDTH];
 
-    if (walk->done <= top) {
-        walk->origin = walk->done = top;
+    if (cursor->done <= top) {
+        cursor->origin = cursor->done = top;
     }
-    while (walk->done < bottom) {
-        int64_t rows = least(bottom - walk->done,
-                             block->ring_rows - (walk->done - walk->origin) % block->ring_rows);
-        struct product product = {
+    while (cursor->done < bottom) {
+        int64_t rows = least(bottom - cursor->done,
+                             block->ring_rows - (cursor->done - cursor->origin) % block->ring_rows);
+        struct gemm gemm = {
             .rows = rows * width,
-            .columns = round_up(walk->channels, LANES),
-            .input = walk->input + walk->done * width * walk->input_pitch,
-            .input_pitch = walk->input_pitch,
-            .target = {.output = ring_row(walk, walk->done),
+            .columns = round_up(cursor->channels, LANES),
+            .input = cursor->input + cursor->done * width * cursor->input_pitch,
+            .input_pitch = cursor->input_pitch,
+            .target = {.output = ring_row(cursor, cursor->done),
                        .pitch = block->pitch,
                        .narrow = BFLOAT16},
         };
 
-        multiply(walk, EXPAND, product, walk->channel);
-        walk->done += rows;
+        multiply(cursor, EXPAND, gemm, cursor->channel);
+        cursor->done += rows;
     }
 }
 
-static void filter_row(const struct walk *walk, int64_t row, const struct target *target)
+static void filter_row(const struct cursor *cursor, int64_t row,
+                       const struct epilogue_target *target)
 {
-    const struct block *block = walk->block;
+    const struct block *block = cursor->block;
     const struct conv *filter = &block->stages[FILTER];
     const struct window *window = &filter->window;
-    const float *packing = (const float *)walk->call->packing + block->offsets[FILTER];
+    const float *packing = (const float *)cursor->call->packing + block->offsets[FILTER];
     struct lines lines;
 
     lines.count = 0;
-    lines.pitch = block->has[EXPAND] ? block->pitch : walk->input_pitch;
+    lines.pitch = block->has[EXPAND] ? block->pitch : cursor->input_pitch;
     for (int64_t tap = 0; tap < window->kernel[HEIGHT]; tap++) {
         int64_t y = tap_position(window, HEIGHT, row, tap);
 
         if (is_inside(y, window->input[HEIGHT])) {
             lines.of[lines.count].tap = tap * window->kernel[WIDTH];
             lines.of[lines.count++].pixels =
-                block->has[EXPAND] ? ring_row(walk, y)
-                                   : walk->input + y * window->input[WIDTH] * lines.pitch;
+                block->has[EXPAND] ? ring_row(cursor, y)
+                                   : cursor->input + y * window->input[WIDTH] * lines.pitch;
         }
     }
-    depthwise_row(filter, &lines, packing + depthwise_size(filter, walk->channel),
-                  block->has[PROJECT] && block->has[EXPAND] ? round_up(walk->channels, LANES)
-                                                            : walk->channels,
+    depthwise_row(filter, &lines, packing + depthwise_size(filter, cursor->channel),
+                  block->has[PROJECT] && block->has[EXPAND] ? round_up(cursor->channels, LANES)
+                                                            : cursor->channels,
                   target);
 }
 
-static void run_chunk(struct walk *walk, int64_t sample, int64_t chunk)
+static void run_chunk(struct cursor *cursor, int64_t sample, int64_t chunk)
 {
-    const struct block *block = walk->block;
+    const struct block *block = cursor->block;
     const struct window *window = &block->stages[FILTER].window;
-    const opd_tensor *residual = call_input(walk->call, INPUT_RESIDUAL);
+    const opd_tensor *residual = call_input(cursor->call, INPUT_RESIDUAL);
     int64_t width = window->output[WIDTH];
     int64_t first = part_start(window->output[HEIGHT], block->chunks, chunk);
     int64_t end = part_start(window->output[HEIGHT], block->chunks, chunk + 1);
-    struct target whole = pixel_target(walk->call->outputs[0], residual);
-    struct target output =
-        target_at(&whole, (sample * window->output[HEIGHT] + first) * width, walk->channel);
-    struct target filtered = {
-        .output = walk->ring + block->ring_size, .pitch = block->pitch, .narrow = BFLOAT16};
+    struct epilogue_target whole = pixel_target(cursor->call->outputs[0], residual);
+    struct epilogue_target output =
+        target_at(&whole, (sample * window->output[HEIGHT] + first) * width, cursor->channel);
+    struct epilogue_target filtered = {
+        .output = cursor->ring + block->ring_size, .pitch = block->pitch, .narrow = BFLOAT16};
 
     if (block->has[EXPAND]) {
-        expand(walk, most(0, tap_position(window, HEIGHT, first, 0)),
+        expand(cursor, most(0, tap_position(window, HEIGHT, first, 0)),
                least(window->input[HEIGHT],
                      tap_position(window, HEIGHT, end - 1, window->kernel[HEIGHT] - 1) + 1));
     }
     for (int64_t row = first; row < end; row++) {
-        struct target target =
+        struct epilogue_target target =
             target_at(block->has[PROJECT] ? &filtered : &output, (row - first) * width, 0);
 
-        filter_row(walk, row, &target);
+        filter_row(cursor, row, &target);
     }
     if (block->has[PROJECT]) {
-        struct product product = {
+        struct gemm gemm = {
             .rows = (end - first) * width,
             .columns = block->stages[PROJECT].group_outputs,
             .input = filtered.output,
@@ -443,7 +446,7 @@ static void run_chunk(struct walk *walk, int64_t sample, int64_t chunk)
             .target = output,
         };
 
-        multiply(walk, PROJECT, product, 0);
+        multiply(cursor, PROJECT, gemm, 0);
     }
 }
 
@@ -453,32 +456,32 @@ static int64_t slice_start(const struct block *block, int64_t slice)
                  part_start(block->granules, block->slices, slice) * GRANULE);
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct block *block = call->binding;
     const struct conv *filter = &block->stages[FILTER];
     int64_t previous = -1;
-    struct walk walk = {
+    struct cursor cursor = {
         .call = call,
         .block = block,
         .input_pitch = pixel_pitch(call->inputs[0]),
-        .ring = (element *)call->workspace + share->thread * block->thread_size,
+        .ring = (element *)call->workspace + partition->thread * block->thread_size,
     };
 
-    for (int64_t item; share_take(share, &item); previous = item) {
+    for (int64_t item; partition_take(partition, &item); previous = item) {
         int64_t chunk = item % block->chunks;
         int64_t slice = item / block->chunks % block->slices;
         int64_t sample = item / block->chunks / block->slices;
 
-        walk.input = (const element *)call->inputs[0]->data +
-                     sample * filter->input_pixels * walk.input_pitch;
-        walk.channel = slice_start(block, slice);
-        walk.channels = slice_start(block, slice + 1) - walk.channel;
+        cursor.input = (const element *)call->inputs[0]->data +
+                       sample * filter->input_pixels * cursor.input_pitch;
+        cursor.channel = slice_start(block, slice);
+        cursor.channels = slice_start(block, slice + 1) - cursor.channel;
         if (chunk == 0 || item != previous + 1) {
-            walk.done = 0;
+            cursor.done = 0;
         }
-        run_chunk(&walk, sample, chunk);
+        run_chunk(&cursor, sample, chunk);
     }
 }
 
@@ -487,8 +490,9 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct block *block = call->binding;
 
     (void)error;
-    shares_run(call->host, block->threads,
-               block->stages[FILTER].samples * block->slices * block->chunks, run_share, call);
+    partition_run(call->host, block->threads,
+                  block->stages[FILTER].samples * block->slices * block->chunks, run_partition,
+                  call);
     return OPD_OK;
 }
 
@@ -499,7 +503,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("separable_block"),
+        .name = WITH_DTYPE("separable_block"),
         .op = "Conv",
         .fuses =
             "[Conv 1x1 [activation]] Conv depthwise [activation] [Conv 1x1 [Add] [activation]]",
@@ -513,4 +517,4 @@ static const opd_kernel kernels[] = {
     },
 };
 
-DEFINE_TABLE(block, kernels);
+DEFINE_TABLE(separable_block, kernels);

@@ -1,15 +1,15 @@
 /* The first convolution of a network, whose pixels have too few channels to be a tap's worth of
  * work. A band of the input, in either layout, is copied into padded channels-last lines, where a
  * whole row of the window is one run of elements. A MaxPool after it takes the rows from L2. */
-#include "plugins/simd/layer.h"
-#include "plugins/simd/shares.h"
+#include "plugins/simd/conv/igemm.h"
+#include "plugins/simd/core/partition.h"
 
 #include <math.h>
 
 #define MOST_CHANNELS 8
 #define MOST_POOL 4 /* rows in a pool's window */
 #define BAND_PIXELS 448
-#define MOST_NODES (TAIL_MAX_HEAD + ACTIVATION_MAX_NODES + 3)
+#define MOST_NODES (POST_OPS_MAX_HEAD + ACTIVATION_MAX_NODES + 3)
 
 struct stem {
     struct conv conv;
@@ -62,7 +62,7 @@ static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *off
 
     (void)kernel;
     if (node->inputs[0]->shape[1] <= MOST_CHANNELS) {
-        tail_offer(&pooling.base, node, 1, TAIL_BIAS | ACTIVATION_ALL);
+        post_ops_offer(&pooling.base, node, 1, POST_OPS_BIAS | ACTIVATION_ALL);
     }
 }
 
@@ -108,11 +108,11 @@ static void estimate_for(const struct stem *stem, opd_estimate *estimate)
 {
     const struct conv *conv = &stem->conv;
     int64_t run = conv->run;
-    double arithmetic = product_cost(conv->samples * conv->output_pixels, conv->taps / run,
-                                     run * conv->group_inputs, conv->group_outputs);
+    double arithmetic = gemm_cost(conv->samples * conv->output_pixels, conv->taps / run,
+                                  run * conv->group_inputs, conv->group_outputs);
     double copying = (double)(conv->samples * conv->input_pixels * conv->group_inputs) / 16;
 
-    conv_estimate(conv, arithmetic + copying, (double)layer_group_size(conv), estimate);
+    conv_estimate(conv, arithmetic + copying, (double)igemm_group_size(conv), estimate);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
@@ -131,7 +131,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
     struct stem stem;
     opd_status status = read_stem(&stem, call, error);
 
-    return status ? status : layer_prepare(call, &stem.conv, error);
+    return status ? status : igemm_prepare(call, &stem.conv, error);
 }
 
 static opd_status bind(opd_call *call, opd_error *error)
@@ -147,10 +147,10 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t width = window->output[WIDTH];
     int64_t height = stem.pools ? stem.pool.output[HEIGHT] : window->output[HEIGHT];
     int64_t slices = stem.conv.samples * window->output[DEPTH];
-    int64_t panel_bytes = layer_depth(&stem.conv) * (int64_t)sizeof(float[PANEL]);
+    int64_t panel_bytes = igemm_depth(&stem.conv) * (int64_t)sizeof(float[PANEL]);
 
     estimate_for(&stem, &estimate);
-    stem.threads = shares_threads(call->host, estimate.cost);
+    stem.threads = partition_threads(call->host, estimate.cost);
     stem.items = divide_up(window->output[HEIGHT], most(2, BAND_PIXELS / width));
     stem.rows = divide_up(height, most(stem.items, divide_up(stem.threads, slices)));
     stem.items = divide_up(height, stem.rows);
@@ -241,7 +241,7 @@ static void copy_band(const opd_call *call, const struct scratch *scratch, int64
 
     for (int64_t kz = 0; kz < window->kernel[DEPTH]; kz++) {
         for (int64_t line = 0; line < lines; line++) {
-            copy_line(stem, call->inputs[TAIL_INPUT_X], slice / window->output[DEPTH],
+            copy_line(stem, call->inputs[FUSED_INPUT_X], slice / window->output[DEPTH],
                       tap_position(window, DEPTH, slice % window->output[DEPTH], kz),
                       tap_position(window, HEIGHT, first, line),
                       scratch->lines + (kz * stem->band_lines + line) * stem->line_length);
@@ -251,7 +251,7 @@ static void copy_band(const opd_call *call, const struct scratch *scratch, int64
 
 /* Computes `rows` rows of the band, from row `first` of it on. */
 static void convolve(const opd_call *call, const struct scratch *scratch, int64_t first,
-                     int64_t rows, const struct target *target)
+                     int64_t rows, const struct epilogue_target *target)
 {
     const struct stem *stem = call->binding;
     const struct conv *conv = &stem->conv;
@@ -259,21 +259,21 @@ static void convolve(const opd_call *call, const struct scratch *scratch, int64_
     int64_t width = conv->window.output[WIDTH];
 
     for (int64_t column = 0; column < conv->group_outputs; column += stem->column_step) {
-        struct product product = {
+        struct gemm gemm = {
             .rows = rows * width,
             .taps = conv->taps / conv->run,
             .depth = conv->run * conv->group_inputs,
             .columns = least(stem->column_step, conv->group_outputs - column),
             .table = scratch->table + first * width,
             .table_pitch = stem->band * width,
-            .weights = bias + panels_size(1, conv->group_outputs) + column * layer_depth(conv),
+            .weights = bias + panels_size(1, conv->group_outputs) + column * igemm_depth(conv),
             .bias = bias + column,
             .target = target_at(target, 0, column),
             .epilogue = &conv->epilogue,
             .cache_bytes = call->host->cache_bytes[1],
         };
 
-        product_run(&product);
+        gemm_run(&gemm);
     }
 }
 
@@ -320,7 +320,7 @@ INLINE void pool_pixel(int64_t count, const float *from, int64_t pitch, int64_t 
 
 /* The usual window of three has loops of its own. */
 static void pool_row(const struct stem *stem, const struct scratch *scratch, int64_t top,
-                     int64_t bottom, const struct target *target)
+                     int64_t bottom, const struct epilogue_target *target)
 {
     const struct window *pool = &stem->pool;
     float *rows[MOST_POOL];
@@ -352,7 +352,7 @@ static int64_t run_pooled(const opd_call *call, const struct scratch *scratch, i
 {
     const struct stem *stem = call->binding;
     const struct window *pool = &stem->pool;
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
     int64_t end = least(first + stem->rows, pool->output[HEIGHT]);
     int64_t top;
     int64_t band_end = pool_range(pool, HEIGHT, end - 1, &top);
@@ -363,12 +363,12 @@ static int64_t run_pooled(const opd_call *call, const struct scratch *scratch, i
     copy_band(call, scratch, slice, band, band_end);
     for (int64_t y = first; y < end; y++) {
         int64_t bottom = pool_range(pool, HEIGHT, y, &top);
-        struct target target =
+        struct epilogue_target target =
             target_at(&whole, (slice * pool->output[HEIGHT] + y) * pool->output[WIDTH], 0);
 
         for (; done < bottom; done++) {
-            struct target ring = {.output = ring_row(stem, scratch, done),
-                                  .pitch = stem->ring_pitch};
+            struct epilogue_target ring = {.output = ring_row(stem, scratch, done),
+                                           .pitch = stem->ring_pitch};
 
             convolve(call, scratch, done - band, 1, &ring);
         }
@@ -377,25 +377,25 @@ static int64_t run_pooled(const opd_call *call, const struct scratch *scratch, i
     return done;
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct stem *stem = call->binding;
     const int64_t *output = stem->conv.window.output;
     char *workspace = (char *)call->workspace +
-                      share->thread * (stem->line_bytes + stem->table_bytes + stem->ring_bytes);
+                      partition->thread * (stem->line_bytes + stem->table_bytes + stem->ring_bytes);
     struct scratch scratch = {
         .lines = (element *)workspace,
         .table = (const void **)(workspace + stem->line_bytes),
         .ring = (float *)(workspace + stem->line_bytes + stem->table_bytes),
     };
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
     int64_t previous = -1;
     int64_t done = 0;
 
     memset(scratch.lines, 0, stem->line_bytes);
     index_band(stem, &scratch);
-    for (int64_t item; share_take(share, &item); previous = item) {
+    for (int64_t item; partition_take(partition, &item); previous = item) {
         int64_t slice = item / stem->items;
         int64_t first = item % stem->items * stem->rows;
 
@@ -405,7 +405,7 @@ static void run_share(const void *context, struct share *share)
             continue;
         }
         int64_t end = least(first + stem->rows, output[HEIGHT]);
-        struct target target =
+        struct epilogue_target target =
             target_at(&whole, (slice * output[HEIGHT] + first) * output[WIDTH], 0);
 
         copy_band(call, &scratch, slice, first, end);
@@ -419,7 +419,7 @@ static opd_status run(const opd_call *call, opd_error *error)
     int64_t slices = stem->conv.samples * stem->conv.window.output[DEPTH];
 
     (void)error;
-    shares_run(call->host, stem->threads, slices * stem->items, run_share, call);
+    partition_run(call->host, stem->threads, slices * stem->items, run_partition, call);
     return OPD_OK;
 }
 
@@ -431,7 +431,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("stem"),
+        .name = WITH_DTYPE("stem"),
         .op = "Conv",
         .fuses = "Conv [Add bias] [activation] [MaxPool]",
         .flags = OPD_KERNEL_THREADED,

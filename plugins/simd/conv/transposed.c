@@ -3,11 +3,11 @@
  * the stride put in, and nothing is written twice.
  *
  * A packing holds, for each group, the bias and then one packed matrix per phase. */
-#include "plugins/simd/layer.h"
-#include "plugins/simd/shares.h"
+#include "plugins/simd/conv/igemm.h"
+#include "plugins/simd/core/partition.h"
 
 #define MAX_PHASES 4096
-#define RUN 96 /* pixels in one product */
+#define RUN 96 /* pixels in one GEMM */
 
 /* Along one axis, the taps first + i * step, for i below count, reach this phase. */
 struct taps {
@@ -77,10 +77,10 @@ static void estimate_for(const struct conv *conv, opd_estimate *estimate)
     const struct window *window = &conv->window;
     int64_t width = divide_up(window->output[WIDTH], window->stride[WIDTH]);
     double runs = (double)(conv->samples * conv->output_pixels * window->groups) / (double)width;
-    double each = product_cost(width, divide_up(conv->taps, most(1, count_phases(window))),
-                               conv->group_inputs, conv->group_outputs);
+    double each = gemm_cost(width, divide_up(conv->taps, most(1, count_phases(window))),
+                            conv->group_inputs, conv->group_outputs);
 
-    conv_estimate(conv, runs * (each + 30), (double)(window->groups * layer_group_size(conv)),
+    conv_estimate(conv, runs * (each + 30), (double)(window->groups * igemm_group_size(conv)),
                   estimate);
     estimate->flops *= (double)conv->input_pixels / (double)conv->output_pixels;
 }
@@ -139,15 +139,15 @@ static int64_t phase_offset(const struct conv *conv, const struct phase *phase)
 static opd_status prepare(opd_call *call, opd_error *error)
 {
     struct conv conv;
-    const float *weights = call->inputs[TAIL_INPUT_WEIGHTS]->data;
+    const float *weights = call->inputs[FUSED_INPUT_WEIGHTS]->data;
     opd_status status = conv_read(&conv, call, error);
 
     if (status ||
-        (status = packing_new(call, conv.window.groups * layer_group_size(&conv), error))) {
+        (status = packing_new(call, conv.window.groups * igemm_group_size(&conv), error))) {
         return status;
     }
     for (int64_t group = 0; group < conv.window.groups; group++) {
-        float *to = (float *)call->packing + group * layer_group_size(&conv);
+        float *to = (float *)call->packing + group * igemm_group_size(&conv);
         struct phase phase = {0};
 
         conv_add_bias(call, group * conv.group_outputs, conv.group_outputs, to);
@@ -182,12 +182,13 @@ static opd_status bind(opd_call *call, opd_error *error)
         transposed->phases[index] = phase;
     }
     int64_t lines = conv.samples * conv.output_pixels / conv.window.output[WIDTH];
-    int64_t panel_bytes = layer_depth(&conv) * (int64_t)sizeof(float[PANEL]);
+    int64_t panel_bytes = igemm_depth(&conv) * (int64_t)sizeof(float[PANEL]);
 
     estimate_for(&conv, &estimate);
     transposed->conv = conv;
-    transposed->threads = shares_threads(call->host, estimate.cost);
-    transposed->band = within(lines / (transposed->threads * 4), 1, 16);
+    transposed->threads = partition_threads(call->host, estimate.cost);
+    transposed->band =
+        within(lines / most(transposed->threads * 4, partition_least_items(estimate.cost)), 1, 16);
     transposed->column_step =
         most(1, (int64_t)call->host->cache_bytes[1] / 2 / panel_bytes) * PANEL;
     transposed->zero_bytes = aligned_bytes(conv.window.input_channels, sizeof(element));
@@ -247,14 +248,14 @@ static void run_line(const opd_call *call, int64_t line, int64_t column, char *w
     const struct conv *conv = &transposed->conv;
     const struct window *window = &conv->window;
     const void **table = (const void **)(workspace + transposed->zero_bytes);
-    int64_t pitch = pixel_pitch(call->inputs[TAIL_INPUT_X]);
+    int64_t pitch = pixel_pitch(call->inputs[FUSED_INPUT_X]);
     int64_t slice = line / window->output[HEIGHT];
     int64_t width = window->output[WIDTH];
     int64_t stride = window->stride[WIDTH];
     int64_t at[AXES] = {slice % window->output[DEPTH], line % window->output[HEIGHT]};
-    const element *sample = (const element *)call->inputs[TAIL_INPUT_X]->data +
+    const element *sample = (const element *)call->inputs[FUSED_INPUT_X]->data +
                             slice / window->output[DEPTH] * conv->input_pixels * pitch;
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
 
     for (int64_t first = 0; first < stride; first++) {
         for (at[WIDTH] = first; at[WIDTH] < width; at[WIDTH] += RUN * stride) {
@@ -263,8 +264,8 @@ static void run_line(const opd_call *call, int64_t line, int64_t column, char *w
 
             index_run(window, phase, sample, pitch, workspace, at, count, table);
             for (int64_t group = 0; group < window->groups; group++) {
-                const float *bias = (const float *)call->packing + group * layer_group_size(conv);
-                struct product product = {
+                const float *bias = (const float *)call->packing + group * igemm_group_size(conv);
+                struct gemm gemm = {
                     .rows = count,
                     .taps = phase->tap_count,
                     .depth = conv->group_inputs,
@@ -281,9 +282,9 @@ static void run_line(const opd_call *call, int64_t line, int64_t column, char *w
                     .cache_bytes = call->host->cache_bytes[1],
                 };
 
-                product.target.pitch *= stride;
-                product.target.residual_pitch *= stride;
-                product_run(&product);
+                gemm.target.pitch *= stride;
+                gemm.target.residual_pitch *= stride;
+                gemm_run(&gemm);
             }
         }
     }
@@ -294,15 +295,15 @@ static int64_t count_lines(const struct conv *conv)
     return conv->samples * conv->window.output[DEPTH] * conv->window.output[HEIGHT];
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct transposed *transposed = call->binding;
     const struct conv *conv = &transposed->conv;
-    char *workspace = (char *)call->workspace + share->thread * transposed->thread_bytes;
+    char *workspace = (char *)call->workspace + partition->thread * transposed->thread_bytes;
 
     memset(workspace, 0, transposed->zero_bytes);
-    for (int64_t item; share_take(share, &item);) {
+    for (int64_t item; partition_take(partition, &item);) {
         int64_t end = least((item + 1) * transposed->band, count_lines(conv));
 
         for (int64_t column = 0; column < conv->group_outputs; column += transposed->column_step) {
@@ -318,8 +319,8 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct transposed *transposed = call->binding;
 
     (void)error;
-    shares_run(call->host, transposed->threads,
-               divide_up(count_lines(&transposed->conv), transposed->band), run_share, call);
+    partition_run(call->host, transposed->threads,
+                  divide_up(count_lines(&transposed->conv), transposed->band), run_partition, call);
     return OPD_OK;
 }
 
@@ -330,7 +331,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         PACKING_KERNEL,
-        .name = TWIN("phases"),
+        .name = WITH_DTYPE("phases"),
         .op = "ConvTranspose",
         .fuses = "ConvTranspose" CONV_FUSES,
         .flags = OPD_KERNEL_THREADED,

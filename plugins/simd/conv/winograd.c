@@ -1,26 +1,30 @@
 /* Winograd convolution for windows that are 3x3, with stride 1, in height and width.
  *
- * Tiles of the input are transformed, a block at a time; each point of the transform is then a
- * matrix product over the channels; and the sums are transformed back. A dilated window tiles each
- * of its interleaved grids. Taps along the depth axis stay direct: a tile runs through all slices
- * of its sample, and a table points each output slice at the transformed slices that it needs.
+ * Tiles of the input are transformed, a block at a time; each point of the transform is then a GEMM
+ * over the channels; and the sums are transformed back. A dilated window tiles each of its
+ * interleaved grids. Taps along the depth axis stay direct: a tile runs through all slices of its
+ * sample, and a table points each output slice at the transformed slices that it needs.
+ *
+ * The sums of a tile with an outlier are dropped, and it is computed directly; see
+ * winograd_outlier.h.
  *
  * A packing holds the bias, and then a packed matrix per point. */
-#include "plugins/simd/conv.h"
-#include "plugins/simd/product.h"
-#include "plugins/simd/shares.h"
-#include "plugins/simd/transform.h"
+#include "plugins/simd/ukernels/winograd.h"
+#include "plugins/simd/conv/conv.h"
+#include "plugins/simd/conv/winograd_outlier.h"
+#include "plugins/simd/core/partition.h"
+#include "plugins/simd/gemm/gemm.h"
 
 #define LINE_FLOATS 16
 
-/* The products of floats, and those of the level's elements. */
+/* The GEMM of floats, and that of the level's elements. */
 static const struct multiplier {
     int64_t factors; /* in the room of one float */
-    void (*run)(const struct product *product);
+    void (*run)(const struct gemm *gemm);
     double (*cost)(int64_t rows, int64_t taps, int64_t depth, int64_t columns);
 } multipliers[] = {
-    {1, BASE(product_run), BASE(product_cost)},
-    {FACTORS, product_run, product_cost},
+    {1, BASE(gemm_run), BASE(gemm_cost)},
+    {FACTORS, gemm_run, gemm_cost},
 };
 
 struct winograd {
@@ -46,6 +50,7 @@ struct winograd {
      */
     int64_t input_pitch;
     int64_t input_plane;
+    int64_t block_floats; /* all planes of inputs, and a flag for each tile */
     int64_t sum_plane;
     int64_t table_floats;
     int64_t thread_floats;
@@ -54,6 +59,7 @@ struct winograd {
 /* One thread's view of the workspace. */
 struct scratch {
     float *inputs;
+    bool *outliers;
     float *sums;
     element *zeros;
     const void **table;
@@ -62,6 +68,8 @@ struct scratch {
 struct place {
     int64_t sample;
     int64_t at[AXES]; /* the first output pixel */
+    int64_t height;   /* less than the size at the image's border */
+    int64_t width;
 };
 
 /* An odd number of cache lines, so that the planes fall into different sets. */
@@ -103,13 +111,13 @@ static void estimate_for(const struct winograd *winograd, opd_estimate *estimate
 {
     const struct window *window = &winograd->conv.window;
     int64_t rows = winograd->tiles * window->output[DEPTH];
-    double products = winograd->multiplier.cost(rows, window->kernel[DEPTH], window->input_channels,
-                                                window->output_channels);
+    double gemms = winograd->multiplier.cost(rows, window->kernel[DEPTH], window->input_channels,
+                                             window->output_channels);
     double vectors = (double)(winograd->tiles * window->input[DEPTH] *
                                   (divide_up(window->input_channels, LANES) + 1) +
                               rows * (divide_up(window->output_channels, LANES) + 1));
 
-    conv_estimate(&winograd->conv, (double)winograd->points * (products + vectors * 1.5),
+    conv_estimate(&winograd->conv, (double)winograd->points * (gemms + vectors * 1.5),
                   (double)(winograd->points * winograd->weight_plane), estimate);
 }
 
@@ -186,7 +194,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
         return status;
     }
     int64_t columns = winograd.conv.window.output_channels;
-    struct packing_job job = {&winograd, call->inputs[TAIL_INPUT_WEIGHTS]->data,
+    struct packing_job job = {&winograd, call->inputs[FUSED_INPUT_WEIGHTS]->data,
                               (float *)call->packing + bias_size(&winograd)};
 
     conv_add_bias(call, 0, columns, call->packing);
@@ -239,7 +247,7 @@ static opd_status bind(opd_call *call, opd_error *error)
         return status;
     }
     estimate_for(&winograd, &estimate);
-    winograd.threads = shares_threads(call->host, estimate.cost);
+    winograd.threads = partition_threads(call->host, estimate.cost);
     cut(&winograd, call->host);
 
     int64_t rows = winograd.block_tiles * window->output[DEPTH];
@@ -248,13 +256,15 @@ static opd_status bind(opd_call *call, opd_error *error)
         round_up(divide_up(window->input_channels, winograd.multiplier.factors), LINE_FLOATS);
     winograd.input_plane =
         plane_size((winograd.block_tiles * window->input[DEPTH] + 1) * winograd.input_pitch);
+    winograd.block_floats = winograd.points * winograd.input_plane +
+                            aligned_bytes(winograd.block_tiles, sizeof(bool)) / 4;
     winograd.sum_plane = plane_size(rows * winograd.column_step);
     winograd.table_floats = aligned_bytes(rows * window->kernel[DEPTH], sizeof(float *)) / 4;
     winograd.thread_floats =
         winograd.points * winograd.sum_plane + winograd.input_pitch + winograd.table_floats;
-    call->workspace_bytes = sizeof(float) * (winograd.threads * winograd.thread_floats +
-                                             (winograd.one_block ? 1 : winograd.threads) *
-                                                 winograd.points * winograd.input_plane);
+    call->workspace_bytes =
+        sizeof(float) * (winograd.threads * winograd.thread_floats +
+                         (winograd.one_block ? 1 : winograd.threads) * winograd.block_floats);
     return binding_new(call, &winograd, sizeof winograd, error);
 }
 
@@ -264,12 +274,13 @@ static struct scratch scratch_of(const opd_call *call, int64_t thread)
     float *workspace = call->workspace;
     struct scratch scratch = {
         .inputs = workspace + winograd->threads * winograd->thread_floats +
-                  (winograd->one_block ? 0 : thread) * winograd->points * winograd->input_plane,
+                  (winograd->one_block ? 0 : thread) * winograd->block_floats,
         .sums = workspace + thread * winograd->thread_floats,
     };
 
     float *zeros = scratch.sums + winograd->points * winograd->sum_plane;
 
+    scratch.outliers = (bool *)(scratch.inputs + winograd->points * winograd->input_plane);
     scratch.zeros = (element *)zeros;
     scratch.table = (const void **)(zeros + winograd->input_pitch);
     memset(scratch.zeros, 0, winograd->input_pitch * sizeof(float));
@@ -284,15 +295,64 @@ INLINE int64_t tile_start(const struct winograd *winograd, int axis, int64_t ind
                          : index / dilation * winograd->size * dilation + index % dilation;
 }
 
+INLINE int64_t tile_extent(const struct winograd *winograd, int axis, int64_t start)
+{
+    int64_t dilation = winograd->conv.window.dilation[axis];
+    int64_t left = winograd->conv.window.output[axis] - start;
+
+    return least(winograd->size, dilation == 1 ? left : divide_up(left, dilation));
+}
+
 INLINE struct place locate(const struct winograd *winograd, int64_t tile)
 {
     int64_t row = tile / winograd->across[WIDTH];
+    int64_t y = tile_start(winograd, HEIGHT, row % winograd->across[HEIGHT]);
+    int64_t x = tile_start(winograd, WIDTH, tile % winograd->across[WIDTH]);
 
     return (struct place){
         .sample = row / winograd->across[HEIGHT],
-        .at[HEIGHT] = tile_start(winograd, HEIGHT, row % winograd->across[HEIGHT]),
-        .at[WIDTH] = tile_start(winograd, WIDTH, tile % winograd->across[WIDTH]),
+        .at = {[HEIGHT] = y, [WIDTH] = x},
+        .height = tile_extent(winograd, HEIGHT, y),
+        .width = tile_extent(winograd, WIDTH, x),
     };
+}
+
+INLINE void find_inputs_as(int span, struct input_tile *tile, const opd_call *call,
+                           const element *zeros, const struct place *place, int64_t z)
+{
+    const struct window *window = &((const struct winograd *)call->binding)->conv.window;
+    const element *input = call->inputs[FUSED_INPUT_X]->data;
+    int64_t pitch = pixel_pitch(call->inputs[FUSED_INPUT_X]);
+    int64_t first_line = (place->sample * window->input[DEPTH] + z) * window->input[HEIGHT];
+    int64_t left = tap_position(window, WIDTH, place->at[WIDTH], 0);
+    int64_t y = tap_position(window, HEIGHT, place->at[HEIGHT], 0);
+
+    for (int i = 0; i < span; i++, y += window->dilation[HEIGHT]) {
+        int64_t width = is_inside(y, window->input[HEIGHT]) ? window->input[WIDTH] : 0;
+        int64_t x = left;
+        int64_t at = ((first_line + y) * width + x) * pitch;
+
+        UNROLL
+        for (int j = 0; j < span; j++) {
+            tile->pixels[i * span + j] = is_inside(x, width) ? input + at : zeros;
+            x += window->dilation[WIDTH];
+            at += window->dilation[WIDTH] * pitch;
+        }
+    }
+    tile->channels = window->input_channels;
+    tile->height = place->height;
+    tile->width = place->width;
+}
+
+/* Of slice `z` of the input. */
+INLINE void find_inputs(struct input_tile *tile, const opd_call *call, const element *zeros,
+                        const struct place *place, int64_t z)
+{
+    if (((const struct winograd *)call->binding)->size == 2) {
+        find_inputs_as(4, tile, call, zeros, place, z);
+    } else {
+        find_inputs_as(6, tile, call, zeros, place, z);
+    }
 }
 
 /* Transforms all slices of a tile, as tile `slot` of its block. */
@@ -300,30 +360,23 @@ static void spread_tile(const opd_call *call, const struct scratch *scratch, int
                         int64_t slot)
 {
     const struct winograd *winograd = call->binding;
-    const struct window *window = &winograd->conv.window;
-    const element *input = call->inputs[TAIL_INPUT_X]->data;
-    int64_t pitch = pixel_pitch(call->inputs[TAIL_INPUT_X]);
-    int64_t span = winograd->size + 2;
-    int64_t slices = window->input[DEPTH];
+    int64_t next = winograd->size * pixel_pitch(call->inputs[FUSED_INPUT_X]);
+    int64_t slices = winograd->conv.window.input[DEPTH];
     struct place place = locate(winograd, tile);
-    const element *pixels[MOST_SPAN * MOST_SPAN];
+    struct input_tile inputs;
+    bool outlier = false;
 
     for (int64_t z = 0; z < slices; z++) {
-        for (int64_t i = 0; i < span; i++) {
-            int64_t y = tap_position(window, HEIGHT, place.at[HEIGHT], i);
-            int64_t width = is_inside(y, window->input[HEIGHT]) ? window->input[WIDTH] : 0;
-            int64_t line = ((place.sample * slices + z) * window->input[HEIGHT] + y) * width;
-            int64_t x = tap_position(window, WIDTH, place.at[WIDTH], 0);
+        find_inputs(&inputs, call, scratch->zeros, &place, z);
 
-            for (int64_t j = 0; j < span; j++, x += window->dilation[WIDTH]) {
-                pixels[i * span + j] =
-                    is_inside(x, width) ? input + (line + x) * pitch : scratch->zeros;
-            }
-        }
-        transform_input(winograd->size, pixels, winograd->size * pitch, window->input_channels,
-                        scratch->inputs + (slot * slices + z) * winograd->input_pitch,
-                        winograd->input_plane * winograd->multiplier.factors);
+        float squares =
+            transform_input(winograd->size, inputs.pixels, next, inputs.channels,
+                            scratch->inputs + (slot * slices + z) * winograd->input_pitch,
+                            winograd->input_plane * winograd->multiplier.factors);
+
+        outlier |= has_outlier(winograd->size, &inputs, squares);
     }
+    scratch->outliers[slot] = outlier;
 }
 
 static float *zero_row(const struct winograd *winograd, const struct scratch *scratch)
@@ -372,7 +425,7 @@ static void multiply_points(const opd_call *call, const struct scratch *scratch,
     const float *weights = bias + bias_size(winograd);
     int64_t depth = winograd->depth;
     int64_t next_column = column + columns < window->output_channels ? column + columns : 0;
-    struct product product = {
+    struct gemm gemm = {
         .rows = tiles * window->output[DEPTH],
         .taps = window->kernel[DEPTH],
         .depth = window->input_channels,
@@ -385,14 +438,49 @@ static void multiply_points(const opd_call *call, const struct scratch *scratch,
     };
 
     for (int64_t point = 0; point < winograd->points; point++) {
-        product.shift = point * winograd->input_plane * winograd->multiplier.factors;
-        product.weights = weights + point * winograd->weight_plane + column * depth;
-        product.bias = point == bias_point(winograd->size) ? bias + column : NULL;
-        product.target.output = scratch->sums + point * winograd->sum_plane;
-        product.ahead = point + 1 < winograd->points ? product.weights + winograd->weight_plane
-                                                     : weights + next_column * depth;
-        winograd->multiplier.run(&product);
+        gemm.shift = point * winograd->input_plane * winograd->multiplier.factors;
+        gemm.weights = weights + point * winograd->weight_plane + column * depth;
+        gemm.bias = point == bias_point(winograd->size) ? bias + column : NULL;
+        gemm.target.output = scratch->sums + point * winograd->sum_plane;
+        gemm.ahead = point + 1 < winograd->points ? gemm.weights + winograd->weight_plane
+                                                  : weights + next_column * depth;
+        winograd->multiplier.run(&gemm);
     }
+}
+
+/* One slice of an output tile, for one block of its channels. */
+static void finish_directly(const opd_call *call, const struct scratch *scratch, int64_t index,
+                            int64_t slice, int64_t column, const struct output_tile *tile)
+{
+    const struct winograd *winograd = call->binding;
+    const struct window *window = &winograd->conv.window;
+    const float *bias = call->packing;
+    int64_t columns = least(winograd->column_step, window->output_channels - column);
+    struct place place = locate(winograd, index);
+    struct input_tile inputs;
+    _Alignas(OPD_ALIGNMENT) float sums[TILE_SUMS];
+
+    for (int64_t at = 0; at < TILE_SUMS; at += MOST_TILE_CHANNELS) {
+        memcpy(sums + at, bias + column, round_up(columns, LANES) * sizeof *sums);
+    }
+    for (int64_t tap = 0; tap < window->kernel[DEPTH]; tap++) {
+        int64_t z = tap_position(window, DEPTH, slice, tap);
+
+        if (!is_inside(z, window->input[DEPTH])) {
+            continue;
+        }
+        find_inputs(&inputs, call, scratch->zeros, &place, z);
+        for (int64_t i = 0; i < columns; i += LANES) {
+            int64_t panel = column + i / PANEL * PANEL;
+            int64_t width = panel_width(window->output_channels, panel);
+            const float *weights = bias + bias_size(winograd) + panel * winograd->depth +
+                                   tap * (winograd->depth / window->kernel[DEPTH]) * width;
+
+            convolve_directly(winograd->size, &inputs, weights + i % PANEL, width,
+                              winograd->weight_plane, sums + i);
+        }
+    }
+    tile_finish(sums, columns, &winograd->conv.epilogue, tile);
 }
 
 /* Takes a transformed block through to the output, for one block of its channels. */
@@ -404,7 +492,7 @@ static void finish_block(const opd_call *call, const struct scratch *scratch, in
     const int64_t *output = window->output;
     const int64_t *dilation = window->dilation;
     int64_t columns = least(winograd->column_step, window->output_channels - column);
-    struct target whole = conv_target(call);
+    struct epilogue_target whole = conv_target(call);
     const float *sums = scratch->sums;
 
     multiply_points(call, scratch, tiles, column, columns);
@@ -413,10 +501,8 @@ static void finish_block(const opd_call *call, const struct scratch *scratch, in
         struct output_tile tile = {
             .row_pitch = dilation[HEIGHT] * output[WIDTH] * whole.pitch,
             .residual_row_pitch = dilation[HEIGHT] * output[WIDTH] * whole.residual_pitch,
-            .height = least(winograd->size,
-                            divide_up(output[HEIGHT] - place.at[HEIGHT], dilation[HEIGHT])),
-            .width =
-                least(winograd->size, divide_up(output[WIDTH] - place.at[WIDTH], dilation[WIDTH])),
+            .height = place.height,
+            .width = place.width,
         };
 
         for (int64_t z = 0; z < output[DEPTH]; z++, sums += winograd->column_step) {
@@ -425,8 +511,12 @@ static void finish_block(const opd_call *call, const struct scratch *scratch, in
             tile.target = target_at(&whole, line * output[WIDTH] + place.at[WIDTH], column);
             tile.target.pitch *= dilation[WIDTH];
             tile.target.residual_pitch *= dilation[WIDTH];
-            transform_output(winograd->size, sums, winograd->sum_plane, columns,
-                             &winograd->conv.epilogue, &tile);
+            if (scratch->outliers[slot]) {
+                finish_directly(call, scratch, first + slot, z, column, &tile);
+            } else {
+                transform_output(winograd->size, sums, winograd->sum_plane, columns,
+                                 &winograd->conv.epilogue, &tile);
+            }
         }
     }
 }
@@ -438,15 +528,15 @@ static int64_t block_start(const struct winograd *winograd, int64_t block)
     return least(winograd->tiles, part_start(grains, winograd->blocks, block) * winograd->grain);
 }
 
-static void run_blocks(const void *context, struct share *share)
+static void run_blocks(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct winograd *winograd = call->binding;
-    struct scratch scratch = scratch_of(call, share->thread);
+    struct scratch scratch = scratch_of(call, partition->thread);
 
     clear_zero_rows(winograd, &scratch);
     index_slices(winograd, &scratch);
-    for (int64_t block; share_take(share, &block);) {
+    for (int64_t block; partition_take(partition, &block);) {
         int64_t first = block_start(winograd, block);
         int64_t tiles = block_start(winograd, block + 1) - first;
 
@@ -460,12 +550,12 @@ static void run_blocks(const void *context, struct share *share)
     }
 }
 
-static void run_tiles(const void *context, struct share *share)
+static void run_tiles(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
-    struct scratch scratch = scratch_of(call, share->thread);
+    struct scratch scratch = scratch_of(call, partition->thread);
 
-    for (int64_t tile; share_take(share, &tile);) {
+    for (int64_t tile; partition_take(partition, &tile);) {
         if (tile == 0) {
             clear_zero_rows(call->binding, &scratch);
         }
@@ -473,14 +563,14 @@ static void run_tiles(const void *context, struct share *share)
     }
 }
 
-static void run_columns(const void *context, struct share *share)
+static void run_columns(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct winograd *winograd = call->binding;
-    struct scratch scratch = scratch_of(call, share->thread);
+    struct scratch scratch = scratch_of(call, partition->thread);
 
     index_slices(winograd, &scratch);
-    for (int64_t part; share_take(share, &part);) {
+    for (int64_t part; partition_take(partition, &part);) {
         finish_block(call, &scratch, 0, winograd->tiles, part * winograd->column_step);
     }
 }
@@ -492,10 +582,10 @@ static opd_status run(const opd_call *call, opd_error *error)
 
     (void)error;
     if (winograd->one_block) {
-        shares_run(call->host, winograd->threads, winograd->tiles, run_tiles, call);
-        shares_run(call->host, winograd->threads, parts, run_columns, call);
+        partition_run(call->host, winograd->threads, winograd->tiles, run_tiles, call);
+        partition_run(call->host, winograd->threads, parts, run_columns, call);
     } else {
-        shares_run(call->host, winograd->threads, winograd->blocks, run_blocks, call);
+        partition_run(call->host, winograd->threads, winograd->blocks, run_blocks, call);
     }
     return OPD_OK;
 }
@@ -508,10 +598,10 @@ static const opd_signature signatures[] = {
 #define WINOGRAD_KERNEL(size)                                                                      \
     {                                                                                              \
         PACKING_KERNEL,                                                                            \
-            .name = TWIN("winograd_" #size "x" #size), .op = "Conv", .fuses = "Conv" CONV_FUSES,   \
-            .flags = OPD_KERNEL_THREADED | OPD_KERNEL_WINOGRAD, SIGNATURES(signatures),            \
-            .data = &(const int64_t){size}, .claim = conv_claim, .supports = supports,             \
-            .prepare = prepare, .bind = bind, .run = run,                                          \
+            .name = WITH_DTYPE("winograd_" #size "x" #size), .op = "Conv",                         \
+            .fuses = "Conv" CONV_FUSES, .flags = OPD_KERNEL_THREADED | OPD_KERNEL_WINOGRAD,        \
+            SIGNATURES(signatures), .data = &(const int64_t){size}, .claim = conv_claim,           \
+            .supports = supports, .prepare = prepare, .bind = bind, .run = run,                    \
     }
 
 static const opd_kernel kernels[] = {WINOGRAD_KERNEL(2), WINOGRAD_KERNEL(4)};

@@ -1,30 +1,39 @@
-/* What the convolution kernels share. All are channels-last, and see every window as 3-D. */
-#ifndef SIMD_CONV_H
-#define SIMD_CONV_H
+/* What every kernel is written with: its table entry, its operands, its memory and its cost. */
+#ifndef SIMD_CORE_KERNEL_H
+#define SIMD_CORE_KERNEL_H
 
-#include "plugins/common/window.h"
-#include "plugins/simd/arithmetic.h"
-#include "plugins/simd/epilogue.h"
-#include "plugins/simd/tables.h"
+#include "plugins/common/node.h"
+#include "plugins/simd/isa/index_math.h"
+#include "plugins/simd/ukernels/epilogue.h"
 
-enum {
-    DEPTH,
-    HEIGHT,
-    WIDTH,
-    AXES
-};
+/* A file of kernels ends with this, and has a line in tables.c. */
+#define DEFINE_TABLE(name, array)                                                                  \
+    extern const opd_table LEVEL(name##_table);                                                    \
+    const opd_table LEVEL(name##_table) = {.size = sizeof(opd_table), KERNELS(array)}
 
-struct conv {
-    struct window window;
-    int64_t samples;
-    int64_t taps;
-    int64_t run; /* taps whose pixels lie one after another, and are one tap to the product */
-    int64_t input_pixels; /* of one sample */
-    int64_t output_pixels;
-    int64_t group_inputs; /* channels */
-    int64_t group_outputs;
-    struct epilogue epilogue;
-};
+/* For opd_kernel.cpu_features. */
+#if defined(SIMD_AVX512) && defined(SIMD_BFLOAT16)
+#define LEVEL_FEATURES (OPD_CPU_AVX2 | OPD_CPU_AVX512 | OPD_CPU_AVX512_BF16)
+#elif defined(SIMD_AVX512)
+#define LEVEL_FEATURES (OPD_CPU_AVX2 | OPD_CPU_AVX512)
+#elif defined(SIMD_AVX2)
+#define LEVEL_FEATURES OPD_CPU_AVX2
+#else
+#define LEVEL_FEATURES 0
+#endif
+
+/* For opd_kernel.name and opd_operand.held. Every signature of a _bf16 kernel has an operand that
+ * must be bfloat16, so the host asks it at no other precision, and no float32 kernel gets its
+ * packing. */
+#ifdef SIMD_BFLOAT16
+#define WITH_DTYPE(name) name "_bf16"
+#define HELD_AS_ELEMENT OPD_BIT(OPD_BFLOAT16)
+#define HELD_AS_EITHER (OPD_BIT(OPD_BFLOAT16) | OPD_BIT(OPD_FLOAT32))
+#else
+#define WITH_DTYPE(name) name
+#define HELD_AS_ELEMENT 0
+#define HELD_AS_EITHER 0
+#endif
 
 #define FLOATS(...)                                                                                \
     {                                                                                              \
@@ -37,14 +46,20 @@ struct conv {
     ELEMENTS(.layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED, .flags = (with))
 #define PIXELS PIXELS_WITH(0)
 #define EITHER_PIXELS EITHER(.layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED)
+#define DENSE_WITH(with) ELEMENTS(.flags = (with))
+#define DENSE DENSE_WITH(0)
+#define DENSE_PIXELS ELEMENTS(.layout = OPD_LAYOUT_CHANNELS_LAST)
+#define ROWS_WITH(with) ELEMENTS(.density = OPD_PITCHED, .flags = (with))
+#define ROWS ROWS_WITH(0)
+#define ANY_VIEW                                                                                   \
+    {                                                                                              \
+        .dtypes = OPD_ALL_DTYPES, .density = OPD_STRIDED                                           \
+    }
 
-/* The fields that all these kernels have in common. Packings and bindings are single allocations.
- */
+/* The fields that all kernels have in common. Packings and bindings are single allocations. */
 #define PACKING_KERNEL                                                                             \
     .size = sizeof(opd_kernel), .cpu_features = LEVEL_FEATURES, .release = host_free,              \
     .unbind = host_free
-
-#define CONV_FUSES " [Add bias] [Add] [activation] [Add]"
 
 static inline void host_free(const opd_host *host, void *memory)
 {
@@ -52,40 +67,10 @@ static inline void host_free(const opd_host *host, void *memory)
 }
 
 /* Set call->packing to zeroed floats, and call->binding to a copy of `binding`. */
-#define packing_new LEVEL(packing_new)
+#define packing_new BASE(packing_new)
 opd_status packing_new(opd_call *call, int64_t floats, opd_error *error);
-#define binding_new LEVEL(binding_new)
+#define binding_new BASE(binding_new)
 opd_status binding_new(opd_call *call, const void *binding, size_t size, opd_error *error);
-
-/* Refuses an empty input and more than three spatial axes. The epilogue is left as none. */
-#define conv_read_node LEVEL(conv_read_node)
-opd_status conv_read_node(struct conv *conv, const opd_node *node, opd_error *error);
-
-/* For a region from conv_claim(). */
-#define conv_read LEVEL(conv_read)
-opd_status conv_read(struct conv *conv, const opd_call *call, opd_error *error);
-
-#define conv_claim LEVEL(conv_claim)
-void conv_claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer);
-
-/* Whether each output pixel comes from the same pixel of the input alone. */
-#define conv_is_pointwise LEVEL(conv_is_pointwise)
-bool conv_is_pointwise(const struct conv *conv);
-
-/* Fills the estimate from the nanoseconds of arithmetic and the floats in the packing. */
-#define conv_estimate LEVEL(conv_estimate)
-void conv_estimate(const struct conv *conv, double arithmetic, double packed,
-                   opd_estimate *estimate);
-
-/* Adds both biases of `count` channels, from `first` on, to `to`. */
-#define conv_add_bias LEVEL(conv_add_bias)
-void conv_add_bias(const opd_call *call, int64_t first, int64_t count, float *to);
-
-/* Sets table[tap * count + i] to the input pixel that output pixel first + i takes for each tap, or
- * to `zeros` for padding. Pixels are counted through all samples. */
-#define conv_index LEVEL(conv_index)
-void conv_index(const struct conv *conv, const element *input, int64_t pitch, const void *zeros,
-                int64_t first, int64_t count, const void **table);
 
 static inline bool is_narrow(const opd_tensor *tensor)
 {
@@ -98,9 +83,10 @@ static inline int64_t pixel_pitch(const opd_tensor *tensor)
 }
 
 /* `residual` may be NULL. */
-static inline struct target pixel_target(const opd_tensor *output, const opd_tensor *residual)
+static inline struct epilogue_target pixel_target(const opd_tensor *output,
+                                                  const opd_tensor *residual)
 {
-    return (struct target){
+    return (struct epilogue_target){
         .output = output->data,
         .pitch = pixel_pitch(output),
         .residual = residual ? residual->data : NULL,
@@ -109,20 +95,35 @@ static inline struct target pixel_target(const opd_tensor *output, const opd_ten
     };
 }
 
-static inline struct target conv_target(const opd_call *call)
+static inline bool call_is_channels_last(const opd_call *call)
 {
-    return pixel_target(call->outputs[0], call_input(call, TAIL_INPUT_RESIDUAL));
+    return call->signature->inputs[0].layout == OPD_LAYOUT_CHANNELS_LAST &&
+           call->region->inputs[0]->rank > 2;
 }
 
-/* Where `tap` of output position `at` lies in the input; perhaps outside it. */
-static inline int64_t tap_position(const struct window *window, int axis, int64_t at, int64_t tap)
+/* The axis that is at `place` in input 0's memory, counted from the outermost. */
+static inline int call_axis_at(const opd_call *call, int place)
 {
-    return at * window->stride[axis] + tap * window->dilation[axis] - window->pad_begin[axis];
+    int last = call->region->inputs[0]->rank - 1;
+
+    if (!call_is_channels_last(call) || place == 0) {
+        return place;
+    }
+    return place == last ? 1 : place + 1;
 }
 
-static inline bool is_inside(int64_t position, int64_t size)
+/* From one run of channels to the next, in a channels-last tensor of rank 2 or more. */
+static inline int64_t channel_pitch(const opd_tensor *tensor)
 {
-    return (uint64_t)position < (uint64_t)size;
+    return tensor->rank > 2 ? pixel_pitch(tensor) : tensor->strides[0];
+}
+
+/* Like every reader in these kernels, it may load a whole vector at a tensor's last element. */
+INLINE void copy_floats(float *to, const float *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec_store_up_to(to + i, vec_load(from + i), count - i);
+    }
 }
 
 /* Arithmetic and memory traffic overlap, but not fully. */

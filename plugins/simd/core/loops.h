@@ -1,6 +1,6 @@
-/* The fewest nested loops that walk several tensors together, in the first one's memory order. */
-#ifndef SIMD_LOOPS_H
-#define SIMD_LOOPS_H
+/* The fewest nested loops that visit several tensors together, in the first one's memory order. */
+#ifndef SIMD_CORE_LOOPS_H
+#define SIMD_CORE_LOOPS_H
 
 #include <opd/types.h>
 #include <stdlib.h>
@@ -54,29 +54,29 @@ static inline void loops_finish(struct loops *loops)
     loops->count = count;
 }
 
-/* The turns of the loops from `first` outwards. */
-static inline int64_t loops_turns(const struct loops *loops, int first)
+/* The iterations of the loops from `first` outwards. */
+static inline int64_t loops_iterations(const struct loops *loops, int first)
 {
-    int64_t turns = 1;
+    int64_t iterations = 1;
 
     for (int i = first; i < loops->count; i++) {
-        turns *= loops->of[i].size;
+        iterations *= loops->of[i].size;
     }
-    return turns;
+    return iterations;
 }
 
-/* Where each tensor stands at one of those turns. */
-static inline void loops_locate(const struct loops *loops, int first, int64_t turn,
+/* Where each tensor stands at one of those iterations. */
+static inline void loops_locate(const struct loops *loops, int first, int64_t iteration,
                                 int64_t offsets[LOOPS_TENSORS])
 {
     for (int tensor = 0; tensor < LOOPS_TENSORS; tensor++) {
         offsets[tensor] = 0;
     }
-    for (int i = first; i < loops->count && turn > 0; i++) {
+    for (int i = first; i < loops->count && iteration > 0; i++) {
         for (int tensor = 0; tensor < LOOPS_TENSORS; tensor++) {
-            offsets[tensor] += turn % loops->of[i].size * loops->of[i].strides[tensor];
+            offsets[tensor] += iteration % loops->of[i].size * loops->of[i].strides[tensor];
         }
-        turn /= loops->of[i].size;
+        iteration /= loops->of[i].size;
     }
 }
 

@@ -1,25 +1,27 @@
-#include "plugins/simd/shares.h"
+#include "plugins/simd/core/partition.h"
 
 #include <stdatomic.h>
 
 #define MAX_THREADS 128
 #define LEAST_COST 3000.0 /* nanoseconds that pay for a thread's start and its cache misses */
 
-/* Whoever lowers `left` from above zero owns one item: the owner its next, a helper the last. */
-struct run {
+/* Whoever lowers `left` from above zero owns one item: the owner its next, another thread the last.
+ */
+struct range {
     _Alignas(OPD_ALIGNMENT) atomic_int_fast64_t left;
     atomic_int_fast64_t end;
 };
 
-struct runs {
-    share_task *task;
+struct ranges {
+    const opd_host *host;
+    partition_task *task;
     const void *context;
     int64_t threads;
     int64_t items;
-    struct run of[MAX_THREADS];
+    struct range of[MAX_THREADS];
 };
 
-int64_t shares_threads(const opd_host *host, double cost)
+int64_t partition_threads(const opd_host *host, double cost)
 {
     int64_t threads = least(host->threads, MAX_THREADS);
 
@@ -28,44 +30,51 @@ int64_t shares_threads(const opd_host *host, double cost)
 
 static void start(void *context, size_t index)
 {
-    struct runs *runs = context;
+    struct ranges *ranges = context;
     int64_t thread = (int64_t)index;
-    struct share share = {runs, thread, part_start(runs->items, runs->threads, thread), thread};
+    struct partition partition = {ranges, thread,
+                                  part_start(ranges->items, ranges->threads, thread), thread};
 
-    runs->task(runs->context, &share);
+    ranges->task(ranges->context, &partition);
 }
 
-void shares_run(const opd_host *host, int64_t threads, int64_t items, share_task *task,
-                const void *context)
+void partition_run(const opd_host *host, int64_t threads, int64_t items, partition_task *task,
+                   const void *context)
 {
-    struct runs runs;
+    struct ranges ranges;
 
-    runs.task = task;
-    runs.context = context;
-    runs.threads = least(threads, items);
-    runs.items = items;
-    for (int64_t thread = 0; thread < runs.threads; thread++) {
-        int64_t end = part_start(items, runs.threads, thread + 1);
+    ranges.host = host;
+    ranges.task = task;
+    ranges.context = context;
+    ranges.threads = least(threads, items);
+    ranges.items = items;
+    for (int64_t thread = 0; thread < ranges.threads; thread++) {
+        int64_t end = part_start(items, ranges.threads, thread + 1);
 
-        atomic_init(&runs.of[thread].left, end - part_start(items, runs.threads, thread));
-        atomic_init(&runs.of[thread].end, end);
+        atomic_init(&ranges.of[thread].left, end - part_start(items, ranges.threads, thread));
+        atomic_init(&ranges.of[thread].end, end);
     }
-    host->parallel(host, (size_t)runs.threads, start, &runs);
+    host->parallel(host, (size_t)ranges.threads, start, &ranges);
 }
 
-bool share_take(struct share *share, int64_t *item)
+bool partition_take(struct partition *partition, int64_t *item)
 {
-    do {
-        struct run *run = &share->runs->of[share->victim];
+    const opd_host *host = partition->ranges->host;
 
-        if (atomic_load_explicit(&run->left, memory_order_relaxed) > 0 &&
-            atomic_fetch_sub_explicit(&run->left, 1, memory_order_relaxed) > 0) {
-            *item = share->victim == share->thread
-                        ? share->next++
-                        : atomic_fetch_sub_explicit(&run->end, 1, memory_order_relaxed) - 1;
+    if (!host->checkpoint(host)) {
+        return false;
+    }
+    do {
+        struct range *range = &partition->ranges->of[partition->victim];
+
+        if (atomic_load_explicit(&range->left, memory_order_relaxed) > 0 &&
+            atomic_fetch_sub_explicit(&range->left, 1, memory_order_relaxed) > 0) {
+            *item = partition->victim == partition->thread
+                        ? partition->next++
+                        : atomic_fetch_sub_explicit(&range->end, 1, memory_order_relaxed) - 1;
             return true;
         }
-        share->victim = (share->victim + 1) % share->runs->threads;
-    } while (share->victim != share->thread);
+        partition->victim = (partition->victim + 1) % partition->ranges->threads;
+    } while (partition->victim != partition->thread);
     return false;
 }

@@ -1,6 +1,6 @@
 /* Broadcasting arithmetic, with the activation that follows it. */
 #include "plugins/common/arguments.h"
-#include "plugins/simd/pointwise.h"
+#include "plugins/simd/elementwise/pointwise.h"
 
 #include <math.h>
 
@@ -108,9 +108,9 @@ static const opd_signature batch_norm_signatures[] = {
 };
 
 #define ARITHMETIC(name, op, ...)                                                                  \
-    SWEEP_KERNEL(name, op), SIGNATURES(signatures), .data = &(const struct binary){__VA_ARGS__},   \
-                                                    .supports = supports_binary,                   \
-                                                    .bind = bind_binary, .run = sweep_run
+    PARALLEL_KERNEL(name, op), SIGNATURES(signatures),                                             \
+        .data = &(const struct binary){__VA_ARGS__}, .supports = supports_binary,                  \
+        .bind = bind_binary, .run = parallel_for_run
 #define BINARY(op, apply)                                                                          \
     {                                                                                              \
         ARITHMETIC("pointwise", op, apply, 2), .fuses = op " [activation]",                        \
@@ -132,14 +132,14 @@ static const opd_kernel kernels[] = {
         .claim = claim_multiply_add,
     },
     {
-        SWEEP_KERNEL("pointwise", "BatchNormalization"),
+        PARALLEL_KERNEL("pointwise", "BatchNormalization"),
         SIGNATURES(batch_norm_signatures),
         .fuses = "BatchNormalization [activation]",
         .claim = claim_with_activation,
         .supports = supports_batch_norm,
         .prepare = prepare_batch_norm,
         .bind = bind_batch_norm,
-        .run = sweep_run,
+        .run = parallel_for_run,
     },
 };
 

@@ -1,5 +1,5 @@
 /* Cast between float32 and the dtypes that pixels and half-precision models come in. */
-#include "plugins/simd/pointwise.h"
+#include "plugins/simd/elementwise/pointwise.h"
 
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
@@ -102,11 +102,11 @@ static const opd_signature signatures[] = {
 
 static const opd_kernel kernels[] = {
     {
-        SWEEP_KERNEL("pointwise", "Cast"),
+        PARALLEL_KERNEL("pointwise", "Cast"),
         SIGNATURES(signatures),
         .supports = supports,
         .bind = bind,
-        .run = sweep_run,
+        .run = parallel_for_run,
     },
 };
 

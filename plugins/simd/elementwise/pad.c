@@ -2,12 +2,12 @@
  * all runs along the next. */
 #include "plugins/common/pad.h"
 
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
 
 #define CONSTANT (-1)
 
 struct padding {
-    struct sweep sweep;
+    struct parallel_for work;
     int rank;
     float value; /* unless input 2 gives it */
     int64_t sizes[OPD_MAX_RANK];
@@ -27,7 +27,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     }
     double run = (double)output->shape[call_axis_at(call, output->rank - 1)];
 
-    sweep_estimate(call, (double)value_count(output) * (1 + 8 * LANES / run), estimate);
+    memory_bound_estimate(call, (double)value_count(output) * (1 + 8 * LANES / run), estimate);
     estimate->flops = 0;
     return OPD_OK;
 }
@@ -105,8 +105,8 @@ static opd_status bind(opd_call *call, opd_error *error)
     if (plan.copy_end <= plan.copy_start) {
         plan.copy_start = -1;
     }
-    plan.sweep = sweep_new(call, opd_shape_count(plan.rank - 2, plan.sizes), pad_lines);
-    status = sweep_bind(call, &plan, sizeof plan, positions * sizeof(int64_t), error);
+    plan.work = parallel_for_new(call, opd_shape_count(plan.rank - 2, plan.sizes), pad_lines);
+    status = parallel_for_bind(call, &plan, sizeof plan, positions * sizeof(int64_t), error);
     if (status) {
         return status;
     }
@@ -132,11 +132,11 @@ static const opd_signature signatures[] = {
 
 static const opd_kernel kernels[] = {
     {
-        SWEEP_KERNEL("pad", "Pad"),
+        PARALLEL_KERNEL("pad", "Pad"),
         SIGNATURES(signatures),
         .supports = supports,
         .bind = bind,
-        .run = sweep_run,
+        .run = parallel_for_run,
     },
 };
 

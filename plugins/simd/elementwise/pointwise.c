@@ -1,6 +1,6 @@
-#include "plugins/simd/pointwise.h"
+#include "plugins/simd/elementwise/pointwise.h"
 
-#include "plugins/simd/loops.h"
+#include "plugins/simd/core/loops.h"
 
 #define TILE 1024             /* floats in a buffer */
 #define UNBUFFERED_TILE 4096  /* where no operand needs one */
@@ -9,7 +9,7 @@
 
 /* Tensor 0 of the loops is the output. */
 struct binding {
-    struct sweep sweep;
+    struct parallel_for work;
     struct pointwise pointwise;
     struct loops loops;
     opd_dtype dtypes[LOOPS_TENSORS];
@@ -34,8 +34,8 @@ opd_status pointwise_estimate(const opd_call *call, const struct activation *act
 {
     double count = (double)value_count(region_output(call->region));
 
-    sweep_estimate(call, count * (instructions + activation_cost(activation) * PEAK_FLOPS / 2),
-                   estimate);
+    memory_bound_estimate(
+        call, count * (instructions + activation_cost(activation) * PEAK_FLOPS / 2), estimate);
     estimate->flops = count * (double)call->region->node_count;
     estimate->cost *= call->signature->outputs[0].density == OPD_STRIDED ? STRIDED_COST : 1;
     return OPD_OK;
@@ -52,8 +52,8 @@ static void widen_line(float *to, const element *from, int64_t step, int64_t cou
     }
 }
 
-static void fill_buffer(const struct binding *binding, int tensor, const struct tile *tile,
-                        const char *from, struct buffer *buffer)
+static void fill_buffer(const struct binding *binding, int tensor,
+                        const struct pointwise_tile *tile, const char *from, struct buffer *buffer)
 {
     opd_dtype dtype = binding->dtypes[tensor];
     int64_t size = (int64_t)opd_dtype_size(dtype);
@@ -109,7 +109,7 @@ static void drain_buffer(const struct binding *binding, int64_t rows, int64_t co
     }
 }
 
-static void compute(const struct pointwise *pointwise, const struct tile *tile)
+static void compute(const struct pointwise *pointwise, const struct pointwise_tile *tile)
 {
     const struct activation *activation = &pointwise->activation;
 
@@ -125,7 +125,7 @@ static void compute(const struct pointwise *pointwise, const struct tile *tile)
     }
 }
 
-static void run_tile(const struct binding *binding, struct tile *tile,
+static void run_tile(const struct binding *binding, struct pointwise_tile *tile,
                      char *const starts[LOOPS_TENSORS], struct buffer buffers[LOOPS_TENSORS])
 {
     const struct loop *across = &binding->loops.of[0];
@@ -171,10 +171,10 @@ static void run_tiles(const opd_call *call, int64_t first, int64_t end, int64_t 
     const struct loop *down = &binding->loops.of[1];
     struct buffer buffers[LOOPS_TENSORS];
     char *starts[LOOPS_TENSORS] = {0};
-    struct tile tile = {.alpha = pointwise->alpha,
-                        .beta = pointwise->beta,
-                        .low = pointwise->activation.low,
-                        .high = pointwise->activation.high};
+    struct pointwise_tile tile = {.alpha = pointwise->alpha,
+                                  .beta = pointwise->beta,
+                                  .low = pointwise->activation.low,
+                                  .high = pointwise->activation.high};
 
     (void)thread;
     for (int tensor = 0; tensor < LOOPS_TENSORS; tensor++) {
@@ -288,7 +288,8 @@ opd_status pointwise_bind(opd_call *call, const struct pointwise *pointwise, opd
     }
     binding.column_tiles = divide_up(across->size, binding.columns);
     binding.row_tiles = divide_up(down->size, binding.rows);
-    binding.sweep = sweep_new(
-        call, binding.column_tiles * binding.row_tiles * loops_turns(&binding.loops, 2), run_tiles);
+    binding.work = parallel_for_new(
+        call, binding.column_tiles * binding.row_tiles * loops_iterations(&binding.loops, 2),
+        run_tiles);
     return binding_new(call, &binding, sizeof binding, error);
 }

@@ -3,14 +3,14 @@
  * The work is cut into tiles that fit L1. A formula sees rows of floats or of the level's
  * elements. An operand that is not such rows, for its strides or its dtype, passes through a
  * buffer. */
-#ifndef SIMD_POINTWISE_H
-#define SIMD_POINTWISE_H
+#ifndef SIMD_ELEMENTWISE_POINTWISE_H
+#define SIMD_ELEMENTWISE_POINTWISE_H
 
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
 
 #define POINTWISE_INPUTS 3
 
-struct tile {
+struct pointwise_tile {
     int64_t rows;
     int64_t columns;
     void *output;
@@ -25,10 +25,10 @@ struct tile {
     float high;
 };
 
-typedef void formula(const struct tile *tile);
+typedef void formula(const struct pointwise_tile *tile);
 typedef vec vec_formula(vec a, vec b, vec c, vec alpha, vec beta);
 
-INLINE vec tile_result(const struct tile *tile, int inputs, vec_formula *apply,
+INLINE vec tile_result(const struct pointwise_tile *tile, int inputs, vec_formula *apply,
                        const void *const *from, const bool *narrow, const int64_t *masks,
                        int64_t column)
 {
@@ -42,9 +42,10 @@ INLINE vec tile_result(const struct tile *tile, int inputs, vec_formula *apply,
 
 /* An input that is one element for each row is read from `spread`, where the mask pins the column.
  */
-INLINE void tile_apply_as(bool mixed, const struct tile *given, int inputs, vec_formula *apply)
+INLINE void tile_apply_as(bool mixed, const struct pointwise_tile *given, int inputs,
+                          vec_formula *apply)
 {
-    const struct tile tile = *given; /* so that stores cannot alias it */
+    const struct pointwise_tile tile = *given; /* so that stores cannot alias it */
     float spread[POINTWISE_INPUTS][LANES];
     int64_t masks[POINTWISE_INPUTS];
     int64_t whole = tile.columns / LANES * LANES;
@@ -79,7 +80,7 @@ INLINE void tile_apply_as(bool mixed, const struct tile *given, int inputs, vec_
     }
 }
 
-INLINE void tile_apply(const struct tile *tile, int inputs, vec_formula *apply)
+INLINE void tile_apply(const struct pointwise_tile *tile, int inputs, vec_formula *apply)
 {
     if (BFLOAT16 && (tile->narrow[0] || tile->narrow[1] || tile->narrow[2] || tile->narrow[3])) {
         tile_apply_as(true, tile, inputs, apply);
@@ -95,7 +96,7 @@ INLINE void tile_apply(const struct tile *tile, int inputs, vec_formula *apply)
         (void)b, (void)c, (void)alpha, (void)beta;                                                 \
         return (expression);                                                                       \
     }                                                                                              \
-    static void name(const struct tile *tile)                                                      \
+    static void name(const struct pointwise_tile *tile)                                            \
     {                                                                                              \
         tile_apply(tile, inputs, name##_of);                                                       \
     }
@@ -115,7 +116,7 @@ struct pointwise {
 opd_status pointwise_estimate(const opd_call *call, const struct activation *activation,
                               double instructions, opd_estimate *estimate);
 
-/* For a kernel that runs with sweep_run(). */
+/* For a kernel that runs with parallel_for_run(). */
 #define pointwise_bind LEVEL(pointwise_bind)
 opd_status pointwise_bind(opd_call *call, const struct pointwise *pointwise, opd_error *error);
 

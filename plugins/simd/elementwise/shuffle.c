@@ -3,10 +3,10 @@
 #include "plugins/common/shuffle.h"
 
 #include "plugins/common/arguments.h"
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
 
 /* The host's offer, and the Concat to put in front of each region. */
-struct relay {
+struct proxy {
     opd_offer offer;
     opd_offer *host;
     const opd_node *concat;
@@ -14,8 +14,8 @@ struct relay {
 
 static void prepend_concat(opd_offer *offer, const opd_region *shuffle)
 {
-    const struct relay *relay = (const struct relay *)offer;
-    const opd_node *concat = relay->concat;
+    const struct proxy *proxy = (const struct proxy *)offer;
+    const opd_node *concat = proxy->concat;
     const opd_node *nodes[] = {concat, shuffle->nodes[0], shuffle->nodes[1], shuffle->nodes[2]};
     opd_region region = *shuffle;
 
@@ -25,14 +25,14 @@ static void prepend_concat(opd_offer *offer, const opd_region *shuffle)
     region.inputs = concat->inputs;
     region.input_count = concat->input_count;
     if (shuffle->tag == concat->input_count) {
-        relay->host->take(relay->host, &region);
+        proxy->host->take(proxy->host, &region);
     }
 }
 
 static void claim_concat(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     const opd_node *next = value_sole_consumer(node->outputs[0]);
-    struct relay relay = {{prepend_concat}, offer, node};
+    struct proxy proxy = {{prepend_concat}, offer, node};
     bool fits =
         node_is(next, "Reshape") && next->inputs[0] == node->outputs[0] && node_axis(node, 1) == 1;
 
@@ -40,7 +40,7 @@ static void claim_concat(const opd_kernel *kernel, const opd_node *node, opd_off
         fits = value_same_shape(node->inputs[i], node->inputs[0]);
     }
     if (fits) {
-        shuffle_claim(kernel, next, &relay.offer);
+        shuffle_claim(kernel, next, &proxy.offer);
     }
 }
 
@@ -49,7 +49,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     double count = (double)value_count(region_output(call->region));
 
     (void)error;
-    sweep_estimate(call, count * (call->region->tag == 2 ? 1 : 2 * LANES), estimate);
+    memory_bound_estimate(call, count * (call->region->tag == 2 ? 1 : 2 * LANES), estimate);
     estimate->flops = 0;
     return OPD_OK;
 }
@@ -118,18 +118,19 @@ static void shuffle_groups(const opd_call *call, int64_t first, int64_t end, int
 static opd_status bind(opd_call *call, opd_error *error)
 {
     const opd_tensor *output = call->outputs[0];
-    struct sweep sweep = sweep_new(call, tensor_count(output) / output->shape[1],
-                                   call->region->tag == 2 ? shuffle_pairs : shuffle_groups);
+    struct parallel_for work =
+        parallel_for_new(call, tensor_count(output) / output->shape[1],
+                         call->region->tag == 2 ? shuffle_pairs : shuffle_groups);
 
-    return binding_new(call, &sweep, sizeof sweep, error);
+    return binding_new(call, &work, sizeof work, error);
 }
 
 static const opd_signature signatures[] = {{INPUTS(PIXELS), OUTPUTS(PIXELS)}};
 
 /* clang-format off */
 #define SHUFFLE(op, what, claimer) \
-    {SWEEP_KERNEL(TWIN("shuffle"), op), SIGNATURES(signatures), .fuses = (what), .claim = (claimer), \
-     .supports = supports, .bind = bind, .run = sweep_run}
+    {PARALLEL_KERNEL(WITH_DTYPE("shuffle"), op), SIGNATURES(signatures), .fuses = (what), .claim = (claimer), \
+     .supports = supports, .bind = bind, .run = parallel_for_run}
 /* clang-format on */
 
 static const opd_kernel kernels[] = {

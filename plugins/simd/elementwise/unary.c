@@ -1,6 +1,6 @@
 /* Activations, whether one node or spelled out, and other functions of one operand. */
 #include "plugins/common/arguments.h"
-#include "plugins/simd/pointwise.h"
+#include "plugins/simd/elementwise/pointwise.h"
 
 #include <math.h>
 
@@ -211,8 +211,8 @@ static const opd_signature signatures[] = {
 
 /* clang-format off */
 #define UNARY(name, op, ...) \
-    SWEEP_KERNEL(name, op), SIGNATURES(signatures), .data = &(const struct function){__VA_ARGS__}, \
-    .supports = supports, .bind = bind, .run = sweep_run
+    PARALLEL_KERNEL(name, op), SIGNATURES(signatures), .data = &(const struct function){__VA_ARGS__}, \
+    .supports = supports, .bind = bind, .run = parallel_for_run
 #define FUNCTION(op, ...) {UNARY("pointwise", op, .apply = __VA_ARGS__)}
 #define ACTIVATION(op) FUNCTION(op, NULL)
 #define SPELLED_OUT(op, what) \

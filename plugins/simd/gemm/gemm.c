@@ -1,6 +1,4 @@
-#include "plugins/simd/product.h"
-
-#include "plugins/simd/tile.h"
+#include "plugins/simd/gemm/gemm.h"
 
 #include <math.h>
 
@@ -19,123 +17,124 @@ INLINE int64_t next_height(int64_t left)
     return left < (int64_t)sizeof heights ? heights[left] : TILE_ROWS;
 }
 
-static int64_t panel_depth(const struct product *product)
+static int64_t panel_depth(const struct gemm *gemm)
 {
-    return product->taps * panel_rows(product->depth);
+    return gemm->taps * panel_rows(gemm->depth);
 }
 
-INLINE void aim_at_rows(struct tile *tile, const struct product *product, int64_t first_tap,
-                        int64_t row, int64_t height)
+INLINE void set_input_rows(struct ukernel_args *args, const struct gemm *gemm, int64_t first_tap,
+                           int64_t row, int64_t height)
 {
-    if (product->table) {
-        tile->table = product->table + first_tap * product->table_pitch + row;
+    if (gemm->table) {
+        args->table = gemm->table + first_tap * gemm->table_pitch + row;
         return;
     }
     for (int64_t i = 0; i < height; i++) {
-        tile->inputs[i] = (const element *)product->input + (row + i) * product->input_pitch;
+        args->inputs[i] = (const element *)gemm->input + (row + i) * gemm->input_pitch;
     }
-    tile->table = tile->inputs;
+    args->table = args->inputs;
 }
 
-INLINE void start_from_bias(struct tile *tile, const struct product *product, int64_t column,
+INLINE void start_from_bias(struct ukernel_args *args, const struct gemm *gemm, int64_t column,
                             int64_t vectors)
 {
-    tile->start = product->bias ? product->bias + column : no_bias;
-    tile->start_pitch = 0;
-    tile->start_step = product->bias ? vectors * LANES : 0;
+    args->start = gemm->bias ? gemm->bias + column : no_bias;
+    args->start_pitch = 0;
+    args->start_step = gemm->bias ? vectors * LANES : 0;
 }
 
-/* Has the tile write plain sums. */
-INLINE void aim_at_sums(struct tile *tile, float *sums, int64_t pitch)
+/* Has the microkernel write plain sums. */
+INLINE void set_output_sums(struct ukernel_args *args, float *sums, int64_t pitch)
 {
-    tile->target = (struct target){.output = sums, .pitch = pitch};
-    tile->has_low = false;
-    tile->has_high = false;
+    args->target = (struct epilogue_target){.output = sums, .pitch = pitch};
+    args->has_low = false;
+    args->has_high = false;
 }
 
-static bool ends_in_registers(const struct product *product)
+static bool ends_in_registers(const struct gemm *gemm)
 {
-    return !product->epilogue || epilogue_is_simple(product->epilogue);
+    return !gemm->epilogue || epilogue_is_simple(gemm->epilogue);
 }
 
-/* Runs the tile into the output. Unless it ends in registers, it has room for TILE_ROWS * STRIP. */
-INLINE void complete(struct tile *tile, const struct product *product, int64_t row, int64_t height,
-                     int64_t column, int64_t columns, int64_t vectors)
+/* Runs the microkernel into the output. Unless it ends in registers, it has room for TILE_ROWS *
+ * STRIP. */
+INLINE void complete(struct ukernel_args *args, const struct gemm *gemm, int64_t row,
+                     int64_t height, int64_t column, int64_t columns, int64_t vectors)
 {
-    if (ends_in_registers(product)) {
-        tile->columns = columns;
-        tile->target = target_at(&product->target, row, column);
-        tile->has_low = tile->low > -INFINITY;
-        tile->has_high = tile->high < INFINITY;
-        tile_kernels[height - 1][vectors - 1](tile);
+    if (ends_in_registers(gemm)) {
+        args->columns = columns;
+        args->target = target_at(&gemm->target, row, column);
+        args->has_low = args->low > -INFINITY;
+        args->has_high = args->high < INFINITY;
+        gemm_ukernels[height - 1][vectors - 1](args);
         return;
     }
     _Alignas(LINE) float sums[TILE_ROWS * STRIP];
-    struct target target = target_at(&product->target, row, column);
+    struct epilogue_target target = target_at(&gemm->target, row, column);
 
-    tile->columns = round_up(columns, LANES);
-    aim_at_sums(tile, sums, tile->columns);
-    tile_kernels[height - 1][vectors - 1](tile);
-    epilogue_run(product->epilogue, &target, sums, tile->columns, tile->repeats * height, columns);
+    args->columns = round_up(columns, LANES);
+    set_output_sums(args, sums, args->columns);
+    gemm_ukernels[height - 1][vectors - 1](args);
+    epilogue_run(gemm->epilogue, &target, sums, args->columns, args->repeats * height, columns);
 }
 
 /* With rows enough, one stream suffices for what the caller asks, and the other leads the input. */
-static bool streams_input(const struct product *product)
+static bool streams_input(const struct gemm *gemm)
 {
-    return !product->table && product->rows >= 4 * TILE_ROWS && product->input_pitch > 0 &&
-           product->input_pitch <= 2 * product->depth;
+    return !gemm->table && gemm->rows >= 4 * TILE_ROWS && gemm->input_pitch > 0 &&
+           gemm->input_pitch <= 2 * gemm->depth;
 }
 
-static struct stream stream_over(const void *start, int64_t floats, int64_t prefetches)
+static struct prefetch_stream stream_over(const void *start, int64_t floats, int64_t prefetches)
 {
     if (!start || prefetches == 0) {
-        return (struct stream){(uintptr_t)no_bias, 0};
+        return (struct prefetch_stream){(uintptr_t)no_bias, 0};
     }
-    return (struct stream){(uintptr_t)start, least(LINE, divide_up(floats * 4, prefetches))};
+    return (struct prefetch_stream){(uintptr_t)start,
+                                    least(LINE, divide_up(floats * 4, prefetches))};
 }
 
-static void aim_streams(struct tile *tile, const struct product *product, bool whole)
+static void set_streams(struct ukernel_args *args, const struct gemm *gemm, bool whole)
 {
-    int64_t each = divide_up(product->columns, PANEL) * product->taps *
-                   (product->depth / FACTORS / TILE_STEP) * PREFETCHES;
-    int64_t all = each * divide_up(product->rows, TILE_ROWS);
+    int64_t each = divide_up(gemm->columns, PANEL) * gemm->taps *
+                   (gemm->depth / FACTORS / K_UNROLL) * PREFETCHES;
+    int64_t all = each * divide_up(gemm->rows, TILE_ROWS);
 
-    if (whole && streams_input(product)) {
-        tile->streams[0] = stream_over(product->ahead, product->ahead_count, all);
-        tile->streams[1] =
-            stream_over(product->input, TILE_ROWS * product->input_pitch / FACTORS, each);
-        tile->lead = 2 * TILE_ROWS * product->input_pitch * (int64_t)sizeof(element);
+    if (whole && streams_input(gemm)) {
+        args->streams[0] = stream_over(gemm->ahead, gemm->ahead_count, all);
+        args->streams[1] = stream_over(gemm->input, TILE_ROWS * gemm->input_pitch / FACTORS, each);
+        args->lead = 2 * TILE_ROWS * gemm->input_pitch * (int64_t)sizeof(element);
         return;
     }
-    int64_t half = product->ahead_count / 2;
+    int64_t half = gemm->ahead_count / 2;
 
-    tile->lead = 0;
-    tile->streams[0] = stream_over(product->ahead, half, all);
-    tile->streams[1] = stream_over(product->ahead ? product->ahead + half : NULL, half, all);
+    args->lead = 0;
+    args->streams[0] = stream_over(gemm->ahead, half, all);
+    args->streams[1] = stream_over(gemm->ahead ? gemm->ahead + half : NULL, half, all);
 }
 
 /* A rectangle of the output, in tiles of `vectors` vectors. The joined tile leaves the rows that it
  * cannot fill; the result is the first of those. */
-static int64_t run_tiles(struct tile *tile, const struct product *product, int64_t row, int64_t end,
-                         int64_t first_column, int64_t columns, int64_t vectors)
+static int64_t run_tiles(struct ukernel_args *args, const struct gemm *gemm, int64_t row,
+                         int64_t end, int64_t first_column, int64_t columns, int64_t vectors)
 {
     bool joined = vectors == TILE_VECTORS + 1;
-    int64_t strip = ends_in_registers(product) ? columns : least(columns, STRIP);
-    int64_t repeats = ends_in_registers(product) ? end : STRIP / round_up(strip, LANES);
+    int64_t strip = ends_in_registers(gemm) ? columns : least(columns, STRIP);
+    int64_t repeats = ends_in_registers(gemm) ? end : STRIP / round_up(strip, LANES);
 
-    for (int64_t height; end - row >= (joined ? JOINED_ROWS : 1); row += tile->repeats * height) {
+    for (int64_t height; end - row >= (joined ? JOINED_ROWS : 1); row += args->repeats * height) {
         int64_t left = end - row;
         int64_t alike = joined ? left / JOINED_ROWS : left / TILE_ROWS - (left % TILE_ROWS ? 3 : 0);
 
         height = joined ? JOINED_ROWS : next_height(left);
-        tile->repeats = within(alike, 1, repeats);
-        aim_at_rows(tile, product, 0, row, height);
+        args->repeats = within(alike, 1, repeats);
+        set_input_rows(args, gemm, 0, row, height);
         for (int64_t done = 0; done < columns; done += strip) {
             int64_t column = first_column + done;
 
-            tile->weights = product->weights + column * panel_depth(product);
-            start_from_bias(tile, product, column, vectors);
-            complete(tile, product, row, height, column, least(strip, columns - done), vectors);
+            args->weights = gemm->weights + column * panel_depth(gemm);
+            start_from_bias(args, gemm, column, vectors);
+            complete(args, gemm, row, height, column, least(strip, columns - done), vectors);
         }
     }
     return row;
@@ -153,103 +152,104 @@ static int64_t paired_columns(int64_t rows, int64_t columns)
     return rows <= PAIRED_ROWS ? columns / (2 * PANEL) * 2 * PANEL : 0;
 }
 
-static void run_whole(struct tile *tile, const struct product *product)
+static void run_whole(struct ukernel_args *args, const struct gemm *gemm)
 {
-    int64_t vectors = divide_up(product->columns, LANES);
-    bool joined = joins(product->rows, vectors);
-    int64_t paired = paired_columns(product->rows, product->columns);
-    int64_t wide = least(product->columns, (vectors / TILE_VECTORS - joined) * PANEL);
-    int64_t rest = product->columns - wide;
+    int64_t vectors = divide_up(gemm->columns, LANES);
+    bool joined = joins(gemm->rows, vectors);
+    int64_t paired = paired_columns(gemm->rows, gemm->columns);
+    int64_t wide = least(gemm->columns, (vectors / TILE_VECTORS - joined) * PANEL);
+    int64_t rest = gemm->columns - wide;
 
     if (paired) {
-        run_tiles(tile, product, 0, product->rows, 0, paired, 2 * TILE_VECTORS);
+        run_tiles(args, gemm, 0, gemm->rows, 0, paired, 2 * TILE_VECTORS);
     }
-    for (int64_t row = 0, end; row < product->rows; row = end) {
-        end = wide && rest && product->rows - row >= 2 * BAND ? row + BAND : product->rows;
+    for (int64_t row = 0, end; row < gemm->rows; row = end) {
+        end = wide && rest && gemm->rows - row >= 2 * BAND ? row + BAND : gemm->rows;
         if (wide > paired) {
-            run_tiles(tile, product, row, end, paired, wide - paired, TILE_VECTORS);
+            run_tiles(args, gemm, row, end, paired, wide - paired, TILE_VECTORS);
         }
         if (rest) {
-            row = run_tiles(tile, product, row, end, wide, rest, divide_up(rest, LANES));
+            row = run_tiles(args, gemm, row, end, wide, rest, divide_up(rest, LANES));
         }
         if (joined && row < end) {
-            run_tiles(tile, product, row, end, wide, PANEL, TILE_VECTORS);
-            run_tiles(tile, product, row, end, wide + PANEL, rest - PANEL, 1);
+            run_tiles(args, gemm, row, end, wide, PANEL, TILE_VECTORS);
+            run_tiles(args, gemm, row, end, wide + PANEL, rest - PANEL, 1);
         }
     }
 }
 
 /* One panel and at most PIECE_ROWS rows, about `limit` rows of the panel at a time. */
-static void run_pieces(struct tile *tile, const struct product *product, int64_t first_row,
+static void run_pieces(struct ukernel_args *args, const struct gemm *gemm, int64_t first_row,
                        int64_t rows, int64_t column, int64_t limit)
 {
     _Alignas(LINE) float sums[PIECE_ROWS * PANEL];
-    int64_t width = panel_width(product->columns, column);
-    int64_t tap_rows = panel_rows(product->depth);
-    int64_t piece = round_up(divide_up(tap_rows, divide_up(tap_rows, limit)), TILE_STEP) * FACTORS;
+    int64_t width = panel_width(gemm->columns, column);
+    int64_t tap_rows = panel_rows(gemm->depth);
+    int64_t piece = round_up(divide_up(tap_rows, divide_up(tap_rows, limit)), K_UNROLL) * FACTORS;
 
-    for (int64_t done = 0, end; done < panel_depth(product); done = end) {
+    for (int64_t done = 0, end; done < panel_depth(gemm); done = end) {
         int64_t tap = done / tap_rows;
         int64_t k = done % tap_rows * FACTORS;
 
-        tile->taps = within(limit / tap_rows, 1, product->taps - tap);
-        tile->depth = least(piece, product->depth - k);
-        end = done + tile->taps * panel_rows(tile->depth);
-        tile->shift = product->shift + k;
-        tile->weights = product->weights + column * panel_depth(product) + done * width;
+        args->taps = within(limit / tap_rows, 1, gemm->taps - tap);
+        args->depth = least(piece, gemm->depth - k);
+        end = done + args->taps * panel_rows(args->depth);
+        args->shift = gemm->shift + k;
+        args->weights = gemm->weights + column * panel_depth(gemm) + done * width;
         for (int64_t row = 0, height; row < rows; row += height) {
             height = next_height(rows - row);
-            aim_at_rows(tile, product, tap, first_row + row, height);
-            start_from_bias(tile, product, column, width / LANES);
+            set_input_rows(args, gemm, tap, first_row + row, height);
+            start_from_bias(args, gemm, column, width / LANES);
             if (done > 0) {
-                tile->start = sums + row * PANEL;
-                tile->start_pitch = PANEL;
+                args->start = sums + row * PANEL;
+                args->start_pitch = PANEL;
             }
-            if (end == panel_depth(product)) {
-                complete(tile, product, first_row + row, height, column,
-                         least(width, product->columns - column), width / LANES);
+            if (end == panel_depth(gemm)) {
+                complete(args, gemm, first_row + row, height, column,
+                         least(width, gemm->columns - column), width / LANES);
                 continue;
             }
-            tile->columns = width;
-            aim_at_sums(tile, sums + row * PANEL, PANEL);
-            tile_kernels[height - 1][width / LANES - 1](tile);
+            args->columns = width;
+            set_output_sums(args, sums + row * PANEL, PANEL);
+            gemm_ukernels[height - 1][width / LANES - 1](args);
         }
     }
 }
 
-void product_run(const struct product *product)
+void gemm_run(const struct gemm *gemm)
 {
-    int64_t limit = most(64, (int64_t)(product->cache_bytes / 3 / sizeof(float[PANEL])));
-    bool whole = panel_depth(product) <= limit || product->rows <= TILE_ROWS;
-    struct tile tile; /* set piecemeal, since clearing it would take as long as a small product */
+    int64_t limit = most(64, (int64_t)(gemm->cache_bytes / 3 / sizeof(float[PANEL])));
+    bool whole = panel_depth(gemm) <= limit || gemm->rows <= TILE_ROWS;
+    struct ukernel_args
+        args; /* set piecemeal, since clearing it would take as long as a small GEMM */
 
-    tile.repeats = 1;
-    tile.table_step = product->table ? 1 : 0;
-    tile.shift_step = product->table ? 0 : product->input_pitch;
-    tile.table_pitch = product->table_pitch;
-    tile.shift = product->shift;
-    tile.taps = product->taps;
-    tile.depth = product->depth;
-    tile.low = product->epilogue ? product->epilogue->activation.low : -INFINITY;
-    tile.high = product->epilogue ? product->epilogue->activation.high : INFINITY;
-    aim_streams(&tile, product, whole);
+    args.repeats = 1;
+    args.table_step = gemm->table ? 1 : 0;
+    args.shift_step = gemm->table ? 0 : gemm->input_pitch;
+    args.table_pitch = gemm->table_pitch;
+    args.shift = gemm->shift;
+    args.taps = gemm->taps;
+    args.depth = gemm->depth;
+    args.low = gemm->epilogue ? gemm->epilogue->activation.low : -INFINITY;
+    args.high = gemm->epilogue ? gemm->epilogue->activation.high : INFINITY;
+    set_streams(&args, gemm, whole);
     if (whole) {
-        run_whole(&tile, product);
+        run_whole(&args, gemm);
         return;
     }
-    int64_t parts = divide_up(product->rows, PIECE_ROWS);
+    int64_t parts = divide_up(gemm->rows, PIECE_ROWS);
 
-    for (int64_t column = 0; column < product->columns; column += PANEL) {
+    for (int64_t column = 0; column < gemm->columns; column += PANEL) {
         for (int64_t part = 0; part < parts; part++) {
-            int64_t row = part_start(product->rows, parts, part);
+            int64_t row = part_start(gemm->rows, parts, part);
 
-            run_pieces(&tile, product, row, part_start(product->rows, parts, part + 1) - row,
-                       column, limit / 2);
+            run_pieces(&args, gemm, row, part_start(gemm->rows, parts, part + 1) - row, column,
+                       limit / 2);
         }
     }
 }
 
-double product_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns)
+double gemm_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns)
 {
     /* In multiply-adds of one vector. A tile of fewer than `busy` waits for their latency. */
     int64_t busy = BFLOAT16 ? 12 : 8;
@@ -257,13 +257,13 @@ double product_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns)
     int64_t vectors = divide_up(columns, LANES);
     int64_t whole = vectors / TILE_VECTORS;
     int64_t rest = vectors % TILE_VECTORS;
-    int64_t turn = joins(rows, vectors) ? height * vectors
-                                        : whole * most(busy, height * TILE_VECTORS) +
-                                              (rest ? most(busy, height * rest) : 0);
-    double turns =
+    int64_t step_cost = joins(rows, vectors) ? height * vectors
+                                             : whole * most(busy, height * TILE_VECTORS) +
+                                                   (rest ? most(busy, height * rest) : 0);
+    double steps =
         (double)rows / (double)height * ((double)taps * ((double)panel_rows(depth) + 0.5) + 2);
 
-    return turns * (double)turn * 2 * LANES / (PEAK_FLOPS * (LANES > 4 ? 0.93 : 0.5));
+    return steps * (double)step_cost * 2 * LANES / (PEAK_FLOPS * (LANES > 4 ? 0.93 : 0.5));
 }
 
 void panel_pack(float *to, const element *from, int64_t depth, int64_t depth_stride,

@@ -1,4 +1,4 @@
-/* The matrix product under every convolution and fully connected layer:
+/* The GEMM, or matrix product, under every convolution and fully connected layer:
  *
  *     output[row][column] = bias[column] + sum over tap, k of input(row, tap)[k] *
  * weights[tap][k][column]
@@ -9,25 +9,12 @@
  * Weights are packed in panels of PANEL columns, each stored row after row. The last panel is only
  * as many vectors wide as it needs, and is padded with zeros, like the bias. A row of a panel
  * holds FACTORS values of k, and each tap starts a new row. */
-#ifndef SIMD_PRODUCT_H
-#define SIMD_PRODUCT_H
+#ifndef SIMD_GEMM_GEMM_H
+#define SIMD_GEMM_GEMM_H
 
-#include "plugins/simd/arithmetic.h"
-#include "plugins/simd/epilogue.h"
+#include "plugins/simd/ukernels/gemm.h"
 
-/* The register tile. */
-#define TILE_ROWS 6
-#define TILE_VECTORS (REGISTERS / 8)
-#define PANEL ((int64_t)TILE_VECTORS * LANES)
-
-/* A tile of few sums waits for its own multiply-adds, so two kinds of tile span two panels. A
- * joined one takes a last, lone vector with the panel before it; without fused multiply-adds no
- * register is left for that. A paired one is for a product of very few rows. */
-#define HAS_JOINED_TILE (LANES > 4)
-#define JOINED_ROWS 4
-#define PAIRED_ROWS 2 /* at most */
-
-struct product {
+struct gemm {
     int64_t rows;
     int64_t taps;
     int64_t depth; /* of one tap */
@@ -43,7 +30,7 @@ struct product {
 
     const float *weights;
     const float *bias; /* or NULL */
-    struct target target;
+    struct epilogue_target target;
     const struct epilogue *epilogue; /* or NULL, if there is no residual either */
 
     size_t cache_bytes; /* of L2; a deep panel is taken in pieces that fit it */
@@ -51,23 +38,18 @@ struct product {
     int64_t ahead_count;
 };
 
-#define product_run LEVEL(product_run)
-void product_run(const struct product *product);
+#define gemm_run LEVEL(gemm_run)
+void gemm_run(const struct gemm *gemm);
 
 /* Nanoseconds of arithmetic. */
-#define product_cost LEVEL(product_cost)
-double product_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns);
+#define gemm_cost LEVEL(gemm_cost)
+double gemm_cost(int64_t rows, int64_t taps, int64_t depth, int64_t columns);
 
 /* The same two for floats, at any level. */
 #ifdef SIMD_BFLOAT16
-void BASE(product_run)(const struct product *product);
-double BASE(product_cost)(int64_t rows, int64_t taps, int64_t depth, int64_t columns);
+void BASE(gemm_run)(const struct gemm *gemm);
+double BASE(gemm_cost)(int64_t rows, int64_t taps, int64_t depth, int64_t columns);
 #endif
-
-static inline int64_t panel_rows(int64_t depth)
-{
-    return divide_up(depth, FACTORS);
-}
 
 /* Floats in a packed matrix, and also where the panel that starts at column `columns` lies. */
 static inline int64_t panels_size(int64_t rows, int64_t columns)

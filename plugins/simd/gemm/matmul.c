@@ -1,9 +1,9 @@
 /* Products of two activations, as in attention. Every operand may be any view, so the transposes
  * around them cost nothing: a thread packs the block of the right matrix that it is about to use.
  */
-#include "plugins/simd/conv.h"
-#include "plugins/simd/product.h"
-#include "plugins/simd/shares.h"
+#include "plugins/simd/core/kernel.h"
+#include "plugins/simd/core/partition.h"
+#include "plugins/simd/gemm/gemm.h"
 
 enum {
     LEFT,
@@ -54,7 +54,7 @@ static double cost_of(const struct matmul *matmul)
 {
     double right = (double)(panel_rows(matmul->depth) * matmul->columns);
     double others = (double)(matmul->rows * (matmul->depth + matmul->columns));
-    double arithmetic = product_cost(matmul->rows, 1, matmul->depth, matmul->columns);
+    double arithmetic = gemm_cost(matmul->rows, 1, matmul->depth, matmul->columns);
 
     return (double)matmul->batches *
            (overlapped(arithmetic, others / 2 / FACTORS) + right / 3 + 30);
@@ -102,7 +102,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     matmul.matrices[LEFT] = read_matrix(call->inputs[0], matmul.batch_rank, rows, true);
     matmul.matrices[RIGHT] = read_matrix(call->inputs[1], matmul.batch_rank, true, columns);
     matmul.matrices[RESULT] = read_matrix(call->outputs[0], matmul.batch_rank, rows, columns);
-    matmul.threads = shares_threads(call->host, cost_of(&matmul));
+    matmul.threads = partition_threads(call->host, cost_of(&matmul));
 
     int64_t panels = divide_up(matmul.columns, PANEL);
     int64_t blocks = divide_up(
@@ -170,7 +170,7 @@ static void pack_right(const struct matmul *matmul, float *to, const element *fr
     }
 }
 
-static void run_share(const void *context, struct share *share)
+static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct matmul *matmul = call->binding;
@@ -178,19 +178,19 @@ static void run_share(const void *context, struct share *share)
     const struct matrix *result = &matmul->matrices[RESULT];
     const struct matrix left_copy = {.row_stride = matmul->depth, .column_stride = 1};
     const struct matrix result_copy = {.row_stride = matmul->column_step, .column_stride = 1};
-    float *workspace = (float *)call->workspace + share->thread * matmul->thread_floats;
+    float *workspace = (float *)call->workspace + partition->thread * matmul->thread_floats;
     int64_t row_blocks = divide_up(matmul->rows, matmul->row_step);
     int64_t column_blocks = divide_up(matmul->columns, matmul->column_step);
     const element *packed = NULL;
     int64_t packed_column = 0;
 
-    for (int64_t item; share_take(share, &item);) {
+    for (int64_t item; partition_take(partition, &item);) {
         int64_t row = item % row_blocks * matmul->row_step;
         int64_t column = item / row_blocks % column_blocks * matmul->column_step;
         int64_t batch = item / row_blocks / column_blocks;
         const element *right = locate(matmul, RIGHT, call->inputs[1], batch, 0, column);
         void *output = locate(matmul, RESULT, call->outputs[0], batch, row, column);
-        struct product product = {
+        struct gemm gemm = {
             .rows = least(matmul->row_step, matmul->rows - row),
             .taps = 1,
             .depth = matmul->depth,
@@ -205,24 +205,24 @@ static void run_share(const void *context, struct share *share)
         };
 
         if (right != packed || column != packed_column) {
-            pack_right(matmul, workspace + matmul->offsets[RIGHT], right, product.columns);
+            pack_right(matmul, workspace + matmul->offsets[RIGHT], right, gemm.columns);
             packed = right;
             packed_column = column;
         }
         if (left->column_stride != 1) {
-            copy_matrix(BFLOAT16, workspace + matmul->offsets[LEFT], &left_copy, product.input,
-                        left, product.rows, product.depth);
-            product.input = workspace + matmul->offsets[LEFT];
-            product.input_pitch = left_copy.row_stride;
+            copy_matrix(BFLOAT16, workspace + matmul->offsets[LEFT], &left_copy, gemm.input, left,
+                        gemm.rows, gemm.depth);
+            gemm.input = workspace + matmul->offsets[LEFT];
+            gemm.input_pitch = left_copy.row_stride;
         }
         if (result->column_stride != 1) {
-            product.target.output = workspace + matmul->offsets[RESULT];
-            product.target.pitch = result_copy.row_stride;
+            gemm.target.output = workspace + matmul->offsets[RESULT];
+            gemm.target.pitch = result_copy.row_stride;
         }
-        product_run(&product);
+        gemm_run(&gemm);
         if (result->column_stride != 1) {
-            copy_matrix(product.target.narrow, output, result, product.target.output, &result_copy,
-                        product.rows, product.columns);
+            copy_matrix(gemm.target.narrow, output, result, gemm.target.output, &result_copy,
+                        gemm.rows, gemm.columns);
         }
     }
 }
@@ -234,7 +234,7 @@ static opd_status run(const opd_call *call, opd_error *error)
         divide_up(matmul->rows, matmul->row_step) * divide_up(matmul->columns, matmul->column_step);
 
     (void)error;
-    shares_run(call->host, matmul->threads, matmul->batches * blocks, run_share, call);
+    partition_run(call->host, matmul->threads, matmul->batches * blocks, run_partition, call);
     return OPD_OK;
 }
 
@@ -245,7 +245,7 @@ static const opd_signature signatures[] = {
 static const opd_kernel kernels[] = {
     {
         .size = sizeof(opd_kernel),
-        .name = TWIN("batched"),
+        .name = WITH_DTYPE("batched"),
         .op = "MatMul",
         .cpu_features = LEVEL_FEATURES,
         .flags = OPD_KERNEL_THREADED,

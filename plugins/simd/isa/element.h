@@ -4,10 +4,10 @@
  * The factors of a matrix product are the exception. A lane has room for FACTORS of them, which are
  * neighbours along the sum, and vec_dot adds all their products at once. Packed weights are
  * therefore counted in floats at every level. */
-#ifndef SIMD_ELEMENT_H
-#define SIMD_ELEMENT_H
+#ifndef SIMD_ISA_ELEMENT_H
+#define SIMD_ISA_ELEMENT_H
 
-#include "plugins/simd/vector.h"
+#include "plugins/simd/isa/vector.h"
 
 #ifdef SIMD_BFLOAT16
 #define BFLOAT16 true

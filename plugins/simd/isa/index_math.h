@@ -1,6 +1,6 @@
 /* Index arithmetic for blocking. Divisors are positive. */
-#ifndef SIMD_ARITHMETIC_H
-#define SIMD_ARITHMETIC_H
+#ifndef SIMD_ISA_INDEX_MATH_H
+#define SIMD_ISA_INDEX_MATH_H
 
 #include <stdint.h>
 

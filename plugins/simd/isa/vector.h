@@ -3,8 +3,8 @@
  *
  * vec and ivec are the compiler's own vectors, so + - * / and [] work on them. The compiler may not
  * contract a * b + c, so a result never depends on which copy of a loop made it: write vec_fma. */
-#ifndef SIMD_VECTOR_H
-#define SIMD_VECTOR_H
+#ifndef SIMD_ISA_VECTOR_H
+#define SIMD_ISA_VECTOR_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -120,6 +120,7 @@ INLINE void vec_store(float *to, vec value)
  *   vec_fma         a * b + c
  *   vec_at_least    x < bound ? bound : x, so a NaN in x passes; vec_at_most likewise
  *   vec_if_less     a < b ? then : otherwise
+ *   vec_find_above  the first lane in which x > bound, or LANES
  *   vec_load_part   the first `count` lanes, 0 to LANES, and zeros; reads nothing else
  *   vec_store_part  writes the first `count` lanes and nothing else */
 #if defined(SIMD_AVX512)
@@ -142,6 +143,11 @@ INLINE vec vec_at_most(vec x, vec bound)
 INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
 {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
+}
+
+INLINE int vec_find_above(vec x, vec bound)
+{
+    return __builtin_ctz(_mm512_cmp_ps_mask(x, bound, _CMP_GT_OQ) | 1U << LANES);
 }
 
 INLINE vec vec_load_part(const float *from, int64_t count)
@@ -174,6 +180,11 @@ INLINE vec vec_at_most(vec x, vec bound)
 INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
 {
     return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+
+INLINE int vec_find_above(vec x, vec bound)
+{
+    return __builtin_ctz(_mm256_movemask_ps(_mm256_cmp_ps(x, bound, _CMP_GT_OQ)) | 1U << LANES);
 }
 
 INLINE vec vec_load_part(const float *from, int64_t count)
@@ -221,6 +232,16 @@ INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     ivec less = a < b;
 
     return (vec)((less & (ivec)then) | (~less & (ivec)otherwise));
+}
+
+INLINE int vec_find_above(vec x, vec bound)
+{
+    int lane = 0;
+
+    while (lane < LANES && !(x[lane] > bound[lane])) {
+        lane++;
+    }
+    return lane;
 }
 
 INLINE vec vec_at_least(vec x, vec bound)

@@ -1,9 +1,9 @@
 /* Elementary functions of vectors, good to a few units in the last place. All pass NaN. The
  * polynomials are weighted minimax fits over the ranges given. */
-#ifndef SIMD_ELEMENTARY_H
-#define SIMD_ELEMENTARY_H
+#ifndef SIMD_ISA_VECTOR_MATH_H
+#define SIMD_ISA_VECTOR_MATH_H
 
-#include "plugins/simd/vector.h"
+#include "plugins/simd/isa/vector.h"
 
 /* Adding this rounds a small float to an integer, and leaves that in the sum's low bits. */
 #define ROUNDER 12582912.0F
@@ -139,8 +139,8 @@ INLINE vec vec_normal_tail(vec x)
 INLINE vec vec_erf(vec x)
 {
     vec size = vec_abs(x);
-    vec tail = vec_normal_tail(vec_at_most(size * 1.41421356F, vec_splat(6.0F)));
-    vec far = vec_copy_sign(vec_fma(tail, vec_splat(-2.0F), vec_splat(1.0F)), x);
+    vec post_ops = vec_normal_tail(vec_at_most(size * 1.41421356F, vec_splat(6.0F)));
+    vec far = vec_copy_sign(vec_fma(post_ops, vec_splat(-2.0F), vec_splat(1.0F)), x);
     vec near = x * POLYNOMIAL(x * x, 0.00471990747F, -0.026758147F, 0.112828379F, -0.376126093F,
                               1.12837917F);
 
@@ -151,8 +151,9 @@ INLINE vec vec_erf(vec x)
 INLINE vec vec_gelu(vec x)
 {
     vec size = vec_at_most(vec_abs(x), vec_splat(6.0F));
+    vec positive = vec_fma(x, vec_splat(0.5F), vec_abs(x) * 0.5F); /* NaN at -inf, as GELU is */
 
-    return vec_fma(-size, vec_normal_tail(size), vec_at_least(x, vec_zero()));
+    return vec_fma(-size, vec_normal_tail(size), positive);
 }
 
 INLINE vec vec_gelu_tanh(vec x)

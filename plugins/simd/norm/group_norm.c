@@ -2,9 +2,10 @@
  *
  *     Reshape to [N, groups, -1], InstanceNormalization, Reshape back [* scale] [+ bias]
  *
- * It takes three sweeps. The first finds the moments of each channel in each chunk of pixels, the
+ * It takes three passes. The first finds the moments of each channel in each chunk of pixels, the
  * second joins them into each channel's factors, and the third applies those. */
-#include "plugins/simd/fold.h"
+#include "plugins/simd/core/parallel_for.h"
+#include "plugins/simd/ukernels/reduce.h"
 
 #define CHUNK_PIXELS 128 /* channels-last */
 #define CHUNK_PLANE 4096 /* contiguous */
@@ -30,9 +31,9 @@ enum {
 };
 
 struct group_norm {
-    struct sweep measure;
-    struct sweep join;
-    struct sweep apply;
+    struct parallel_for measure;
+    struct parallel_for join;
+    struct parallel_for apply;
     struct activation activation;
     double epsilon;
     int64_t channels;
@@ -42,7 +43,7 @@ struct group_norm {
     int64_t row; /* floats in a row of the workspace */
 };
 
-/* One item of the first and last sweeps. A contiguous tensor has items for each channel. */
+/* One item of the first and last passes. A contiguous tensor has items for each channel. */
 struct chunk {
     int64_t sample;
     int64_t channel;
@@ -239,9 +240,9 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct group_norm *norm = call->binding;
 
     (void)error;
-    sweep_over(call, &norm->measure);
-    sweep_over(call, &norm->join);
-    sweep_over(call, &norm->apply);
+    parallel_for_execute(call, &norm->measure);
+    parallel_for_execute(call, &norm->join);
+    parallel_for_execute(call, &norm->apply);
     return OPD_OK;
 }
 
@@ -257,7 +258,8 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     double each = 10 + activation_cost(&activation) * PEAK_FLOPS / 2;
 
     (void)error;
-    sweep_estimate(call, each * (double)count * (double)lanes / (double)run_length, estimate);
+    memory_bound_estimate(call, each * (double)count * (double)lanes / (double)run_length,
+                          estimate);
     estimate->cost += (double)count * sizeof(float) / PEAK_BYTES; /* it reads x twice */
     estimate->flops = 8 * (double)count;
     return OPD_OK;
@@ -278,9 +280,9 @@ static opd_status bind(opd_call *call, opd_error *error)
 
     norm.chunks = divide_up(norm.pixels, by_pixels ? CHUNK_PIXELS : CHUNK_PLANE);
     int64_t items = x->shape[0] * (by_pixels ? 1 : norm.channels) * norm.chunks;
-    norm.measure = sweep_new(call, items, by_pixels ? measure_pixels : measure_planes);
-    norm.join = sweep_new(call, x->shape[0] * norm.groups, join_groups);
-    norm.apply = sweep_new(call, items, by_pixels ? apply_pixels : apply_planes);
+    norm.measure = parallel_for_new(call, items, by_pixels ? measure_pixels : measure_planes);
+    norm.join = parallel_for_new(call, x->shape[0] * norm.groups, join_groups);
+    norm.apply = parallel_for_new(call, items, by_pixels ? apply_pixels : apply_planes);
     call->workspace_bytes = x->shape[0] * (norm.chunks + 1) * TABLE_ROWS * norm.row * sizeof(float);
     return binding_new(call, &norm, sizeof norm, error);
 }
@@ -327,7 +329,7 @@ static const opd_signature signatures[] = {
 
 /* clang-format off */
 #define GROUP_NORM(op, what, claimer) \
-    {SWEEP_KERNEL("group_norm", op), SIGNATURES(signatures), .fuses = op what " [activation]", \
+    {PARALLEL_KERNEL("group_norm", op), SIGNATURES(signatures), .fuses = op what " [activation]", \
      .claim = (claimer), .supports = supports, .bind = bind, .run = run}
 /* clang-format on */
 

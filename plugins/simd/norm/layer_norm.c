@@ -6,8 +6,9 @@
  * A region's inputs are x, the scale and the bias. An item is one row or, over the last axes of a
  * channels-last tensor, one run of pixels. */
 #include "plugins/common/arguments.h"
-#include "plugins/simd/fold.h"
-#include "plugins/simd/loops.h"
+#include "plugins/simd/core/loops.h"
+#include "plugins/simd/norm/reduce_dims.h"
+#include "plugins/simd/ukernels/reduce.h"
 
 #define MAX_NODES 10
 #define CHUNK_PIXELS 16 /* summed in registers, so that rounding errors grow slowly */
@@ -20,19 +21,19 @@ enum {
 };
 
 struct layer_norm {
-    struct sweep sweep;
-    struct slabs slabs;
+    struct parallel_for work;
+    struct reduce_dims dims;
     bool centred;
     float epsilon;
     int64_t input_pitch;
     int64_t output_pitch;
     uint32_t axes;
 
-    /* If `by_pixels`, slabs are [runs, pixels, channels]. The workspace has the scale and the bias
-     * in the order of x's memory, and then each thread's statistics. */
+    /* If `by_pixels`, the dims are [runs, pixels, channels]. The workspace has the scale and the
+     * bias in the order of x's memory, and then each thread's statistics. */
     bool by_pixels;
     bool across_channels; /* else each channel has statistics of its own */
-    struct sweep reorder;
+    struct parallel_for reorder;
     struct loops pixels; /* with a stride per input */
     int64_t channel_strides[INPUT_COUNT];
     int64_t table; /* floats for the scale, and for the bias */
@@ -155,11 +156,11 @@ static bool read_pixels(struct layer_norm *norm, const opd_call *call)
     int first = __builtin_ctz(norm->axes);
 
     norm->across_channels = first < 2;
-    norm->slabs = (struct slabs){1, 1, 1};
+    norm->dims = (struct reduce_dims){1, 1, 1};
     for (int axis = 0; axis < x->rank; axis++) {
-        int64_t *size = axis < first ? &norm->slabs.outer : &norm->slabs.length;
+        int64_t *size = axis < first ? &norm->dims.outer : &norm->dims.length;
 
-        *(axis == 1 ? &norm->slabs.inner : size) *= x->shape[axis];
+        *(axis == 1 ? &norm->dims.inner : size) *= x->shape[axis];
     }
     return call_is_channels_last(call) && norm->axes == OPD_BIT(x->rank) - OPD_BIT(first);
 }
@@ -186,7 +187,7 @@ static opd_status read_norm(struct layer_norm *norm, const opd_call *call, opd_e
         if (!read_pixels(norm, call)) {
             return OPD_FAIL(error, OPD_UNSUPPORTED, "the axes are not the last of an image");
         }
-    } else if (!slabs_read(&norm->slabs, call, match.axes) || norm->slabs.inner > 1) {
+    } else if (!reduce_dims_read(&norm->dims, call, match.axes) || norm->dims.inner > 1) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the axes are not the innermost in this layout");
     }
     for (size_t i = 1; i < region->input_count; i++) {
@@ -204,11 +205,11 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     if (read_norm(&norm, call, error)) {
         return OPD_UNSUPPORTED;
     }
-    double length = (double)norm.slabs.length;
-    double lanes = norm.by_pixels ? (length + 2) * (double)round_up(norm.slabs.inner, LANES)
+    double length = (double)norm.dims.length;
+    double lanes = norm.by_pixels ? (length + 2) * (double)round_up(norm.dims.inner, LANES)
                                   : length + 8 * LANES;
 
-    sweep_estimate(call, 8 * (double)norm.slabs.outer * lanes, estimate);
+    memory_bound_estimate(call, 8 * (double)norm.dims.outer * lanes, estimate);
     estimate->flops = 8 * (double)value_count(call->region->inputs[INPUT_X]);
     return OPD_OK;
 }
@@ -221,8 +222,8 @@ static void normalize_rows(const opd_call *call, int64_t first, int64_t end, int
     const struct layer_norm *norm = call->binding;
     const float *scale = call_input(call, INPUT_SCALE) ? call->inputs[INPUT_SCALE]->data : NULL;
     const float *bias = call_input(call, INPUT_BIAS) ? call->inputs[INPUT_BIAS]->data : NULL;
-    int64_t length = norm->slabs.length;
-    float share = 1 / (float)length;
+    int64_t length = norm->dims.length;
+    float partition = 1 / (float)length;
 
     (void)thread;
     for (int64_t row = first; row < end; row += ROWS_AT_ONCE) {
@@ -234,14 +235,14 @@ static void normalize_rows(const opd_call *call, int64_t first, int64_t end, int
         float factors[ROWS_AT_ONCE];
 
         for (int64_t j = 0; norm->centred && j < count; j++) {
-            centres[j] = fold_row(FOLD_SUM, from + j * norm->input_pitch, length) * share;
+            centres[j] = reduce_row(REDUCE_SUM, from + j * norm->input_pitch, length) * partition;
         }
         for (int64_t j = 0; j < count; j++) {
             struct moments moments =
                 moments_about(centres[j], from + j * norm->input_pitch, length);
 
-            rests[j] = norm->centred ? moments.sum * share : 0;
-            float variance = moments.squares * share - rests[j] * rests[j];
+            rests[j] = norm->centred ? moments.sum * partition : 0;
+            float variance = moments.squares * partition - rests[j] * rests[j];
             factors[j] = 1 / sqrtf((variance < 0 ? 0 : variance) + norm->epsilon);
         }
         for (int64_t j = 0; j < count; j++, from += norm->input_pitch, to += norm->output_pitch) {
@@ -267,11 +268,11 @@ static float *table_of(const opd_call *call, int input)
 static void reorder_chunks(const opd_call *call, int64_t first, int64_t end, int64_t thread)
 {
     const struct layer_norm *norm = call->binding;
-    int64_t channels = norm->across_channels ? norm->slabs.inner : 1;
+    int64_t channels = norm->across_channels ? norm->dims.inner : 1;
 
     (void)thread;
     for (int64_t start = first * CHUNK_PIXELS; start < end * CHUNK_PIXELS; start += CHUNK_PIXELS) {
-        int64_t count = least(CHUNK_PIXELS, norm->slabs.length - start);
+        int64_t count = least(CHUNK_PIXELS, norm->dims.length - start);
         int64_t offsets[CHUNK_PIXELS][LOOPS_TENSORS];
 
         for (int64_t pixel = 0; pixel < count; pixel++) {
@@ -296,9 +297,9 @@ static void reorder_chunks(const opd_call *call, int64_t first, int64_t end, int
 static void measure_pixels(const struct layer_norm *norm, const float *from, const float *centres,
                            float *means, float *squares)
 {
-    int64_t length = norm->slabs.length;
-    int64_t channels = norm->slabs.inner;
-    float share = 1 / (float)(length * (norm->across_channels ? channels : 1));
+    int64_t length = norm->dims.length;
+    int64_t channels = norm->dims.inner;
+    float partition = 1 / (float)(length * (norm->across_channels ? channels : 1));
 
     memset(means, 0, norm->row * sizeof(float));
     memset(squares, 0, norm->row * sizeof(float));
@@ -316,13 +317,13 @@ static void measure_pixels(const struct layer_norm *norm, const float *from, con
                 sum += distance;
                 square = vec_fma(distance, distance, square);
             }
-            vec_store(means + i, vec_fma(sum, vec_splat(share), vec_load(means + i)));
-            vec_store(squares + i, vec_fma(square, vec_splat(share), vec_load(squares + i)));
+            vec_store(means + i, vec_fma(sum, vec_splat(partition), vec_load(means + i)));
+            vec_store(squares + i, vec_fma(square, vec_splat(partition), vec_load(squares + i)));
         }
     }
     if (norm->across_channels) {
-        vec mean = vec_splat(fold_row(FOLD_SUM, means, channels));
-        vec square = vec_splat(fold_row(FOLD_SUM, squares, channels));
+        vec mean = vec_splat(reduce_row(REDUCE_SUM, means, channels));
+        vec square = vec_splat(reduce_row(REDUCE_SUM, squares, channels));
 
         for (int64_t i = 0; i < channels; i += LANES) {
             vec_store(means + i, mean);
@@ -345,9 +346,9 @@ INLINE void apply_pixels(const opd_call *call, bool across_channels, float *to, 
     const struct layer_norm norm = *(const struct layer_norm *)call->binding;
     const float *scale = table_of(call, INPUT_SCALE);
     const float *bias = table_of(call, INPUT_BIAS);
-    int64_t channels = norm.slabs.inner;
+    int64_t channels = norm.dims.inner;
 
-    for (int64_t pixel = 0; pixel < norm.slabs.length; pixel++) {
+    for (int64_t pixel = 0; pixel < norm.dims.length; pixel++) {
         for (int64_t i = 0; i < channels; i += LANES) {
             vec y = vec_load(from + i) - vec_load(statistics + CENTRES * norm.row + i) -
                     vec_load(statistics + RESTS * norm.row + i);
@@ -373,7 +374,7 @@ static void normalize_pixels(const opd_call *call, int64_t first, int64_t end, i
     float *factors = statistics + MULTIPLIERS * norm->row;
 
     for (int64_t item = first; item < end; item++) {
-        int64_t pixel = item * norm->slabs.length;
+        int64_t pixel = item * norm->dims.length;
         const float *from = (const float *)call->inputs[INPUT_X]->data + pixel * norm->input_pitch;
         float *to = (float *)call->outputs[0]->data + pixel * norm->output_pitch;
 
@@ -383,7 +384,7 @@ static void normalize_pixels(const opd_call *call, int64_t first, int64_t end, i
             memcpy(centres, rests, norm->row * sizeof(float));
         }
         measure_pixels(norm, from, centres, rests, factors);
-        for (int64_t i = 0; i < norm->slabs.inner; i += LANES) {
+        for (int64_t i = 0; i < norm->dims.inner; i += LANES) {
             vec rest = norm->centred ? vec_load(rests + i) : vec_zero();
             vec variance = vec_at_least(vec_load(factors + i) - rest * rest, vec_zero());
 
@@ -403,9 +404,9 @@ static opd_status run(const opd_call *call, opd_error *error)
     const struct layer_norm *norm = call->binding;
 
     if (norm->by_pixels) {
-        sweep_over(call, &norm->reorder);
+        parallel_for_execute(call, &norm->reorder);
     }
-    return sweep_run(call, error);
+    return parallel_for_run(call, error);
 }
 
 static void bind_pixels(struct layer_norm *norm, opd_call *call)
@@ -431,14 +432,15 @@ static void bind_pixels(struct layer_norm *norm, opd_call *call)
     loops_finish(&norm->pixels);
     norm->input_pitch = pixel_pitch(x);
     norm->output_pitch = pixel_pitch(call->outputs[0]);
-    norm->row = round_up(norm->slabs.inner, line);
-    norm->table = round_up(
-        norm->slabs.length * (norm->across_channels ? norm->slabs.inner : 1) + LANES, line);
-    norm->sweep = sweep_new(call, norm->slabs.outer, normalize_pixels);
-    norm->reorder = sweep_new(call, divide_up(norm->slabs.length, CHUNK_PIXELS), reorder_chunks);
+    norm->row = round_up(norm->dims.inner, line);
+    norm->table =
+        round_up(norm->dims.length * (norm->across_channels ? norm->dims.inner : 1) + LANES, line);
+    norm->work = parallel_for_new(call, norm->dims.outer, normalize_pixels);
+    norm->reorder =
+        parallel_for_new(call, divide_up(norm->dims.length, CHUNK_PIXELS), reorder_chunks);
     norm->reorder.threads = norm->across_channels ? norm->reorder.threads : 1;
     call->workspace_bytes =
-        (2 * norm->table + norm->sweep.threads * STATISTICS * norm->row) * sizeof(float);
+        (2 * norm->table + norm->work.threads * STATISTICS * norm->row) * sizeof(float);
 }
 
 static opd_status bind(opd_call *call, opd_error *error)
@@ -452,9 +454,9 @@ static opd_status bind(opd_call *call, opd_error *error)
     if (norm.by_pixels) {
         bind_pixels(&norm, call);
     } else {
-        norm.input_pitch = slabs_pitch(&norm.slabs, call, call->inputs[0]);
-        norm.output_pitch = slabs_pitch(&norm.slabs, call, call->outputs[0]);
-        norm.sweep = sweep_new(call, norm.slabs.outer, normalize_rows);
+        norm.input_pitch = reduce_dims_pitch(&norm.dims, call, call->inputs[0]);
+        norm.output_pitch = reduce_dims_pitch(&norm.dims, call, call->outputs[0]);
+        norm.work = parallel_for_new(call, norm.dims.outer, normalize_rows);
     }
     return binding_new(call, &norm, sizeof norm, error);
 }
@@ -464,12 +466,13 @@ static opd_status bind(opd_call *call, opd_error *error)
     {INPUTS(PIXELS_WITH(OPD_OPERAND_IN_PLACE), FLOATS(.density = OPD_STRIDED)), OUTPUTS(PIXELS)}
 /* clang-format on */
 
-static const opd_signature last_axes[] = {SLAB_SIGNATURES, PIXEL_SIGNATURE};
-static const opd_signature any_axes[] = {SLAB_SIGNATURES, CHANNEL_SLAB_SIGNATURE, PIXEL_SIGNATURE};
+static const opd_signature last_axes[] = {REDUCE_SIGNATURES, PIXEL_SIGNATURE};
+static const opd_signature any_axes[] = {REDUCE_SIGNATURES, CHANNEL_REDUCE_SIGNATURE,
+                                         PIXEL_SIGNATURE};
 
 /* clang-format off */
 #define LAYER_NORM(op, signatures) \
-    SWEEP_KERNEL("layer_norm", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
+    PARALLEL_KERNEL("layer_norm", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
     .run = run
 /* clang-format on */
 

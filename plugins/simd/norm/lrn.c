@@ -1,8 +1,8 @@
 /* LRN, the normalisation across channels of the first AlexNet and GoogLeNet. An item is a pixel. */
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
 
 struct lrn {
-    struct sweep sweep;
+    struct parallel_for work;
     int64_t before; /* channels in a window, before its own and in all */
     int64_t size;
     float alpha; /* divided by the size */
@@ -21,8 +21,8 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     if (!(node_float(node, "bias", 1) > 0 && node_float(node, "alpha", 0) >= 0)) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the base of the power may not be positive");
     }
-    sweep_estimate(call, count * (size + 45) * (double)round_up(channels, LANES) / (double)channels,
-                   estimate);
+    memory_bound_estimate(
+        call, count * (size + 45) * (double)round_up(channels, LANES) / (double)channels, estimate);
     estimate->flops = count * (2 * size + 4);
     return OPD_OK;
 }
@@ -64,7 +64,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t channels = call->inputs[0]->shape[1];
     int64_t size = node_int(node, "size", 1);
     struct lrn lrn = {
-        .sweep = sweep_new(call, tensor_count(call->inputs[0]) / channels, normalize_pixels),
+        .work = parallel_for_new(call, tensor_count(call->inputs[0]) / channels, normalize_pixels),
         .before = least((size - 1) / 2, channels),
         .alpha = node_float(node, "alpha", 1e-4F) / (float)size,
         .beta = node_float(node, "beta", 0.75F),
@@ -73,7 +73,7 @@ static opd_status bind(opd_call *call, opd_error *error)
 
     lrn.size = lrn.before + 1 + least(size / 2, channels);
     lrn.squares_bytes = aligned_bytes(lrn.size + channels + LANES, sizeof(float));
-    call->workspace_bytes = lrn.sweep.threads * lrn.squares_bytes;
+    call->workspace_bytes = lrn.work.threads * lrn.squares_bytes;
     return binding_new(call, &lrn, sizeof lrn, error);
 }
 
@@ -83,11 +83,11 @@ static const opd_signature signatures[] = {
 
 static const opd_kernel kernels[] = {
     {
-        SWEEP_KERNEL("lrn", "LRN"),
+        PARALLEL_KERNEL("lrn", "LRN"),
         SIGNATURES(signatures),
         .supports = supports,
         .bind = bind,
-        .run = sweep_run,
+        .run = parallel_for_run,
     },
 };
 

@@ -1,13 +1,14 @@
 /* Softmax and LogSoftmax. An item is a row, or else a vector's worth of neighbouring columns, or of
  * short rows. */
 #include "plugins/common/arguments.h"
-#include "plugins/simd/fold.h"
+#include "plugins/simd/norm/reduce_dims.h"
+#include "plugins/simd/ukernels/reduce.h"
 
 #define SHORT_ROW 7 /* at most; such rows would leave most lanes empty */
 
 struct softmax {
-    struct sweep sweep;
-    struct slabs slabs;
+    struct parallel_for work;
+    struct reduce_dims dims;
     bool logarithm;
     int64_t input_pitch;
     int64_t output_pitch;
@@ -20,24 +21,24 @@ static uint32_t softmax_axes(const opd_node *node)
                              : OPD_BIT(node->inputs[0]->rank) - OPD_BIT(node_axis(node, 1));
 }
 
-static bool has_short_rows(const struct slabs *slabs)
+static bool has_short_rows(const struct reduce_dims *dims)
 {
-    return slabs->inner == 1 && slabs->length <= SHORT_ROW;
+    return dims->inner == 1 && dims->length <= SHORT_ROW;
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
-    struct slabs slabs;
+    struct reduce_dims dims;
 
-    if (!slabs_read(&slabs, call, softmax_axes(call->node))) {
+    if (!reduce_dims_read(&dims, call, softmax_axes(call->node))) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the axes do not lie together in this layout");
     }
-    int64_t lanes = slabs.inner > 1 ? round_up(slabs.inner, LANES) * slabs.length
-                                    : round_up(slabs.length, LANES) + 2 * LANES;
+    int64_t lanes = dims.inner > 1 ? round_up(dims.inner, LANES) * dims.length
+                                   : round_up(dims.length, LANES) + 2 * LANES;
     double each =
-        has_short_rows(&slabs) ? (double)(slabs.length * (20 + 2 * LANES)) : 20 * (double)lanes;
+        has_short_rows(&dims) ? (double)(dims.length * (20 + 2 * LANES)) : 20 * (double)lanes;
 
-    sweep_estimate(call, each * (double)slabs.outer, estimate);
+    memory_bound_estimate(call, each * (double)dims.outer, estimate);
     estimate->flops = 5 * (double)value_count(call->node->inputs[0]);
     return OPD_OK;
 }
@@ -45,7 +46,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 static void softmax_rows(const opd_call *call, int64_t first, int64_t end, int64_t thread)
 {
     const struct softmax *softmax = call->binding;
-    int64_t length = softmax->slabs.length;
+    int64_t length = softmax->dims.length;
     int64_t whole = (length - 1) / LANES * LANES;
     bool logarithm = softmax->logarithm;
 
@@ -53,7 +54,7 @@ static void softmax_rows(const opd_call *call, int64_t first, int64_t end, int64
     for (int64_t row = first; row < end; row++) {
         const float *from = (const float *)call->inputs[0]->data + row * softmax->input_pitch;
         float *to = (float *)call->outputs[0]->data + row * softmax->output_pitch;
-        float largest = fold_row(FOLD_MAX, from, length);
+        float largest = reduce_row(REDUCE_MAX, from, length);
 
         /* The last vector stays in a register: loading it after a partial store would stall. */
         vec last = vec_load(from + whole) - largest;
@@ -67,7 +68,7 @@ static void softmax_rows(const opd_call *call, int64_t first, int64_t end, int64
             vec_store(to + i, logarithm ? shifted : power);
             sum += power;
         }
-        float total = fold_lanes(FOLD_SUM, sum);
+        float total = reduce_lanes(REDUCE_SUM, sum);
         vec scale = vec_splat(logarithm ? 1 : 1 / total);
         vec shift = vec_splat(logarithm ? -logf(total) : 0);
 
@@ -83,7 +84,7 @@ static void softmax_rows(const opd_call *call, int64_t first, int64_t end, int64
 INLINE void softmax_strip(bool logarithm, float *to, const float *from, int64_t size, int64_t inner,
                           int64_t left)
 {
-    vec largest = fold_start(FOLD_MAX);
+    vec largest = reduce_start(REDUCE_MAX);
     vec total = vec_zero();
 
     for (int64_t i = 0; i < size; i += inner) {
@@ -107,8 +108,8 @@ INLINE void softmax_strip(bool logarithm, float *to, const float *from, int64_t 
 static void softmax_columns(const opd_call *call, int64_t first, int64_t end, int64_t thread)
 {
     const struct softmax *softmax = call->binding;
-    int64_t inner = softmax->slabs.inner;
-    int64_t size = softmax->slabs.length * inner;
+    int64_t inner = softmax->dims.inner;
+    int64_t size = softmax->dims.length * inner;
     int64_t strips = divide_up(inner, LANES);
 
     (void)thread;
@@ -125,14 +126,14 @@ static void softmax_columns(const opd_call *call, int64_t first, int64_t end, in
 static void softmax_short_rows(const opd_call *call, int64_t first, int64_t end, int64_t thread)
 {
     const struct softmax *softmax = call->binding;
-    int64_t length = softmax->slabs.length;
+    int64_t length = softmax->dims.length;
     float columns[SHORT_ROW * LANES];
 
     (void)thread;
     for (int64_t row = first * LANES; row < end * LANES; row += LANES) {
         const float *from = (const float *)call->inputs[0]->data + row * softmax->input_pitch;
         float *to = (float *)call->outputs[0]->data + row * softmax->output_pitch;
-        int64_t count = least(LANES, softmax->slabs.outer - row);
+        int64_t count = least(LANES, softmax->dims.outer - row);
 
         for (int64_t i = 0; i < length; i++) {
             vec column = vec_zero();
@@ -155,30 +156,30 @@ static void softmax_short_rows(const opd_call *call, int64_t first, int64_t end,
 static opd_status bind(opd_call *call, opd_error *error)
 {
     struct softmax softmax = {.logarithm = node_is(call->node, "LogSoftmax")};
-    const struct slabs *slabs = &softmax.slabs;
+    const struct reduce_dims *dims = &softmax.dims;
 
-    slabs_read(&softmax.slabs, call, softmax_axes(call->node));
-    softmax.input_pitch = slabs_pitch(slabs, call, call->inputs[0]);
-    softmax.output_pitch = slabs_pitch(slabs, call, call->outputs[0]);
-    if (has_short_rows(slabs)) {
-        softmax.sweep = sweep_new(call, divide_up(slabs->outer, LANES), softmax_short_rows);
+    reduce_dims_read(&softmax.dims, call, softmax_axes(call->node));
+    softmax.input_pitch = reduce_dims_pitch(dims, call, call->inputs[0]);
+    softmax.output_pitch = reduce_dims_pitch(dims, call, call->outputs[0]);
+    if (has_short_rows(dims)) {
+        softmax.work = parallel_for_new(call, divide_up(dims->outer, LANES), softmax_short_rows);
     } else {
-        softmax.sweep = sweep_new(call, slabs->outer * divide_up(slabs->inner, LANES),
-                                  slabs->inner > 1 ? softmax_columns : softmax_rows);
+        softmax.work = parallel_for_new(call, dims->outer * divide_up(dims->inner, LANES),
+                                        dims->inner > 1 ? softmax_columns : softmax_rows);
     }
     return binding_new(call, &softmax, sizeof softmax, error);
 }
 
 static const opd_signature signatures[] = {
-    SLAB_SIGNATURES,
-    CHANNEL_SLAB_SIGNATURE,
+    REDUCE_SIGNATURES,
+    CHANNEL_REDUCE_SIGNATURE,
     {INPUTS(DENSE_PIXELS), OUTPUTS(DENSE_PIXELS)},
 };
 
 /* clang-format off */
 #define SOFTMAX(op) \
-    {SWEEP_KERNEL("softmax", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
-     .run = sweep_run}
+    {PARALLEL_KERNEL("softmax", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
+     .run = parallel_for_run}
 /* clang-format on */
 
 static const opd_kernel kernels[] = {SOFTMAX("Softmax"), SOFTMAX("LogSoftmax")};

@@ -1,5 +1,6 @@
 /* MaxPool and AveragePool, channels-last. An item is one line of the output. */
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
+#include "plugins/simd/core/window.h"
 
 #include <math.h>
 
@@ -13,7 +14,7 @@ struct span {
 };
 
 struct pool {
-    struct sweep sweep;
+    struct parallel_for work;
     struct window window;
     struct span spans[]; /* of each axis in turn */
 };
@@ -53,7 +54,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     for (int axis = 0; axis < AXES; axis++) {
         taps *= (double)least(window.kernel[axis], window.input[axis]);
     }
-    sweep_estimate(call, taps * lanes * (node_is(call->node, "MaxPool") ? 3 : 1), estimate);
+    memory_bound_estimate(call, taps * lanes * (node_is(call->node, "MaxPool") ? 3 : 1), estimate);
     estimate->flops = taps;
     return OPD_OK;
 }
@@ -169,10 +170,10 @@ static opd_status bind(opd_call *call, opd_error *error)
     if (status) {
         return status;
     }
-    plan.sweep = sweep_new(call, call->inputs[0]->shape[0] * output[DEPTH] * output[HEIGHT],
-                           node_is(call->node, "MaxPool") ? maximum_lines : average_lines);
+    plan.work = parallel_for_new(call, call->inputs[0]->shape[0] * output[DEPTH] * output[HEIGHT],
+                                 node_is(call->node, "MaxPool") ? maximum_lines : average_lines);
     size_t spans = output[DEPTH] + output[HEIGHT] + output[WIDTH];
-    status = sweep_bind(call, &plan, sizeof plan, spans * sizeof(struct span), error);
+    status = parallel_for_bind(call, &plan, sizeof plan, spans * sizeof(struct span), error);
     if (status) {
         return status;
     }
@@ -192,8 +193,8 @@ static const opd_signature signatures[] = {{INPUTS(PIXELS), OUTPUTS(PIXELS)}};
 
 #define POOL(op)                                                                                   \
     {                                                                                              \
-        SWEEP_KERNEL(TWIN("pool"), op), SIGNATURES(signatures), .supports = supports,              \
-                                                                .bind = bind, .run = sweep_run     \
+        PARALLEL_KERNEL(WITH_DTYPE("pool"), op), SIGNATURES(signatures),                           \
+            .supports = supports, .bind = bind, .run = parallel_for_run                            \
     }
 
 static const opd_kernel kernels[] = {POOL("MaxPool"), POOL("AveragePool")};

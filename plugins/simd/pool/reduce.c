@@ -2,10 +2,11 @@
  *
  * A long reduction is cut into chunks whose length depends on the shape alone. So threads can share
  * one image by its rows, and rounding errors grow slowly. Where the axes lie apart in memory, each
- * turn of the outer ones has chunks of its own. */
+ * iteration of the outer ones has chunks of its own. */
+#include "plugins/simd/ukernels/reduce.h"
 #include "plugins/common/arguments.h"
-#include "plugins/simd/fold.h"
-#include "plugins/simd/loops.h"
+#include "plugins/simd/core/loops.h"
+#include "plugins/simd/core/parallel_for.h"
 
 #define BLOCK 4          /* vectors of columns at a time */
 #define CHUNK_ROWS 256   /* of a reduction across rows */
@@ -13,7 +14,7 @@
 #define STRIP 512        /* columns in an item */
 
 struct reduction {
-    enum fold fold;
+    enum reduce_op op;
     bool mean;
     bool root;
 };
@@ -25,7 +26,7 @@ enum {
 
 /* An item is one chunk of one strip of results. */
 struct reduce {
-    struct sweep sweep;
+    struct parallel_for work;
     struct reduction reduction;
     struct loops kept;
     struct loops reduced;
@@ -54,7 +55,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     uint32_t axes = reduced_axes(call->node);
     bool pitched = call->signature->inputs[0].density == OPD_PITCHED;
     bool inside = false;
-    double outer = 1; /* turns of the reduced axes outside their innermost run */
+    double outer = 1; /* iterations of the reduced axes outside their innermost run */
     double length = 1;
 
     for (int place = 0; place < input->rank; place++) {
@@ -78,25 +79,25 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     double run = input->rank ? (double)input->shape[call_axis_at(call, input->rank - 1)] : 1;
     double partial_results = outer > 1 ? count / length : 0;
 
-    sweep_estimate(call, count * (1 + 2 * LANES / run) + partial_results * LANES, estimate);
+    memory_bound_estimate(call, count * (1 + 2 * LANES / run) + partial_results * LANES, estimate);
     estimate->flops = count;
     return OPD_OK;
 }
 
-INLINE void fold_block(enum fold fold, int vectors, float *to, bool narrow, const void *from,
-                       int64_t rows, int64_t pitch)
+INLINE void reduce_block(enum reduce_op op, int vectors, float *to, bool narrow, const void *from,
+                         int64_t rows, int64_t pitch)
 {
     vec results[BLOCK];
 
     UNROLL
     for (int i = 0; i < vectors; i++) {
-        results[i] = fold_start(fold);
+        results[i] = reduce_start(op);
     }
     for (int64_t row = 0; row < rows; row++) {
         UNROLL
         for (int i = 0; i < vectors; i++) {
             results[i] =
-                fold_step(fold, results[i], vec_load_as(narrow, from, row * pitch + i * LANES));
+                reduce_step(op, results[i], vec_load_as(narrow, from, row * pitch + i * LANES));
         }
     }
     UNROLL
@@ -105,9 +106,9 @@ INLINE void fold_block(enum fold fold, int vectors, float *to, bool narrow, cons
     }
 }
 
-/* Result i folds from[i * spacing + j * step] for j below `length`. It writes whole vectors. */
-INLINE void fold_as(enum fold fold, float *to, bool narrow, const void *from, int64_t results,
-                    int64_t spacing, int64_t length, int64_t step)
+/* Result i reduces from[i * spacing + j * step] for j below `length`. It writes whole vectors. */
+INLINE void reduce_as(enum reduce_op op, float *to, bool narrow, const void *from, int64_t results,
+                      int64_t spacing, int64_t length, int64_t step)
 {
     const char *bytes = from;
     int64_t size = size_as(narrow);
@@ -115,31 +116,31 @@ INLINE void fold_as(enum fold fold, float *to, bool narrow, const void *from, in
 
     if (spacing != 1 && step == 1) {
         for (; i < results; i++) {
-            to[i] = fold_row_as(fold, narrow, bytes + i * spacing * size, length);
+            to[i] = reduce_row_as(op, narrow, bytes + i * spacing * size, length);
         }
     }
     for (; i + BLOCK * LANES <= results; i += BLOCK * LANES) {
-        fold_block(fold, BLOCK, to + i, narrow, bytes + i * size, length, step);
+        reduce_block(op, BLOCK, to + i, narrow, bytes + i * size, length, step);
     }
     for (; i + 2 * LANES <= results; i += 2 * LANES) {
-        fold_block(fold, 2, to + i, narrow, bytes + i * size, length, step);
+        reduce_block(op, 2, to + i, narrow, bytes + i * size, length, step);
     }
     for (; i < results; i += LANES) {
-        fold_block(fold, 1, to + i, narrow, bytes + i * size, length, step);
+        reduce_block(op, 1, to + i, narrow, bytes + i * size, length, step);
     }
 }
 
-static void fold_strip(enum fold fold, float *to, bool narrow, const void *from, int64_t results,
-                       int64_t spacing, int64_t length, int64_t step)
+static void reduce_strip(enum reduce_op op, float *to, bool narrow, const void *from,
+                         int64_t results, int64_t spacing, int64_t length, int64_t step)
 {
-    if (fold == FOLD_SUM) {
-        fold_as(FOLD_SUM, to, narrow, from, results, spacing, length, step);
-    } else if (fold == FOLD_MAX) {
-        fold_as(FOLD_MAX, to, narrow, from, results, spacing, length, step);
-    } else if (fold == FOLD_MIN) {
-        fold_as(FOLD_MIN, to, narrow, from, results, spacing, length, step);
+    if (op == REDUCE_SUM) {
+        reduce_as(REDUCE_SUM, to, narrow, from, results, spacing, length, step);
+    } else if (op == REDUCE_MAX) {
+        reduce_as(REDUCE_MAX, to, narrow, from, results, spacing, length, step);
+    } else if (op == REDUCE_MIN) {
+        reduce_as(REDUCE_MIN, to, narrow, from, results, spacing, length, step);
     } else {
-        fold_as(FOLD_SQUARES, to, narrow, from, results, spacing, length, step);
+        reduce_as(REDUCE_SQUARES, to, narrow, from, results, spacing, length, step);
     }
 }
 
@@ -161,7 +162,7 @@ static void store_strip(const opd_call *call, int64_t offset, const float *resul
     const struct reduce *reduce = call->binding;
     bool narrow = is_narrow(call->outputs[0]);
     void *to = call->outputs[0]->data;
-    float divisor = reduce->reduction.mean ? (float)loops_turns(&reduce->reduced, 0) : 1;
+    float divisor = reduce->reduction.mean ? (float)loops_iterations(&reduce->reduced, 0) : 1;
     int64_t step = reduce->kept.of[0].strides[OUTPUT];
 
     for (int64_t i = 0; i < count; i += LANES) {
@@ -201,8 +202,8 @@ static void reduce_chunks(const opd_call *call, int64_t first, int64_t end, int6
         const element *from =
             (const element *)call->inputs[0]->data + offsets[INPUT] + outer[INPUT];
 
-        fold_strip(reduce->reduction.fold, results, BFLOAT16, from + start * reduce->step, count,
-                   reduce->kept.of[0].strides[INPUT], stop - start, reduce->step);
+        reduce_strip(reduce->reduction.op, results, BFLOAT16, from + start * reduce->step, count,
+                     reduce->kept.of[0].strides[INPUT], stop - start, reduce->step);
         if (reduce->chunks == 1) {
             store_strip(call, offsets[OUTPUT], results, count);
         } else {
@@ -217,15 +218,15 @@ static opd_status run(const opd_call *call, opd_error *error)
     float results[STRIP];
 
     (void)error;
-    sweep_over(call, &reduce->sweep);
-    for (int64_t item = 0; reduce->chunks > 1 && item < reduce->sweep.items;
+    parallel_for_execute(call, &reduce->work);
+    for (int64_t item = 0; reduce->chunks > 1 && item < reduce->work.items;
          item += reduce->chunks) {
         int64_t offsets[LOOPS_TENSORS];
         int64_t count = locate_strip(reduce, item / reduce->chunks, offsets);
 
-        fold_strip(fold_of_parts(reduce->reduction.fold), results, false,
-                   (float *)call->workspace + item * reduce->strip, count, reduce->strip > 1,
-                   reduce->chunks, reduce->strip);
+        reduce_strip(reduce_op_of_parts(reduce->reduction.op), results, false,
+                     (float *)call->workspace + item * reduce->strip, count, reduce->strip > 1,
+                     reduce->chunks, reduce->strip);
         store_strip(call, offsets[OUTPUT], results, count);
     }
     return OPD_OK;
@@ -256,13 +257,13 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t widest = across ? STRIP : reduce.step == 1 ? CHUNK_ALONG / reduce.length : 1;
 
     reduce.parts = divide_up(reduce.length, reduce.step == 1 ? CHUNK_ALONG : CHUNK_ROWS);
-    reduce.chunks = reduce.parts * loops_turns(&reduce.reduced, 1);
+    reduce.chunks = reduce.parts * loops_iterations(&reduce.reduced, 1);
     reduce.strip = within(widest, 1, least(STRIP, inner->size));
     reduce.strips = divide_up(inner->size, reduce.strip);
-    reduce.sweep = sweep_new(call, loops_turns(&reduce.kept, 1) * reduce.strips * reduce.chunks,
-                             reduce_chunks);
+    reduce.work = parallel_for_new(
+        call, loops_iterations(&reduce.kept, 1) * reduce.strips * reduce.chunks, reduce_chunks);
     if (reduce.chunks > 1) {
-        call->workspace_bytes = reduce.sweep.items * reduce.strip * sizeof(float);
+        call->workspace_bytes = reduce.work.items * reduce.strip * sizeof(float);
     }
     return binding_new(call, &reduce, sizeof reduce, error);
 }
@@ -273,24 +274,24 @@ static const opd_signature signatures[] = {
     {INPUTS(DENSE, ANY_VIEW), OUTPUTS(EITHER(.density = OPD_PITCHED))},
 };
 
-#define REDUCE(op, ...)                                                                            \
+#define REDUCE(op_name, ...)                                                                       \
     {                                                                                              \
-        SWEEP_KERNEL(TWIN("reduce"), op), SIGNATURES(signatures),                                  \
+        PARALLEL_KERNEL(WITH_DTYPE("reduce"), op_name), SIGNATURES(signatures),                    \
             .data = &(const struct reduction){__VA_ARGS__}, .supports = supports, .bind = bind,    \
             .run = run                                                                             \
     }
 
 static const opd_kernel kernels[] = {
-    REDUCE("GlobalAveragePool", .fold = FOLD_SUM, .mean = true),
-    REDUCE("GlobalMaxPool", .fold = FOLD_MAX),
-    REDUCE("ReduceMean", .fold = FOLD_SUM, .mean = true),
+    REDUCE("GlobalAveragePool", .op = REDUCE_SUM, .mean = true),
+    REDUCE("GlobalMaxPool", .op = REDUCE_MAX),
+    REDUCE("ReduceMean", .op = REDUCE_SUM, .mean = true),
 
-    REDUCE("ReduceMax", .fold = FOLD_MAX),
-    REDUCE("ReduceMin", .fold = FOLD_MIN),
+    REDUCE("ReduceMax", .op = REDUCE_MAX),
+    REDUCE("ReduceMin", .op = REDUCE_MIN),
 #ifndef SIMD_BFLOAT16 /* these operators are sensitive */
-    REDUCE("ReduceSum", .fold = FOLD_SUM),
-    REDUCE("ReduceSumSquare", .fold = FOLD_SQUARES),
-    REDUCE("ReduceL2", .fold = FOLD_SQUARES, .root = true),
+    REDUCE("ReduceSum", .op = REDUCE_SUM),
+    REDUCE("ReduceSumSquare", .op = REDUCE_SQUARES),
+    REDUCE("ReduceL2", .op = REDUCE_SQUARES, .root = true),
 #endif
 };
 

@@ -3,7 +3,8 @@
  * taken as many samples of one channel. */
 #include "plugins/common/resize.h"
 
-#include "plugins/simd/sweep.h"
+#include "plugins/simd/core/parallel_for.h"
+#include "plugins/simd/core/window.h"
 
 /* The input positions behind one output position. */
 struct taps {
@@ -13,7 +14,7 @@ struct taps {
 };
 
 struct resampler {
-    struct sweep sweep;
+    struct parallel_for work;
     int64_t channels;
     int64_t input_pitch;
     int64_t output_pitch;
@@ -24,7 +25,8 @@ struct resampler {
     struct taps tables[]; /* then their weights */
 };
 
-static opd_status read_resize(struct resize *resize, const opd_node *node, opd_error *error)
+static opd_status read_resize(struct resize_geometry *resize, const opd_node *node,
+                              opd_error *error)
 {
     if (resize_read(resize, node, error)) {
         return OPD_UNSUPPORTED;
@@ -38,7 +40,7 @@ static opd_status read_resize(struct resize *resize, const opd_node *node, opd_e
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
-    struct resize resize;
+    struct resize_geometry resize;
 
     if (read_resize(&resize, call->node, error)) {
         return OPD_UNSUPPORTED;
@@ -53,7 +55,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     for (int axis = 2; axis < resize.rank - 1; axis++) {
         down *= (double)resize_taps(&resize, axis);
     }
-    sweep_estimate(call, count * (across + down) * lanes, estimate);
+    memory_bound_estimate(call, count * (across + down) * lanes, estimate);
     estimate->flops = 2 * count * (across + down);
     return OPD_OK;
 }
@@ -155,7 +157,8 @@ static void resize_lines(const opd_call *call, int64_t first, int64_t end, int64
     }
 }
 
-static void fill_tables(struct resampler *resampler, const struct resize *resize, double *exact)
+static void fill_tables(struct resampler *resampler, const struct resize_geometry *resize,
+                        double *exact)
 {
     const int64_t *output = resampler->output;
     struct taps *taps = resampler->tables;
@@ -187,7 +190,7 @@ static opd_status bind(opd_call *call, opd_error *error)
         .input_pitch = by_pixels ? pixel_pitch(x) : 1,
         .output_pitch = by_pixels ? pixel_pitch(call->outputs[0]) : 1,
     };
-    struct resize resize;
+    struct resize_geometry resize;
     int64_t most_taps = 1;
     double table_bytes = 0;
 
@@ -205,15 +208,15 @@ static opd_status bind(opd_call *call, opd_error *error)
         most_taps = most(most_taps, taps);
     }
     int64_t line = resampler.output[WIDTH] * resampler.channels;
-    resampler.sweep = sweep_new(call, tensor_count(call->outputs[0]) / line, resize_lines);
+    resampler.work = parallel_for_new(call, tensor_count(call->outputs[0]) / line, resize_lines);
     resampler.line_bytes =
         aligned_bytes(resampler.input[WIDTH] * resampler.channels + LANES, sizeof(float));
-    call->workspace_bytes = resampler.sweep.threads * resampler.line_bytes;
+    call->workspace_bytes = resampler.work.threads * resampler.line_bytes;
 
     double *exact =
         table_bytes < 0x1p48 ? call->host->allocate(call->host, most_taps * sizeof *exact) : NULL;
     opd_status status =
-        exact ? sweep_bind(call, &resampler, sizeof resampler, (size_t)table_bytes, error)
+        exact ? parallel_for_bind(call, &resampler, sizeof resampler, (size_t)table_bytes, error)
               : OPD_FAIL(error, OPD_OVERLOADED, "there is too little memory for the filter");
     if (!status) {
         fill_tables(call->binding, &resize, exact);
@@ -229,8 +232,8 @@ static const opd_signature signatures[] = {
 
 /* clang-format off */
 #define RESIZE(op) \
-    {SWEEP_KERNEL("resize", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
-     .run = sweep_run}
+    {PARALLEL_KERNEL("resize", op), SIGNATURES(signatures), .supports = supports, .bind = bind, \
+     .run = parallel_for_run}
 /* clang-format on */
 
 static const opd_kernel kernels[] = {RESIZE("Resize"), RESIZE("Upsample")};

@@ -5,7 +5,7 @@
 #endif
 #endif
 
-#include "plugins/simd/activation.h"
+#include "plugins/simd/ukernels/activation.h"
 
 #define GROUP 4 /* vectors whose long chains of arithmetic the compiler can interleave */
 

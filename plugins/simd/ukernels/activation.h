@@ -1,9 +1,9 @@
 /* Applies the activations that plugins/common/activation.h recognises. */
-#ifndef SIMD_ACTIVATION_H
-#define SIMD_ACTIVATION_H
+#ifndef SIMD_UKERNELS_ACTIVATION_H
+#define SIMD_UKERNELS_ACTIVATION_H
 
 #include "plugins/common/activation.h"
-#include "plugins/simd/elementary.h"
+#include "plugins/simd/isa/vector_math.h"
 
 /* `kind` stands apart so that a caller can make it a constant. */
 INLINE vec vec_activate(enum activation_kind kind, const struct activation *activation, vec x)

@@ -1,15 +1,15 @@
-#include "plugins/simd/epilogue.h"
+#include "plugins/simd/ukernels/epilogue.h"
 
-#include "plugins/simd/arithmetic.h"
+#include "plugins/simd/isa/index_math.h"
 
 #define CHUNK 1024 /* elements that are widened at a time */
 
 /* Stores the sums, plus the residual. */
-static void add_residual(const struct target *target, const float *sums, int64_t pitch,
+static void add_residual(const struct epilogue_target *target, const float *sums, int64_t pitch,
                          int64_t rows, int64_t columns)
 {
     for (int64_t row = 0; row < rows; row++, sums += pitch) {
-        struct target line = target_at(target, row, 0);
+        struct epilogue_target line = target_at(target, row, 0);
 
         for (int64_t i = 0; i < columns; i += LANES) {
             vec sum = vec_load(sums + i) + vec_read((const element *)line.residual + i);
@@ -19,8 +19,8 @@ static void add_residual(const struct target *target, const float *sums, int64_t
     }
 }
 
-void epilogue_run(const struct epilogue *epilogue, const struct target *target, float *sums,
-                  int64_t pitch, int64_t rows, int64_t columns)
+void epilogue_run(const struct epilogue *epilogue, const struct epilogue_target *target,
+                  float *sums, int64_t pitch, int64_t rows, int64_t columns)
 {
     if (target->residual && epilogue->residual_last) {
         activate_rows(&epilogue->activation, sums, pitch, sums, pitch, rows, columns);
@@ -28,7 +28,8 @@ void epilogue_run(const struct epilogue *epilogue, const struct target *target, 
         return;
     }
     if (target->residual) {
-        struct target in_place = {sums, pitch, target->residual, target->residual_pitch, false};
+        struct epilogue_target in_place = {sums, pitch, target->residual, target->residual_pitch,
+                                           false};
 
         add_residual(&in_place, sums, pitch, rows, columns);
     }
@@ -43,7 +44,7 @@ void epilogue_run(const struct epilogue *epilogue, const struct target *target, 
     }
 }
 
-void epilogue_run_in_place(const struct epilogue *epilogue, const struct target *target,
+void epilogue_run_in_place(const struct epilogue *epilogue, const struct epilogue_target *target,
                            int64_t rows, int64_t columns)
 {
     if (!target_is_narrow(target)) {
@@ -57,7 +58,7 @@ void epilogue_run_in_place(const struct epilogue *epilogue, const struct target 
         int64_t pitch = round_up(width, LANES);
 
         for (int64_t row = 0, height; row < rows; row += height) {
-            struct target part = target_at(target, row, column);
+            struct epilogue_target part = target_at(target, row, column);
 
             height = least(CHUNK / pitch, rows - row);
             for (int64_t i = 0; i < height; i++) {

@@ -1,10 +1,10 @@
 /* What happens to sums on their way to the output: a residual and an activation. */
-#ifndef SIMD_EPILOGUE_H
-#define SIMD_EPILOGUE_H
+#ifndef SIMD_UKERNELS_EPILOGUE_H
+#define SIMD_UKERNELS_EPILOGUE_H
 
-#include "plugins/common/tail.h"
-#include "plugins/simd/activation.h"
-#include "plugins/simd/element.h"
+#include "plugins/common/post_ops.h"
+#include "plugins/simd/isa/element.h"
+#include "plugins/simd/ukernels/activation.h"
 
 struct epilogue {
     struct activation activation;
@@ -13,7 +13,7 @@ struct epilogue {
 };
 
 /* Rows of an output, and the same rows of the residual. The two may be the same memory. */
-struct target {
+struct epilogue_target {
     void *output;
     int64_t pitch;
     const void *residual; /* elements, or NULL */
@@ -21,7 +21,7 @@ struct target {
     bool narrow; /* the output holds elements, not floats */
 };
 
-INLINE bool target_is_narrow(const struct target *target)
+INLINE bool target_is_narrow(const struct epilogue_target *target)
 {
     return BFLOAT16 && target->narrow;
 }
@@ -33,10 +33,11 @@ static inline struct epilogue epilogue_none(void)
 
 static inline struct epilogue epilogue_read(const opd_region *region)
 {
-    struct tail tail;
+    struct post_ops post_ops;
 
-    tail_read(&tail, region);
-    return (struct epilogue){tail.activation, tail.residual != NULL, tail.residual_last};
+    post_ops_read(&post_ops, region);
+    return (struct epilogue){post_ops.activation, post_ops.residual != NULL,
+                             post_ops.residual_last};
 }
 
 /* Whether it is at most a residual and then a clamp, which kernels do in registers. */
@@ -47,11 +48,12 @@ static inline bool epilogue_is_simple(const struct epilogue *epilogue)
 
 /* Field by field: a copy that is then changed would be read back in wider pieces than it was
  * written in, and such a load waits until all earlier stores have reached the cache. */
-INLINE struct target target_at(const struct target *target, int64_t row, int64_t column)
+INLINE struct epilogue_target target_at(const struct epilogue_target *target, int64_t row,
+                                        int64_t column)
 {
     const element *residual = target->residual;
 
-    return (struct target){
+    return (struct epilogue_target){
         .output = (char *)target->output + (row * target->pitch + column) * size_as(target->narrow),
         .pitch = target->pitch,
         .residual = residual ? residual + row * target->residual_pitch + column : NULL,
@@ -62,12 +64,12 @@ INLINE struct target target_at(const struct target *target, int64_t row, int64_t
 
 /* Any epilogue, for sums that wait in L1. It overwrites them. */
 #define epilogue_run LEVEL(epilogue_run)
-void epilogue_run(const struct epilogue *epilogue, const struct target *target, float *sums,
-                  int64_t pitch, int64_t rows, int64_t columns);
+void epilogue_run(const struct epilogue *epilogue, const struct epilogue_target *target,
+                  float *sums, int64_t pitch, int64_t rows, int64_t columns);
 
 /* The same for sums that were written to the output, as elements. That is not the residual. */
 #define epilogue_run_in_place LEVEL(epilogue_run_in_place)
-void epilogue_run_in_place(const struct epilogue *epilogue, const struct target *target,
+void epilogue_run_in_place(const struct epilogue *epilogue, const struct epilogue_target *target,
                            int64_t rows, int64_t columns);
 
 /* Nanoseconds per element. */

@@ -1,6 +1,6 @@
-/* Mobile networks have sums of only 16 to 100 terms, so what a tile does before and after its
- * multiply-adds counts. Addresses are therefore stepped, never computed. */
-#include "plugins/simd/tile.h"
+/* Mobile networks have sums of only 16 to 100 terms, so what a microkernel does before and after
+ * its multiply-adds counts. Addresses are therefore stepped, never computed. */
+#include "plugins/simd/ukernels/gemm.h"
 
 #define NEAR 8 /* rows by which a panel is fetched ahead into L1 */
 
@@ -12,7 +12,7 @@
 
 typedef vec tile_sums[TILE_ROWS][2 * TILE_VECTORS];
 
-/* Where a tile has come to. */
+/* Where a microkernel has come to. */
 struct cursor {
     const float *weights[2]; /* in each panel */
     uintptr_t ahead[STREAMS];
@@ -64,11 +64,11 @@ INLINE void accumulate(int rows, int vectors, bool whole, tile_sums sums,
     }
 }
 
-INLINE void add_tap(int rows, int vectors, tile_sums sums, const struct tile *tile,
+INLINE void add_tap(int rows, int vectors, tile_sums sums, const struct ukernel_args *args,
                     const void *const *table, int64_t k, struct cursor *at)
 {
     const element *inputs[TILE_ROWS];
-    int64_t last = k + tile->depth - TILE_STEP * FACTORS; /* where a turn may start */
+    int64_t last = k + args->depth - K_UNROLL * FACTORS; /* where an unrolled iteration may start */
 
     FOR_EACH_ROW {
         inputs[row] = table[row];
@@ -77,19 +77,19 @@ INLINE void add_tap(int rows, int vectors, tile_sums sums, const struct tile *ti
         UNROLL
         for (int i = 0; i < STREAMS * PREFETCHES; i++) {
             prefetch(at->ahead[i % STREAMS]);
-            at->ahead[i % STREAMS] += tile->streams[i % STREAMS].step;
+            at->ahead[i % STREAMS] += args->streams[i % STREAMS].step;
         }
         UNROLL
-        for (int i = 0; i < TILE_STEP; i++) {
+        for (int i = 0; i < K_UNROLL; i++) {
             accumulate(rows, vectors, true, sums, inputs, k + i * FACTORS, at);
         }
-        STEP_BY(k, TILE_STEP * FACTORS);
+        STEP_BY(k, K_UNROLL * FACTORS);
     }
-    while (k <= last + (TILE_STEP - 1) * FACTORS) {
+    while (k <= last + (K_UNROLL - 1) * FACTORS) {
         accumulate(rows, vectors, true, sums, inputs, k, at);
         STEP_BY(k, FACTORS);
     }
-    if (FACTORS > 1 && k < last + TILE_STEP * FACTORS) {
+    if (FACTORS > 1 && k < last + K_UNROLL * FACTORS) {
         accumulate(rows, vectors, false, sums, inputs, k, at);
     }
 }
@@ -138,10 +138,10 @@ INLINE void fetch_residual(int rows, int vectors, const element *residual, int64
     }
 }
 
-INLINE void finish(int rows, int vectors, tile_sums sums, const struct tile *tile,
-                   const struct target *target, int64_t column)
+INLINE void finish(int rows, int vectors, tile_sums sums, const struct ukernel_args *args,
+                   const struct epilogue_target *target, int64_t column)
 {
-    int64_t left = tile->columns - column - (vectors - 1) * LANES;
+    int64_t left = args->columns - column - (vectors - 1) * LANES;
 
     if (target->residual) {
         const element *residual = (const element *)target->residual + column;
@@ -150,68 +150,68 @@ INLINE void finish(int rows, int vectors, tile_sums sums, const struct tile *til
             FOR_EACH_VECTOR {
                 sums[row][v] += vec_read(residual + v * LANES);
             }
-            STEP_BY(residual, tile->target.residual_pitch);
+            STEP_BY(residual, args->target.residual_pitch);
         }
     }
-    if (tile->has_low) {
+    if (args->has_low) {
         FOR_EACH_SUM {
-            sums[row][v] = vec_at_least(sums[row][v], vec_splat(tile->low));
+            sums[row][v] = vec_at_least(sums[row][v], vec_splat(args->low));
         }
     }
-    if (tile->has_high) {
+    if (args->has_high) {
         FOR_EACH_SUM {
-            sums[row][v] = vec_at_most(sums[row][v], vec_splat(tile->high));
+            sums[row][v] = vec_at_most(sums[row][v], vec_splat(args->high));
         }
     }
     if (target_is_narrow(target)) {
         store(rows, vectors, true, sums, (char *)target->output + column * size_as(true),
-              tile->target.pitch, left);
+              args->target.pitch, left);
     } else {
         store(rows, vectors, false, sums, (char *)target->output + column * size_as(false),
-              tile->target.pitch, left);
+              args->target.pitch, left);
     }
 }
 
-INLINE void multiply(int rows, int vectors, struct tile *tile)
+INLINE void gemm_ukernel(int rows, int vectors, struct ukernel_args *args)
 {
-    struct cursor at = {.ahead = {tile->streams[0].next, tile->streams[1].next}};
-    struct target target = tile->target;
-    const void *const *table = tile->table;
-    int64_t shift = tile->shift;
-    int64_t repeats = tile->repeats;
+    struct cursor at = {.ahead = {args->streams[0].next, args->streams[1].next}};
+    struct epilogue_target target = args->target;
+    const void *const *table = args->table;
+    int64_t shift = args->shift;
+    int64_t repeats = args->repeats;
 
     do {
-        const float *start = tile->start;
+        const float *start = args->start;
         int64_t column = 0;
 
-        if (tile->lead) {
-            at.ahead[1] = (uintptr_t)((const element *)table[0] + shift) + tile->lead;
+        if (args->lead) {
+            at.ahead[1] = (uintptr_t)((const element *)table[0] + shift) + args->lead;
         }
-        at.weights[0] = tile->weights;
+        at.weights[0] = args->weights;
         do {
             const void *const *tap = table;
             tile_sums sums;
 
-            at.weights[1] = at.weights[0] + tile->taps * panel_rows(tile->depth) * PANEL;
-            begin(rows, vectors, sums, start, tile->start_pitch);
+            at.weights[1] = at.weights[0] + args->taps * panel_rows(args->depth) * PANEL;
+            begin(rows, vectors, sums, start, args->start_pitch);
             if (target.residual) {
                 fetch_residual(rows, vectors, (const element *)target.residual + column,
-                               tile->target.residual_pitch);
+                               args->target.residual_pitch);
             }
-            for (int64_t taps = tile->taps; taps > 0; taps--, tap += tile->table_pitch) {
-                add_tap(rows, vectors, sums, tile, tap, shift, &at);
+            for (int64_t taps = args->taps; taps > 0; taps--, tap += args->table_pitch) {
+                add_tap(rows, vectors, sums, args, tap, shift, &at);
             }
-            finish(rows, vectors, sums, tile, &target, column);
+            finish(rows, vectors, sums, args, &target, column);
             at.weights[0] = at.weights[vectors > TILE_VECTORS];
-            start += tile->start_step;
+            start += args->start_step;
             STEP_BY(column, vectors * LANES);
-        } while (vectors % TILE_VECTORS == 0 && column < tile->columns);
-        table += rows * tile->table_step;
-        shift += rows * tile->shift_step;
+        } while (vectors % TILE_VECTORS == 0 && column < args->columns);
+        table += rows * args->table_step;
+        shift += rows * args->shift_step;
         target = target_at(&target, rows, 0);
     } while (--repeats > 0);
-    tile->streams[0].next = at.ahead[0];
-    tile->streams[1].next = at.ahead[1];
+    args->streams[0].next = at.ahead[0];
+    args->streams[1].next = at.ahead[1];
 }
 
 #if TILE_VECTORS == 4
@@ -227,18 +227,19 @@ INLINE void multiply(int rows, int vectors, struct tile *tile)
 #undef JOINED
 #define JOINED(X)
 #endif
-#define EACH_TILE(X)                                                                               \
+#define EACH_UKERNEL(X)                                                                            \
     EACH_WIDTH(X, 1)                                                                               \
     EACH_WIDTH(X, 2)                                                                               \
     EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6) JOINED(X) PAIRED(X)
 
-#define DEFINE_TILE(rows, vectors)                                                                 \
-    static void multiply_##rows##x##vectors(struct tile *tile)                                     \
+#define DEFINE_UKERNEL(rows, vectors)                                                              \
+    static void gemm_ukernel_##rows##x##vectors(struct ukernel_args *args)                         \
     {                                                                                              \
-        multiply(rows, vectors, tile);                                                             \
+        gemm_ukernel(rows, vectors, args);                                                         \
     }
-#define NAME_TILE(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
+#define NAME_UKERNEL(rows, vectors) [(rows)-1][(vectors)-1] = gemm_ukernel_##rows##x##vectors,
 
-EACH_TILE(DEFINE_TILE)
+EACH_UKERNEL(DEFINE_UKERNEL)
 
-void (*const tile_kernels[TILE_ROWS][2 * TILE_VECTORS])(struct tile *) = {EACH_TILE(NAME_TILE)};
+void (*const gemm_ukernels[TILE_ROWS][2 * TILE_VECTORS])(struct ukernel_args *) = {
+    EACH_UKERNEL(NAME_UKERNEL)};

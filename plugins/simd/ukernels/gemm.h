@@ -1,23 +1,37 @@
-/* The microkernels of product.h. Each keeps a tile of sums in registers from start to finish. */
-#ifndef SIMD_TILE_H
-#define SIMD_TILE_H
+/* The GEMM microkernels, which gemm/gemm.c loops around. Each keeps a tile of sums in registers
+ * from start to finish. */
+#ifndef SIMD_UKERNELS_GEMM_H
+#define SIMD_UKERNELS_GEMM_H
 
-#include "plugins/simd/product.h"
+#include "plugins/simd/isa/index_math.h"
+#include "plugins/simd/ukernels/epilogue.h"
 
-#define LINE 64     /* bytes of a cache line */
-#define TILE_STEP 4 /* rows of a panel per turn of the inner loop */
+/* The register tile. */
+#define TILE_ROWS 6
+#define TILE_VECTORS (REGISTERS / 8)
+#define PANEL ((int64_t)TILE_VECTORS * LANES)
+
+/* A tile of few sums waits for its own multiply-adds, so two kinds of tile span two panels. A
+ * joined one takes a last, lone vector with the panel before it; without fused multiply-adds no
+ * register is left for that. A paired one is for a GEMM of very few rows. */
+#define HAS_JOINED_TILE (LANES > 4)
+#define JOINED_ROWS 4
+#define PAIRED_ROWS 2 /* at most */
+
+#define LINE 64    /* bytes of a cache line */
+#define K_UNROLL 4 /* rows of a panel per iteration of the inner loop */
 #define STREAMS 2
-#define PREFETCHES (PANEL > 32 ? 4 : 1) /* per turn and stream */
+#define PREFETCHES (PANEL > 32 ? 4 : 1) /* per iteration and stream */
 
 /* Memory that the microkernel fetches into L2 while it works, `step` bytes at a time. */
-struct stream {
+struct prefetch_stream {
     uintptr_t next;
     uintptr_t step;
 };
 
 /* One call of a microkernel: `repeats` times a few rows, by as many columns as there are
  * whole panels for, or else by one tile's. */
-struct tile {
+struct ukernel_args {
     int64_t repeats;
     int64_t table_step; /* these two take a row to the next */
     int64_t shift_step;
@@ -32,17 +46,22 @@ struct tile {
     int64_t start_pitch;
     int64_t start_step; /* from tile to tile, along the rows */
     int64_t columns;
-    struct target target;
+    struct epilogue_target target;
     float low;
     float high;
     bool has_low;
     bool has_high;
-    struct stream streams[STREAMS];
-    const void *inputs[TILE_ROWS]; /* the table, for a product that has none */
+    struct prefetch_stream streams[STREAMS];
+    const void *inputs[TILE_ROWS]; /* the table, for a GEMM that has none */
 };
 
+static inline int64_t panel_rows(int64_t depth)
+{
+    return divide_up(depth, FACTORS);
+}
+
 /* By rows and vectors, each less one. */
-#define tile_kernels LEVEL(tile_kernels)
-extern void (*const tile_kernels[TILE_ROWS][2 * TILE_VECTORS])(struct tile *tile);
+#define gemm_ukernels LEVEL(gemm_ukernels)
+extern void (*const gemm_ukernels[TILE_ROWS][2 * TILE_VECTORS])(struct ukernel_args *args);
 
 #endif

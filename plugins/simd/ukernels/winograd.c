@@ -1,7 +1,8 @@
 /* The points of interpolation are 0, 1, -1 and infinity, and for the larger tile also 2 and -2. */
-#include "plugins/simd/transform.h"
+#include "plugins/simd/ukernels/winograd.h"
 
-#include "plugins/simd/arithmetic.h"
+#include "plugins/simd/isa/index_math.h"
+#include "plugins/simd/ukernels/reduce.h"
 
 #include <math.h>
 
@@ -89,27 +90,33 @@ void transform_weights(int64_t size, const float *taps, int64_t width, float *to
     }
 }
 
-INLINE void input_as(int size, const element *const *pixels, int64_t next, int64_t channels,
-                     void *to, int64_t plane)
+INLINE float input_as(int size, const element *const *pixels, int64_t next, int64_t channels,
+                      void *to, int64_t plane)
 {
     const int span = size + 2;
+    vec earlier = vec_zero();
+    vec squares = vec_zero(); /* of the last vector, which may reach past the channels */
 
     for (int64_t channel = 0; channel < channels; channel += LANES) {
         vec rows[MOST_SPAN][MOST_SPAN];
         vec line[MOST_SPAN];
         vec points[MOST_SPAN];
+        vec partial[2] = {0}; /* one chain of additions would hold up the rest */
 
         UNROLL
         for (int y = 0; y < span; y++) {
             UNROLL
             for (int x = 0; x < span; x++) {
-                line[x] = vec_read(pixels[y * span + x] + channel);
+                line[x] = vec_read_once(pixels[y * span + x] + channel);
+                partial[x % 2] = vec_accumulate(partial[x % 2], line[x], line[x]);
                 if (x >= 2) {
                     prefetch_far(pixels[y * span + x] + channel, next);
                 }
             }
             spread_input(size, line, rows[y]);
         }
+        earlier += squares;
+        squares = partial[0] + partial[1];
         for (int x = 0; x < span; x++) {
             UNROLL
             for (int y = 0; y < span; y++) {
@@ -126,16 +133,15 @@ INLINE void input_as(int size, const element *const *pixels, int64_t next, int64
             }
         }
     }
+    return reduce_lanes(REDUCE_SUM,
+                        earlier + vec_first(squares, (channels - 1) % LANES + 1, vec_zero()));
 }
 
-void transform_input(int64_t size, const element *const *pixels, int64_t next, int64_t channels,
-                     void *to, int64_t plane)
+float transform_input(int64_t size, const element *const *pixels, int64_t next, int64_t channels,
+                      void *to, int64_t plane)
 {
-    if (size == 2) {
-        input_as(2, pixels, next, channels, to, plane);
-    } else {
-        input_as(4, pixels, next, channels, to, plane);
-    }
+    return size == 2 ? input_as(2, pixels, next, channels, to, plane)
+                     : input_as(4, pixels, next, channels, to, plane);
 }
 
 /* For whole vectors of channels, and an epilogue that is a residual and a clamp. */
@@ -208,8 +214,7 @@ void transform_output(int64_t size, const float *from, int64_t plane, int64_t ch
                        epilogue->activation.high, tile);
         return;
     }
-    _Alignas(OPD_ALIGNMENT) float sums[MOST_SIZE * MOST_SIZE * MOST_TILE_CHANNELS];
-    struct target target = tile->target;
+    _Alignas(OPD_ALIGNMENT) float sums[TILE_SUMS];
     struct output_tile plain = {
         .target = {.output = sums, .pitch = MOST_TILE_CHANNELS},
         .row_pitch = MOST_SIZE * MOST_TILE_CHANNELS,
@@ -218,12 +223,20 @@ void transform_output(int64_t size, const float *from, int64_t plane, int64_t ch
     };
 
     output_clamped(size, from, plane, channels, -INFINITY, INFINITY, &plain);
+    tile_finish(sums, channels, epilogue, tile);
+}
+
+void tile_finish(float *sums, int64_t channels, const struct epilogue *epilogue,
+                 const struct output_tile *tile)
+{
+    struct epilogue_target target = tile->target;
+
     for (int64_t y = 0; y < tile->height; y++) {
         target.output = (char *)tile->target.output + y * tile->row_pitch * size_as(target.narrow);
         if (target.residual) {
             target.residual = (const element *)tile->target.residual + y * tile->residual_row_pitch;
         }
-        epilogue_run(epilogue, &target, sums + y * plain.row_pitch, MOST_TILE_CHANNELS, tile->width,
-                     channels);
+        epilogue_run(epilogue, &target, sums + y * MOST_SIZE * MOST_TILE_CHANNELS,
+                     MOST_TILE_CHANNELS, tile->width, channels);
     }
 }

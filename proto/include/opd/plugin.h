@@ -10,7 +10,8 @@
  * A function that fails leaves nothing to be freed.
  *
  * Threads. Any function here may be called on any thread, and concurrently, with one exception:
- * bind, run and unbind are never called concurrently for one packing.
+ * bind, run and unbind are never called concurrently for one packing, unless the kernel has the
+ * flag OPD_KERNEL_REENTRANT.
  *
  * Memory. Every element is aligned to its size, and no further, since a tensor may be a view into
  * another. OPD_PADDING bytes after a tensor's last element may be read, and hold anything, NaN
@@ -37,7 +38,7 @@ extern "C" {
 #endif
 
 #define OPD_ABI_VERSION 1  /* a plugin of another version is refused */
-#define OPD_ABI_REVISION 0 /* counts additions */
+#define OPD_ABI_REVISION 1 /* counts additions */
 
 #define OPD_ALIGNMENT 64
 #define OPD_DEVICE_ALIGNMENT 256
@@ -85,7 +86,8 @@ struct opd_host {
     void (*parallel)(const opd_host *host, size_t count, opd_task *task, void *context);
 
     /* The same pool, for libraries that take a pthreadpool_t. Only a kernel with the flag
-     * OPD_KERNEL_PTHREADPOOL may start work on it; any other would wait for ever. */
+     * OPD_KERNEL_PTHREADPOOL may start work on it; any other would wait for ever. In a call that
+     * is to stay on one thread it is NULL, which pthreadpool takes to mean just that. */
     void *pthreadpool;
 
     /* Uninitialised, aligned to OPD_ALIGNMENT, followed by OPD_PADDING, on huge pages where that
@@ -98,6 +100,12 @@ struct opd_host {
     /* The worker's device, set once it is open, which is after every init. NULL for the CPU. */
     const opd_driver *driver;
     uint32_t device_index;
+
+    /* Since revision 1. A long `run`, or any of its tasks, calls this between pieces of its work of
+     * about a millisecond. It waits while more urgent work passes. After false the run is cancelled
+     * and its outputs are dropped, so it may return at once. It does nothing, and returns true, for
+     * a kernel whose packing is locked (see OPD_KERNEL_REENTRANT). */
+    bool (*checkpoint)(const opd_host *host);
 };
 
 /* ---- The graph, with concrete shapes ---- */
@@ -381,6 +389,15 @@ enum {
      * Those with host operands that are no constants, or with data-dependent shapes, need not say
      * so. */
     OPD_KERNEL_UNRECORDED = 1 << 3,
+    /* Since revision 1. Only prepare writes the packing, and only bind the binding, so bind, run
+     * and unbind may be called concurrently for one packing, and run for one binding. The host
+     * otherwise has runs take turns at this kernel. */
+    OPD_KERNEL_REENTRANT = 1 << 4,
+    /* Since revision 1, on the CPU. The packing is one block from opd_host.allocate that holds no
+     * pointer, only prepare writes it, and it does not depend on the number of threads. The host
+     * may then release it, and pass a read-only copy that workers share, even in a later process
+     * where prepare is never called. */
+    OPD_KERNEL_FLAT = 1 << 5,
 };
 
 struct opd_kernel {
@@ -534,6 +551,8 @@ typedef struct opd_plugin {
 
     /* Optional. A plugin without one adds kernels to a device that another plugin drives. */
     const opd_driver *driver;
+
+    uint32_t kernel_flags; /* since revision 1: OPD_KERNEL_ flags that all its kernels have */
 } opd_plugin;
 
 /* Returns constant tables and does nothing else. It may choose them by host->cpu_features. */

@@ -30,7 +30,8 @@ extern "C" {
     X(OPD_UNAVAILABLE, "unavailable")                                                              \
     X(OPD_PERMISSION_DENIED, "permission_denied")                                                  \
     X(OPD_WORKER_CRASHED, "worker_crashed")                                                        \
-    X(OPD_INTERNAL, "internal")
+    X(OPD_INTERNAL, "internal")                                                                    \
+    X(OPD_CANCELLED, "cancelled") /* only for a request that `cancel` names; never a plugin's */
 
 typedef enum opd_status {
 #define OPD_X(constant, name) constant,

@@ -1,4 +1,4 @@
-"""Measures opd, and prints Markdown. docs/performance.md gives the methods."""
+"""Measures opd, and prints Markdown. docs/reference/benchmarks.md gives the methods."""
 
 import argparse
 import os
@@ -9,14 +9,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.speed import footprint, latency, loading, peers, precision, winograd
+from bench.speed import footprint, latency, loading, peers, precision, sharing, winograd
 from bench.speed.common import Case, Options, Report
 
 COMMAND = "tests/bench/run"
-PAGE = Path(__file__).parents[3] / "docs/performance.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/benchmarks.md"
 THREADS, ROUNDS = 2, 5
+LONG_JOBS = "deeplabv3_resnet50:1:3x520x520 resnet18:256"
 
-# Each has a section of PAGE under its name, and its default cases here.
+# Each with its default cases. PAGE has the whole table of `peers`, and one line for the others.
 PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
     "peers": (
         peers.compare,
@@ -38,6 +39,13 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
     "start": (loading.start, "resnet50"),
     "growth": (loading.growth, ""),
     "planning": (loading.planning, "resnet152 densenet201 hrnet_w18"),
+    "priority": (sharing.priority, f"resnet18 {LONG_JOBS}"),
+    "neighbour": (sharing.neighbour, "resnet50"),
+    "leaving": (sharing.leaving, LONG_JOBS),
+    "waiting": (sharing.waiting, "resnet18 resnet50 mobilenet_v2"),
+    "many": (sharing.many, "resnet18"),
+    "waking": (sharing.waking, "resnet50"),
+    "workers": (sharing.workers, "resnet50"),
 }
 
 
@@ -78,7 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("words", nargs="*", metavar="PART, MODEL", help="by default `peers`, and the part's models")
     add("--threads", type=positive, default=THREADS, metavar="N", help="for every engine (2)")
     add("--rounds", type=positive, default=ROUNDS, metavar="N", help="fewer are quicker (5)")
-    add("--write", action="store_true", help="also put the results in docs/performance.md")
+    add("--write", action="store_true", help="also put the table of `peers` in the manual")
     return parser
 
 
@@ -93,7 +101,7 @@ def run_part(name: str, models: list[str], arguments: argparse.Namespace) -> Non
     words += ["--rounds", str(arguments.rounds)] * (arguments.rounds != ROUNDS)
     text = f"{report.markdown}\n\nFrom `{shlex.join(words)}`, on {describe_machine()}."
     print(text, end="\n\n", flush=True)
-    if arguments.write:
+    if arguments.write and name == "peers":
         PAGE.write_text(replace_section(PAGE.read_text(), name, text))
         for file, picture in report.pictures.items():
             PAGE.with_name(file).write_text(picture)

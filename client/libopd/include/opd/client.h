@@ -39,7 +39,7 @@ OPD_EXPORT const char *opd_client_url(const opd_client *client);
 OPD_EXPORT bool opd_client_is_connected(const opd_client *client);
 
 /* Limits each later call, connecting and retries included. 0 or less: no limit. The default is five
- * minutes. To have the daemon drop late work too, add `timeout_ms` to the request. */
+ * minutes. A call that runs out of time is cancelled in the daemon too. */
 OPD_EXPORT void opd_client_set_timeout(opd_client *client, int64_t milliseconds);
 
 /* How often a later call is sent again, on a new connection, after OPD_UNAVAILABLE. The default,
@@ -83,8 +83,8 @@ OPD_EXPORT int opd_client_fd(const opd_client *client);
 /* The submitted calls whose callback has yet to start. */
 OPD_EXPORT size_t opd_client_pending(const opd_client *client);
 
-/* True if the call was pending: its callback will then never run. The daemon may still do the work
- * if the request has been sent. */
+/* True if the call was pending: its callback will then never run, and the daemon is told to stop
+ * its work. */
 OPD_EXPORT bool opd_client_cancel(opd_client *client, uint64_t id);
 
 /* ---- Requests ----

@@ -1,24 +1,24 @@
-#include "daemon/server/clients/endpoint.h"
+#include "daemon/server/frontends/common/listen_address.h"
 
 #include <string.h>
 
 #include "daemon/base/number.h"
-#include "daemon/server/clients/access.h"
+#include "daemon/server/core/access.h"
 
-unsigned endpoint_port(const struct endpoint *endpoint)
+unsigned listen_address_port(const struct listen_address *address)
 {
-    switch (endpoint->any.sa_family) {
+    switch (address->any.sa_family) {
     case AF_INET:
-        return ntohs(endpoint->ip4.sin_port);
+        return ntohs(address->ip4.sin_port);
     case AF_INET6:
-        return ntohs(endpoint->ip6.sin6_port);
+        return ntohs(address->ip6.sin6_port);
     default:
         return 0;
     }
 }
 
-opd_status endpoint_resolve(const struct config *config, const char *place,
-                            struct addrinfo **addresses, opd_error *error)
+opd_status listen_address_resolve(const struct config *config, const char *place,
+                                  struct addrinfo **addresses, opd_error *error)
 {
     const struct addrinfo hints = {.ai_flags = AI_PASSIVE | AI_NUMERICSERV,
                                    .ai_socktype = SOCK_STREAM};
@@ -49,7 +49,7 @@ opd_status endpoint_resolve(const struct config *config, const char *place,
     return OPD_OK;
 }
 
-opd_status endpoint_check_path(const char *path, opd_error *error)
+opd_status listen_address_check_path(const char *path, opd_error *error)
 {
     size_t most = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
     size_t size = strlen(path);
@@ -61,10 +61,11 @@ opd_status endpoint_check_path(const char *path, opd_error *error)
     return OPD_OK;
 }
 
-opd_status endpoint_check_place(const struct config *config, const char *place, opd_error *error)
+opd_status listen_address_check_place(const struct config *config, const char *place,
+                                      opd_error *error)
 {
     struct addrinfo *addresses;
-    opd_status status = endpoint_resolve(config, place, &addresses, error);
+    opd_status status = listen_address_resolve(config, place, &addresses, error);
 
     if (status == OPD_OK) {
         freeaddrinfo(addresses);
@@ -72,13 +73,13 @@ opd_status endpoint_check_place(const struct config *config, const char *place, 
     return status;
 }
 
-opd_status endpoint_check_url(const struct config *config, const char *url, opd_error *error)
+opd_status listen_address_check_url(const struct config *config, const char *url, opd_error *error)
 {
     if (strncmp(url, IPC, strlen(IPC)) == 0) {
-        return endpoint_check_path(url + strlen(IPC), error);
+        return listen_address_check_path(url + strlen(IPC), error);
     }
     if (strncmp(url, TCP, strlen(TCP)) == 0) {
-        return endpoint_check_place(config, url + strlen(TCP), error);
+        return listen_address_check_place(config, url + strlen(TCP), error);
     }
     return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected " IPC "PATH or " TCP "HOST:PORT");
 }

@@ -1,6 +1,6 @@
 /* The addresses that the daemon may listen on. */
-#ifndef SERVER_CLIENTS_ENDPOINT_H
-#define SERVER_CLIENTS_ENDPOINT_H
+#ifndef SERVER_FRONTENDS_COMMON_LISTEN_ADDRESS_H
+#define SERVER_FRONTENDS_COMMON_LISTEN_ADDRESS_H
 
 #include <netdb.h>
 #include <sys/un.h>
@@ -10,7 +10,7 @@
 #define IPC "ipc://"
 #define TCP "tcp://"
 
-struct endpoint {
+struct listen_address {
     union {
         struct sockaddr any;
         struct sockaddr_in ip4;
@@ -22,15 +22,16 @@ struct endpoint {
 };
 
 /* 0 unless it is TCP. */
-unsigned endpoint_port(const struct endpoint *endpoint);
+unsigned listen_address_port(const struct listen_address *address);
 
 /* Looks up HOST:PORT, and refuses what the config does not protect. The caller frees the list. */
-opd_status endpoint_resolve(const struct config *config, const char *place,
-                            struct addrinfo **addresses, opd_error *error);
+opd_status listen_address_resolve(const struct config *config, const char *place,
+                                  struct addrinfo **addresses, opd_error *error);
 
 /* All that can be said against an address without binding it. */
-opd_status endpoint_check_path(const char *path, opd_error *error);
-opd_status endpoint_check_place(const struct config *config, const char *place, opd_error *error);
-opd_status endpoint_check_url(const struct config *config, const char *url, opd_error *error);
+opd_status listen_address_check_path(const char *path, opd_error *error);
+opd_status listen_address_check_place(const struct config *config, const char *place,
+                                      opd_error *error);
+opd_status listen_address_check_url(const struct config *config, const char *url, opd_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-#include "daemon/server/clients/listener.h"
+#include "daemon/server/frontends/common/listener.h"
 
 #include <errno.h>
 #include <libgen.h>
@@ -10,9 +10,10 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
-#include "daemon/server/server.h"
-#include "proto/address.h"
-#include "proto/text.h"
+#include "daemon/server/core/access.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/core/state_folder.h"
+#include "proto/util/text.h"
 
 struct listener {
     union {
@@ -21,51 +22,54 @@ struct listener {
         uv_pipe_t pipe;
         uv_tcp_t tcp;
     };
-    const struct front_end *front_end;
-    struct sockaddr_un address;
+    const struct listener_owner *owner;
+    struct sockaddr_un path;
     struct stat file; /* the one that it made; st_mode is 0 if none */
     bool inherited;
-    SLIST_ENTRY(listener) link;
+    LIST_ENTRY(listener) link;
 };
-
-static const struct front_end native = {TCP, connection_accept};
 
 static opd_status system_failure(int number, opd_error *error)
 {
     return OPD_FAIL(error, OPD_UNAVAILABLE, "%s", strerror(number));
 }
 
-static struct listener *listener_new(struct server *server, bool ipc,
-                                     const struct front_end *front_end)
+static struct listener *listener_new(struct listeners *listeners, bool ipc,
+                                     const struct listener_owner *owner)
 {
     struct listener *listener = calloc(1, sizeof *listener);
 
     if (listener) {
-        (void)(ipc ? uv_pipe_init(&server->loop, &listener->pipe, 0)
-                   : uv_tcp_init(&server->loop, &listener->tcp));
-        listener->handle.data = server;
-        listener->front_end = front_end;
-        SLIST_INSERT_HEAD(&server->listeners, listener, link);
+        (void)(ipc ? uv_pipe_init(listeners->loop, &listener->pipe, 0)
+                   : uv_tcp_init(listeners->loop, &listener->tcp));
+        listener->handle.data = listeners;
+        listener->owner = owner;
+        LIST_INSERT_HEAD(&listeners->all, listener, link);
     }
     return listener;
 }
 
 static void on_client(uv_stream_t *stream, int status)
 {
-    if (status == 0) {
-        ((struct listener *)stream)->front_end->accept(stream->data, stream);
-    } else {
+    const struct listener_owner *owner = ((struct listener *)stream)->owner;
+    opd_error error;
+
+    if (status != 0) {
         log_warning("cannot accept a client: %s", uv_strerror(status));
+    } else if (owner->accept(owner->context, stream, &error) != OPD_OK) {
+        /* libuv would never offer a client on this listener again. */
+        log_error("%s while accepting a client", error.message);
+        ((struct listeners *)stream->data)->failed = true;
     }
 }
 
-static bool address_of(const struct listener *listener, struct endpoint *endpoint)
+bool listener_address(const uv_stream_t *listener, struct listen_address *address)
 {
     uv_os_fd_t descriptor;
 
-    *endpoint = (struct endpoint){.size = sizeof endpoint->storage};
-    return uv_fileno(&listener->handle, &descriptor) == 0 &&
-           getsockname(descriptor, &endpoint->any, &endpoint->size) == 0;
+    *address = (struct listen_address){.size = sizeof address->storage};
+    return uv_fileno((const uv_handle_t *)listener, &descriptor) == 0 &&
+           getsockname(descriptor, &address->any, &address->size) == 0;
 }
 
 static bool is_same_file(const char *a, const char *b)
@@ -77,20 +81,19 @@ static bool is_same_file(const char *a, const char *b)
            first.st_ino == second.st_ino;
 }
 
-/* Gives the front end the inherited sockets with this path, or else port. False if there is none.
+/* Gives the owner the inherited sockets with this path, or else port. False if there is none.
  */
-static bool claim_inherited(struct server *server, const char *path, unsigned port,
-                            const struct front_end *front_end)
+static bool claim_inherited(struct listeners *listeners, const char *path, unsigned port,
+                            const struct listener_owner *owner)
 {
-    struct endpoint endpoint;
+    struct listen_address address;
     bool found = false;
 
-    for (struct listener *listener = SLIST_FIRST(&server->listeners); listener;
-         listener = SLIST_NEXT(listener, link)) {
-        if (listener->inherited && address_of(listener, &endpoint) &&
-            (path ? endpoint.any.sa_family == AF_UNIX && is_same_file(endpoint.local.sun_path, path)
-                  : port != 0 && endpoint_port(&endpoint) == port)) {
-            listener->front_end = front_end;
+    FOR_EACH_IN_LIST (listener, &listeners->all, link) {
+        if (listener->inherited && listener_address(&listener->stream, &address) &&
+            (path ? address.any.sa_family == AF_UNIX && is_same_file(address.local.sun_path, path)
+                  : port != 0 && listen_address_port(&address) == port)) {
+            listener->owner = owner;
             found = true;
         }
     }
@@ -100,19 +103,19 @@ static bool claim_inherited(struct server *server, const char *path, unsigned po
 static void announce(const struct listener *listener)
 {
     const char *origin = listener->inherited ? ", passed by systemd" : "";
-    struct endpoint endpoint;
+    struct listen_address address;
     char host[NI_MAXHOST];
 
-    if (!address_of(listener, &endpoint)) {
+    if (!listener_address(&listener->stream, &address)) {
         return;
     }
-    bool six = endpoint.any.sa_family == AF_INET6;
-    if (endpoint.any.sa_family == AF_UNIX) {
-        log_info("listening on " IPC "%s%s", endpoint.local.sun_path, origin);
-    } else if (getnameinfo(&endpoint.any, endpoint.size, host, sizeof host, NULL, 0,
+    bool six = address.any.sa_family == AF_INET6;
+    if (address.any.sa_family == AF_UNIX) {
+        log_info("listening on " IPC "%s%s", address.local.sun_path, origin);
+    } else if (getnameinfo(&address.any, address.size, host, sizeof host, NULL, 0,
                            NI_NUMERICHOST) == 0) {
-        log_info("listening on %s%s%s%s:%u%s", listener->front_end->tcp_scheme, six ? "[" : "",
-                 host, six ? "]" : "", endpoint_port(&endpoint), origin);
+        log_info("listening on %s%s%s%s:%u%s", listener->owner->tcp_scheme, six ? "[" : "", host,
+                 six ? "]" : "", listen_address_port(&address), origin);
     }
 }
 
@@ -147,7 +150,7 @@ static opd_status clear_path(const struct sockaddr_un *address, opd_error *error
 /* uv_pipe_bind() would remove the path on close, even if it is another daemon's by then. */
 static opd_status bind_path(struct listener *listener, opd_error *error)
 {
-    const struct sockaddr_un *address = &listener->address;
+    const struct sockaddr_un *address = &listener->path;
     int descriptor = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
     if (descriptor < 0) {
@@ -167,28 +170,29 @@ static opd_status bind_path(struct listener *listener, opd_error *error)
     return result == 0 ? OPD_OK : system_failure(-result, error);
 }
 
-static opd_status open_ipc(struct server *server, const char *path, opd_error *error)
+static opd_status open_ipc(struct listeners *listeners, const char *path,
+                           const struct listener_owner *owner, opd_error *error)
 {
-    if (claim_inherited(server, path, 0, &native)) {
+    if (claim_inherited(listeners, path, 0, owner)) {
         return OPD_OK;
     }
-    struct listener *listener = listener_new(server, true, &native);
-    char folder[sizeof listener->address.sun_path];
+    struct listener *listener = listener_new(listeners, true, owner);
+    char folder[sizeof listener->path.sun_path];
     size_t size = strlen(path);
 
     if (!listener) {
         return system_failure(ENOMEM, error);
     }
-    if (endpoint_check_path(path, error)) {
+    if (listen_address_check_path(path, error)) {
         return error->status;
     }
-    listener->address.sun_family = AF_UNIX;
-    memcpy(listener->address.sun_path, path, size + 1);
+    listener->path.sun_family = AF_UNIX;
+    memcpy(listener->path.sun_path, path, size + 1);
     memcpy(folder, path, size + 1);
 
     /* Between bind() and listen(), a daemon that starts with this one would see a stale socket. */
     int lock = folder_lock(dirname(folder));
-    opd_status status = clear_path(&listener->address, error);
+    opd_status status = clear_path(&listener->path, error);
     status = status ? status : bind_path(listener, error);
     if (lock >= 0) {
         (void)close(lock);
@@ -199,10 +203,10 @@ static opd_status open_ipc(struct server *server, const char *path, opd_error *e
     return status;
 }
 
-static int bind_tcp(struct server *server, const struct addrinfo *address,
-                    const struct front_end *front_end)
+static int bind_tcp(struct listeners *listeners, const struct addrinfo *address,
+                    const struct listener_owner *owner)
 {
-    struct listener *listener = listener_new(server, false, front_end);
+    struct listener *listener = listener_new(listeners, false, owner);
 
     if (!listener) {
         return UV_ENOMEM;
@@ -228,13 +232,13 @@ static bool is_repeat(const struct addrinfo *first, const struct addrinfo *addre
 }
 
 /* A name such as localhost has several addresses, and the machine may lack IPv6. */
-static opd_status bind_all(struct server *server, const struct addrinfo *first,
-                           const struct front_end *front_end, opd_error *error)
+static opd_status bind_all(struct listeners *listeners, const struct addrinfo *first,
+                           const struct listener_owner *owner, opd_error *error)
 {
     int outcome = UV_EADDRNOTAVAIL;
 
     for (const struct addrinfo *address = first; address; address = address->ai_next) {
-        int result = is_repeat(first, address) ? outcome : bind_tcp(server, address, front_end);
+        int result = is_repeat(first, address) ? outcome : bind_tcp(listeners, address, owner);
         if (result != 0 && result != UV_EADDRNOTAVAIL && result != UV_EAFNOSUPPORT) {
             return system_failure(-result, error);
         }
@@ -243,67 +247,59 @@ static opd_status bind_all(struct server *server, const struct addrinfo *first,
     return outcome == 0 ? OPD_OK : system_failure(-outcome, error);
 }
 
-static opd_status open_tcp(struct server *server, const char *place,
-                           const struct front_end *front_end, opd_error *error)
+static opd_status open_tcp(struct listeners *listeners, const char *place,
+                           const struct listener_owner *owner, opd_error *error)
 {
     struct addrinfo *addresses;
-    struct endpoint first = {0};
+    struct listen_address first = {0};
 
-    if (endpoint_resolve(server->config, place, &addresses, error)) {
+    if (listen_address_resolve(listeners->config, place, &addresses, error)) {
         return error->status;
     }
     memcpy(&first.storage, addresses->ai_addr, addresses->ai_addrlen);
-    opd_status status = claim_inherited(server, NULL, endpoint_port(&first), front_end)
+    opd_status status = claim_inherited(listeners, NULL, listen_address_port(&first), owner)
                             ? OPD_OK
-                            : bind_all(server, addresses, front_end, error);
+                            : bind_all(listeners, addresses, owner, error);
     freeaddrinfo(addresses);
     return status;
 }
 
-opd_status listener_open(struct server *server, const char *url, opd_error *error)
+opd_status listener_open(struct listeners *listeners, const char *url,
+                         const struct listener_owner *owner, opd_error *error)
 {
-    char preset[PATH_MAX];
-    opd_status status = OPD_OK;
+    opd_status status;
 
-    if (!url) {
-        status = address_folder(preset, sizeof preset, true, error);
-        status = status ? status : address_default(preset, sizeof preset, error);
-        url = preset;
-    }
-    if (status != OPD_OK) {
-        return status;
-    }
     if (strncmp(url, IPC, strlen(IPC)) == 0) {
-        status = open_ipc(server, url + strlen(IPC), error);
+        status = open_ipc(listeners, url + strlen(IPC), owner, error);
     } else if (strncmp(url, TCP, strlen(TCP)) == 0) {
-        status = open_tcp(server, url + strlen(TCP), &native, error);
+        status = open_tcp(listeners, url + strlen(TCP), owner, error);
     } else {
-        status = endpoint_check_url(server->config, url, error);
+        status = listen_address_check_url(listeners->config, url, error);
     }
     return status == OPD_OK ? OPD_OK : error_prefix(error, "cannot listen on %s: ", url);
 }
 
-opd_status listener_open_tcp(struct server *server, const char *place,
-                             const struct front_end *front_end, opd_error *error)
+opd_status listener_open_tcp(struct listeners *listeners, const char *place,
+                             const struct listener_owner *owner, opd_error *error)
 {
-    if (open_tcp(server, place, front_end, error)) {
-        return error_prefix(error, "cannot listen on %s%s: ", front_end->tcp_scheme, place);
+    if (open_tcp(listeners, place, owner, error)) {
+        return error_prefix(error, "cannot listen on %s%s: ", owner->tcp_scheme, place);
     }
     return OPD_OK;
 }
 
-opd_status listener_inherit(struct server *server, int descriptor, opd_error *error)
+opd_status listener_inherit(struct listeners *listeners, int descriptor, opd_error *error)
 {
-    struct endpoint endpoint = {.size = sizeof endpoint.storage};
+    struct listen_address address = {.size = sizeof address.storage};
 
-    if (getsockname(descriptor, &endpoint.any, &endpoint.size) != 0) {
+    if (getsockname(descriptor, &address.any, &address.size) != 0) {
         return system_failure(errno, error);
     }
-    if (access_check_address(server->config, &endpoint.any, error)) {
+    if (access_check_address(listeners->config, &address.any, error)) {
         return error->status;
     }
-    bool ipc = endpoint.any.sa_family == AF_UNIX;
-    struct listener *listener = listener_new(server, ipc, &native);
+    bool ipc = address.any.sa_family == AF_UNIX;
+    struct listener *listener = listener_new(listeners, ipc, NULL);
     if (!listener) {
         return system_failure(ENOMEM, error);
     }
@@ -313,31 +309,42 @@ opd_status listener_inherit(struct server *server, int descriptor, opd_error *er
     return result == 0 ? OPD_OK : system_failure(-result, error);
 }
 
-opd_status listeners_start_inherited(struct listeners *listeners, opd_error *error)
+bool listeners_claim_rest(struct listeners *listeners, const struct listener_owner *owner)
 {
-    for (struct listener *listener = SLIST_FIRST(listeners); listener;
-         listener = SLIST_NEXT(listener, link)) {
+    bool any = false;
+
+    FOR_EACH_IN_LIST (listener, &listeners->all, link) {
+        listener->owner = listener->owner ? listener->owner : owner;
+        any |= listener->inherited;
+    }
+    return any;
+}
+
+void listeners_start_inherited(struct listeners *listeners)
+{
+    FOR_EACH_IN_LIST (listener, &listeners->all, link) {
         if (!listener->inherited || uv_is_active(&listener->handle)) {
             continue;
         }
         int result = uv_listen(&listener->stream, SOMAXCONN, on_client);
         if (result != 0) {
-            return system_failure(-result, error);
+            log_error("cannot listen on a socket from systemd: %s", uv_strerror(result));
+            listeners->failed = true;
+            return;
         }
         announce(listener);
     }
-    return OPD_OK;
 }
 
-bool listeners_native_endpoint(const struct listeners *listeners, struct endpoint *endpoint)
+bool listeners_find(const struct listeners *listeners, const struct listener_owner *owner,
+                    struct listen_address *address)
 {
     const struct listener *first = NULL;
 
-    for (const struct listener *listener = SLIST_FIRST(listeners); listener;
-         listener = SLIST_NEXT(listener, link)) {
-        first = listener->front_end == &native ? listener : first;
+    FOR_EACH_IN_LIST (listener, &listeners->all, link) {
+        first = listener->owner == owner ? listener : first;
     }
-    return first && address_of(first, endpoint);
+    return first && listener_address(&first->stream, address);
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -347,14 +354,13 @@ static void on_closed(uv_handle_t *handle)
 
 void listeners_close(struct listeners *listeners)
 {
-    while (!SLIST_EMPTY(listeners)) {
-        struct listener *listener = SLIST_FIRST(listeners);
+    FOR_EACH_IN_LIST (listener, &listeners->all, link) {
         struct stat file;
 
-        SLIST_REMOVE_HEAD(listeners, link);
-        if (S_ISSOCK(listener->file.st_mode) && lstat(listener->address.sun_path, &file) == 0 &&
+        LIST_REMOVE(listener, link);
+        if (S_ISSOCK(listener->file.st_mode) && lstat(listener->path.sun_path, &file) == 0 &&
             file.st_dev == listener->file.st_dev && file.st_ino == listener->file.st_ino) {
-            (void)unlink(listener->address.sun_path);
+            (void)unlink(listener->path.sun_path);
         }
         uv_close(&listener->handle, on_closed);
     }

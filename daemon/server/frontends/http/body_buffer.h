@@ -1,11 +1,9 @@
 /* Memory for a body, out of the daemon's budget. It lies where workers can read it, so a request's
  * body can become its native message without moving. Only the loop's thread may call these. */
-#ifndef SERVER_HTTP_BUFFER_H
-#define SERVER_HTTP_BUFFER_H
+#ifndef SERVER_FRONTENDS_HTTP_BODY_BUFFER_H
+#define SERVER_FRONTENDS_HTTP_BODY_BUFFER_H
 
-#include "daemon/server/calls/region.h"
-
-struct server;
+#include "daemon/server/api/api_state.h"
 
 enum {
     BUFFER_LEAD = 1024, /* bytes before `data` that are the buffer's too */
@@ -18,24 +16,25 @@ enum buffer_use {
 };
 
 /* A zeroed buffer is empty. */
-struct buffer {
+struct body_buffer {
     char *data;
     size_t size;
     size_t capacity;
-    struct slot *slot; /* holds `data`; */
-    char *heap;        /* or this does, for a small buffer when the budget is spent */
+    struct shm_block *block; /* holds `data`; */
+    char *heap;              /* or this does, for a small buffer when the budget is spent */
 };
 
 /* For an empty buffer. Its end is aligned, as kernels like a message's last tensor to be. */
-opd_status buffer_new(struct buffer *buffer, struct server *server, enum buffer_use use,
+opd_status buffer_new(struct body_buffer *buffer, struct memory_budget *memory, enum buffer_use use,
                       size_t capacity, opd_error *error);
 
 /* For a request. `most` is what the size will at most come to, and `likely` whether it will. */
-opd_status buffer_append(struct buffer *buffer, struct server *server, const char *bytes,
-                         size_t size, size_t most, bool likely, opd_error *error);
+opd_status buffer_append(struct body_buffer *buffer, struct memory_budget *memory,
+                         const char *bytes, size_t size, size_t most, bool likely,
+                         opd_error *error);
 
 /* Gives back what lies past `size`. */
-void buffer_trim(struct buffer *buffer);
-void buffer_free(struct buffer *buffer);
+void buffer_trim(struct body_buffer *buffer);
+void buffer_free(struct body_buffer *buffer);
 
 #endif

@@ -1,4 +1,4 @@
-#include "daemon/server/http/identity.h"
+#include "daemon/server/frontends/http/certificate.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@ enum {
     LONGEST_PEM = 1 << 20,
 };
 
-struct identity {
+struct certificate {
     gnutls_certificate_credentials_t credentials;
     size_t holders;
 };
@@ -39,18 +39,18 @@ static void pem_free(gnutls_datum_t *pem)
     }
 }
 
-static opd_status read_files(struct identity *identity, const struct config *config,
+static opd_status read_files(struct certificate *certificate, const struct config *config,
                              opd_error *error)
 {
-    gnutls_datum_t certificate = {0};
+    gnutls_datum_t chain = {0};
     gnutls_datum_t key = {0};
-    opd_status status = pem_read(config->http_cert, &certificate, error);
+    opd_status status = pem_read(config->http_cert, &chain, error);
 
     status = status ? status : pem_read(config->http_key, &key, error);
     int result = status ? 0
-                        : gnutls_certificate_set_x509_key_mem(identity->credentials, &certificate,
+                        : gnutls_certificate_set_x509_key_mem(certificate->credentials, &chain,
                                                               &key, GNUTLS_X509_FMT_PEM);
-    pem_free(&certificate);
+    pem_free(&chain);
     pem_free(&key);
     if (result == GNUTLS_E_CERTIFICATE_KEY_MISMATCH) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
@@ -66,47 +66,49 @@ static opd_status read_files(struct identity *identity, const struct config *con
     return status;
 }
 
-opd_status identity_load(struct identity **identity, const struct config *config, opd_error *error)
+opd_status certificate_load(struct certificate **certificate, const struct config *config,
+                            opd_error *error)
 {
     if (!config->http_cert) {
         return OPD_OK;
     }
-    struct identity *next = malloc(sizeof *next);
+    struct certificate *next = malloc(sizeof *next);
     if (!next || gnutls_certificate_allocate_credentials(&next->credentials) != 0) {
         free(next);
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
     next->holders = 1;
     opd_status status = read_files(next, config, error);
-    identity_release(status ? next : *identity);
-    *identity = status ? *identity : next;
+    certificate_release(status ? next : *certificate);
+    *certificate = status ? *certificate : next;
     return status;
 }
 
-struct identity *identity_present(struct identity *identity, struct MHD_Connection *connection)
+struct certificate *certificate_present(struct certificate *certificate,
+                                        struct MHD_Connection *connection)
 {
     gnutls_session_t session =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session;
 
-    if (gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, identity->credentials) != 0) {
+    if (gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, certificate->credentials) != 0) {
         return NULL;
     }
-    identity->holders++;
-    return identity;
+    certificate->holders++;
+    return certificate;
 }
 
-void identity_release(struct identity *identity)
+void certificate_release(struct certificate *certificate)
 {
-    if (identity && --identity->holders == 0) {
-        gnutls_certificate_free_credentials(identity->credentials);
-        free(identity);
+    if (certificate && --certificate->holders == 0) {
+        gnutls_certificate_free_credentials(certificate->credentials);
+        free(certificate);
     }
 }
 
-int identity_on_fallback(gnutls_session_t session, const gnutls_datum_t *authorities,
-                         int authority_count, const gnutls_pk_algorithm_t *algorithms,
-                         int algorithm_count, gnutls_pcert_st **chain, unsigned *length,
-                         gnutls_privkey_t *key)
+int certificate_on_fallback(gnutls_session_t session, const gnutls_datum_t *authorities,
+                            int authority_count, const gnutls_pk_algorithm_t *algorithms,
+                            int algorithm_count, gnutls_pcert_st **chain, unsigned *length,
+                            gnutls_privkey_t *key)
 {
     (void)session;
     (void)authorities;

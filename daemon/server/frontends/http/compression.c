@@ -1,4 +1,4 @@
-#include "daemon/server/http/coding.h"
+#include "daemon/server/frontends/http/compression.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -53,7 +53,7 @@ opd_status coding_of_body(const char *header, enum coding *coding, opd_error *er
     return OPD_OK;
 }
 
-enum coding coding_for_answer(const char *header)
+enum coding coding_for_response(const char *header)
 {
     enum coding best = CODING_IDENTITY;
     double best_weight = 0;

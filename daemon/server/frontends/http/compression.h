@@ -1,6 +1,6 @@
 /* The content codings gzip and deflate. Any thread may call these. */
-#ifndef SERVER_HTTP_CODING_H
-#define SERVER_HTTP_CODING_H
+#ifndef SERVER_FRONTENDS_HTTP_COMPRESSION_H
+#define SERVER_FRONTENDS_HTTP_COMPRESSION_H
 
 #include <microhttpd.h>
 #include <opd/types.h>
@@ -15,7 +15,7 @@ const char *coding_name(enum coding coding);
 
 /* These read Content-Encoding and Accept-Encoding, which may be NULL. */
 opd_status coding_of_body(const char *header, enum coding *coding, opd_error *error);
-enum coding coding_for_answer(const char *header);
+enum coding coding_for_response(const char *header);
 
 /* Sets *size to what the bytes expand to. With `to` NULL it only counts, up to `capacity`. */
 opd_status coding_expand(enum coding coding, const char *from, size_t from_size, char *to,

@@ -1,5 +1,5 @@
 /* libmicrohttpd owns the socket. To close a client is to shut that down, which it then notices. */
-#include "daemon/server/http/peer.h"
+#include "daemon/server/frontends/http/connection.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,19 +7,18 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/http/exchange.h"
-#include "daemon/server/http/identity.h"
-#include "daemon/server/server.h"
 
 enum {
-    KEEP_ALIVE_MS = 120000, /* longer than proxies keep theirs, so that they close first */
+    /* Longer than load balancers keep theirs, which is up to an hour. One that sends a request just
+     * as the daemon closes gives its client a 502. */
+    KEEP_ALIVE_MS = 65 * 60 * 1000,
     REMINDER_MS = 10,
     MOST_SURPLUS = 16,
 };
 
 static void on_watch(uv_timer_t *timer)
 {
-    struct peer *peer = timer->data;
+    struct http_peer *peer = timer->data;
 
     if (peer->left) {
         /* libmicrohttpd waits for edges, and misses an end that came with the last bytes. This
@@ -33,24 +32,25 @@ static void on_watch(uv_timer_t *timer)
     peer->progress = 0;
 }
 
-static void watch(struct peer *peer, uint64_t period_ms)
+static void watch(struct http_peer *peer, uint64_t period_ms)
 {
     peer->progress = 0;
     period_ms = peer->left ? REMINDER_MS : period_ms;
     (void)uv_timer_start(&peer->watch, on_watch, period_ms, period_ms);
 }
 
-void peer_enter(struct peer *peer, enum peer_stage stage)
+void peer_enter(struct http_peer *peer, enum peer_stage stage)
 {
-    size_t stall_ms = peer->server->config->stall_timeout_ms;
+    size_t stall_ms = peer->http->base.api->config->stall_timeout_ms;
 
     peer->stage = stage;
-    seat_stir(&peer->caller.seat, stage < PEER_SENDING    ? SEAT_SILENT
-                                  : stage == PEER_SENDING ? SEAT_SENDING
-                                                          : SEAT_BUSY);
+    connection_slot_update(&peer->slot, peer->caller.authorized || stage > PEER_SENDING
+                                            ? CONNECTION_BUSY
+                                        : stage == PEER_SENDING ? CONNECTION_SENDING
+                                                                : CONNECTION_SILENT);
     switch (stage) {
     case PEER_IDLE:
-        peer->idle_since_ms = uv_now(&peer->server->loop);
+        peer->idle_since_ms = uv_now(peer->http->base.api->loop);
         (void)MHD_set_connection_option(peer->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
         watch(peer, size_max(stall_ms, KEEP_ALIVE_MS));
         break;
@@ -62,7 +62,7 @@ void peer_enter(struct peer *peer, enum peer_stage stage)
         (void)uv_timer_stop(&peer->watch);
         break;
     case PEER_READING:
-        /* Only libmicrohttpd sees how far an answer has got, and it counts whole seconds. */
+        /* Only libmicrohttpd sees how far a response has got, and it counts whole seconds. */
         (void)uv_timer_stop(&peer->watch);
         (void)MHD_set_connection_option(peer->connection, MHD_CONNECTION_OPTION_TIMEOUT,
                                         (unsigned)((stall_ms + 999) / 1000));
@@ -70,25 +70,25 @@ void peer_enter(struct peer *peer, enum peer_stage stage)
     }
 }
 
-void peer_suspend(struct peer *peer)
+void peer_suspend(struct http_peer *peer)
 {
     peer->suspended = true;
     MHD_suspend_connection(peer->connection);
 }
 
-void peer_resume(struct peer *peer)
+void peer_resume(struct http_peer *peer)
 {
     if (peer->suspended) {
         peer->suspended = false;
         MHD_resume_connection(peer->connection);
-        http_wake(&peer->server->http);
+        peer->http->wake(peer->http);
     }
 }
 
 /* libmicrohttpd does not look at a suspended connection, so it would not see this. */
 static void on_departure(uv_poll_t *poll, int status, int events)
 {
-    struct peer *peer = poll->data;
+    struct http_peer *peer = poll->data;
 
     (void)status;
     (void)events;
@@ -98,41 +98,43 @@ static void on_departure(uv_poll_t *poll, int status, int events)
         watch(peer, REMINDER_MS);
     }
     if (peer->exchange) {
-        exchange_abandon(peer->exchange);
+        peer->http->abandon(peer->exchange);
     }
 }
 
 static void evict(void *peer)
 {
-    (void)shutdown(((struct peer *)peer)->descriptor, SHUT_RDWR);
+    (void)shutdown(((struct http_peer *)peer)->descriptor, SHUT_RDWR);
 }
 
-static struct peer *peer_new(struct server *server, struct MHD_Connection *connection)
+static struct http_peer *peer_new(struct http *http, struct MHD_Connection *connection)
 {
     int descriptor =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    struct peer *peer = calloc(1, sizeof *peer);
+    struct http_peer *peer = calloc(1, sizeof *peer);
 
-    if (!peer || uv_poll_init(&server->loop, &peer->departure, descriptor) != 0) {
+    if (!peer || uv_poll_init(http->base.api->loop, &peer->departure, descriptor) != 0) {
         (void)shutdown(descriptor, SHUT_RDWR);
         free(peer);
         return NULL;
     }
-    caller_init(&peer->caller, exchange_deliver);
+    caller_init(&peer->caller, http->base.api->scheduler, http->deliver);
     peer->caller.admin = access_trusts_peer(descriptor);
-    peer->caller.lingers = true;
-    peer->server = server;
+    peer->caller.admitted_in_drain = true;
+    peer->caller.times_wait_only = true; /* as Triton's clients expect */
+    peer->http = http;
     peer->connection = connection;
     peer->descriptor = descriptor;
-    if (server->http.identity) {
-        peer->identity = identity_present(server->http.identity, connection);
+    peer->exposed = http->accepts_exposed;
+    if (http->certificate) {
+        peer->certificate = certificate_present(http->certificate, connection);
     }
-    peer->idle_since_ms = uv_now(&server->loop);
-    peer->surplus = !seat_take(&peer->caller.seat, &server->seats, evict, peer);
-    server->http.surplus += peer->surplus;
-    LIST_INSERT_HEAD(&server->http.peers, peer, link);
+    peer->idle_since_ms = uv_now(http->base.api->loop);
+    peer->surplus = !connection_slot_take(&peer->slot, http->base.limit, evict, peer);
+    http->surplus += peer->surplus;
+    LIST_INSERT_HEAD(&http->peers, peer, link);
 
-    (void)uv_timer_init(&server->loop, &peer->watch);
+    (void)uv_timer_init(http->base.api->loop, &peer->watch);
     peer->departure.data = peer;
     peer->watch.data = peer;
     peer->open_handles = 2;
@@ -143,44 +145,47 @@ static struct peer *peer_new(struct server *server, struct MHD_Connection *conne
 
 static void on_closed(uv_handle_t *handle)
 {
-    struct peer *peer = handle->data;
+    struct http_peer *peer = handle->data;
 
     if (--peer->open_handles == 0) {
-        identity_release(peer->identity); /* libmicrohttpd has ended the TLS session by now */
+        certificate_release(peer->certificate); /* libmicrohttpd has ended the TLS session by now */
         free(peer);
     }
 }
 
-static void peer_free(struct peer *peer)
+static void peer_free(struct http_peer *peer)
 {
-    struct server *server = peer->server;
+    struct http *http = peer->http;
 
     caller_leave(&peer->caller);
-    seat_leave(&peer->caller.seat);
-    server->http.surplus -= peer->surplus;
+    connection_slot_release(&peer->slot);
+    if (peer->discards && http->daemon) {
+        upload_discard_start(&http->discards, &http->base, peer->descriptor);
+    }
+    http->surplus -= peer->surplus;
     LIST_REMOVE(peer, link);
     uv_close((uv_handle_t *)&peer->departure, on_closed);
     uv_close((uv_handle_t *)&peer->watch, on_closed);
 }
 
-void peer_on_connection(void *server, struct MHD_Connection *connection, void **context,
+void peer_on_connection(void *http, struct MHD_Connection *connection, void **context,
                         enum MHD_ConnectionNotificationCode event)
 {
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
-        *context = peer_new(server, connection);
+        *context = peer_new(http, connection);
     } else if (*context) {
         peer_free(*context);
     }
 }
 
-struct peer *peer_of(struct MHD_Connection *connection)
+struct http_peer *peer_of(struct MHD_Connection *connection)
 {
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
 void *peer_on_request_line(void *unused, const char *uri, struct MHD_Connection *connection)
 {
-    struct peer *peer = peer_of(connection);
+    struct http_peer *peer = peer_of(connection);
 
     (void)unused;
     (void)uri;
@@ -196,46 +201,46 @@ static void free_handle(uv_handle_t *handle)
 }
 
 /* libuv gives a socket only inside a handle, and closes it with that. Returns -1 on failure. */
-static int take_socket(union uv_any_handle *carrier, uv_stream_t *listener)
+static int take_socket(union uv_any_handle *handle, uv_stream_t *listener)
 {
     bool ipc = listener->type == UV_NAMED_PIPE;
     int descriptor = -1;
 
-    (void)(ipc ? uv_pipe_init(listener->loop, &carrier->pipe, 0)
-               : uv_tcp_init(listener->loop, &carrier->tcp));
-    if (uv_accept(listener, &carrier->stream) == 0 &&
-        uv_fileno(&carrier->handle, &descriptor) == 0) {
+    (void)(ipc ? uv_pipe_init(listener->loop, &handle->pipe, 0)
+               : uv_tcp_init(listener->loop, &handle->tcp));
+    if (uv_accept(listener, &handle->stream) == 0 && uv_fileno(&handle->handle, &descriptor) == 0) {
         if (!ipc) {
-            (void)uv_tcp_keepalive(&carrier->tcp, 1, 60);
+            (void)uv_tcp_keepalive(&handle->tcp, 1, 60);
         }
         descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     }
-    uv_close(&carrier->handle, free_handle);
+    uv_close(&handle->handle, free_handle);
     return descriptor;
 }
 
-void peer_accept(struct server *server, uv_stream_t *listener)
+opd_status peer_accept(void *context, uv_stream_t *listener, opd_error *error)
 {
-    union uv_any_handle *carrier = malloc(sizeof *carrier);
+    struct http *http = context;
+    union uv_any_handle *handle = malloc(sizeof *handle);
     struct sockaddr_storage address = {0};
     socklen_t size = sizeof address;
 
-    if (!carrier) {
-        /* libuv would never offer a client on this listener again. */
-        log_error("out of memory while accepting a client");
-        server_abort(server);
-        return;
+    if (!handle) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
-    int descriptor = take_socket(carrier, listener);
+    int descriptor = take_socket(handle, listener);
     if (descriptor < 0) {
-        return;
+        return OPD_OK;
     }
-    if ((!seats_have_room(&server->seats) && server->http.surplus == MOST_SURPLUS) ||
+    if ((!connection_limit_has_room(http->base.limit) && http->surplus == MOST_SURPLUS) ||
         getpeername(descriptor, (struct sockaddr *)&address, &size) != 0) {
         (void)close(descriptor);
-        return;
+        return OPD_OK;
     }
-    /* This closes the socket if it fails. */
-    (void)MHD_add_connection(server->http.daemon, descriptor, (struct sockaddr *)&address, size);
-    http_wake(&server->http);
+    struct listen_address own;
+    http->accepts_exposed = listener_address(listener, &own) && !access_is_local(&own.any);
+    /* This calls peer_on_connection(), or closes the socket if it fails. */
+    (void)MHD_add_connection(http->daemon, descriptor, (struct sockaddr *)&address, size);
+    http->wake(http);
+    return OPD_OK;
 }

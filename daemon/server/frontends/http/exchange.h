@@ -1,17 +1,17 @@
-/* One HTTP request, from its headers to its one answer.
+/* One HTTP request, from its headers to its one response.
  *
- *     headers -> body -> expand -> the resource's steps -> compress -> answer
+ *     headers -> body -> expand -> the route's steps -> compress -> response
  *
- * Each step ends in exactly one of exchange_work(), exchange_call(), exchange_send() and
- * exchange_fail(), or in a function that is named after one. The connection is suspended meanwhile.
+ * Each step either fails, or ends in exactly one of exchange_work(), exchange_call() and
+ * exchange_send(), or in a function that is named after one. The connection is suspended meanwhile.
  * A request that is refused early is still read to its end: clients write all of it before they
- * read, and would see a broken pipe in place of the reason. */
-#ifndef SERVER_HTTP_EXCHANGE_H
-#define SERVER_HTTP_EXCHANGE_H
+ * read, and would see a broken pipe in place of the reason. Under overload a long one is answered
+ * first, and the rest is then discarded. */
+#ifndef SERVER_FRONTENDS_HTTP_EXCHANGE_H
+#define SERVER_FRONTENDS_HTTP_EXCHANGE_H
 
-#include "daemon/server/http/answer.h"
-#include "daemon/server/http/peer.h"
-#include "daemon/server/http/route.h"
+#include "daemon/server/frontends/http/connection.h"
+#include "daemon/server/frontends/http/response.h"
 
 enum {
     /* More than this is a task for the thread pool; either takes about 0.1 ms. */
@@ -19,8 +19,27 @@ enum {
     LIGHT_COPY = 512 << 10,
 };
 
-/* May run on any thread. It uses neither the server nor the client, and makes no buffer. */
-typedef opd_status exchange_task(struct exchange *exchange, opd_error *error);
+struct http_exchange;
+
+/* Runs on the loop, while the client is there. `error` is exchange->error. */
+typedef opd_status exchange_step(struct http_exchange *exchange, opd_error *error);
+
+struct http_route {
+    const char *method;
+    const char *path; /* a star stands for a model's name, and maybe /versions/N */
+    enum access_right right;
+    bool infers;
+    exchange_step *serve; /* once the body is whole and expanded */
+};
+
+struct http_target {
+    const struct http_route *route; /* set too if only the method is wrong */
+    char *model;                    /* NULL if the path names none; for the caller to free */
+    int64_t version;                /* 0 if it names none */
+};
+
+/* May run on any thread. It uses neither the api nor the client, and makes no buffer. */
+typedef exchange_step exchange_task;
 
 enum exchange_state {
     EXCHANGE_RECEIVING,
@@ -30,70 +49,75 @@ enum exchange_state {
     EXCHANGE_ANSWERED,
 };
 
-struct exchange {
-    struct server *server;
-    struct peer *peer; /* NULL once it is gone, which only the thread pool outlasts */
+struct http_exchange {
+    struct api *api;
+    struct http_peer *peer; /* NULL once it is gone, which only the thread pool outlasts */
     enum exchange_state state;
     bool counted; /* as an inference, by its call or otherwise */
 
-    struct target target;
+    struct http_target target;
     char *token;
     enum coding coding;
     size_t length; /* of the body as it is sent; SIZE_MAX if that is not known */
-    struct buffer body;
-    struct buffer spare; /* what a task makes of the body */
+    struct body_buffer body;
+    struct body_buffer spare; /* what a task makes of the body */
 
     uv_work_t work;
     exchange_task *task;
     exchange_step *next;
     opd_status outcome;
     opd_error error;
+    unsigned error_code; /* the HTTP status for that, or 0 for the usual one */
 
     struct inference *inference;
-    struct reply reply;
+    struct rpc_reply reply;
     msgpack_unpacked unpacked; /* of the reply */
-    struct answer answer;
+    struct http_response response;
 };
 
 /* NULL if the request has none. */
-const char *exchange_header(const struct exchange *exchange, const char *name);
-const char *exchange_query(const struct exchange *exchange, const char *key);
+const char *exchange_header(const struct http_exchange *exchange, const char *name);
+
+/* Reads a header that is a number of bytes. *size is SIZE_MAX if it is absent. */
+opd_status exchange_header_size(const struct http_exchange *exchange, const char *name,
+                                size_t *size, opd_error *error);
 
 /* Runs the task, on the thread pool if it is heavy, and then `next` unless it failed. */
-void exchange_work(struct exchange *exchange, bool heavy, exchange_task *task, exchange_step *next);
+opd_status exchange_work(struct http_exchange *exchange, bool heavy, exchange_task *task,
+                         exchange_step *next, opd_error *error);
 
 /* Opens the map of a native request, with the token and what the path names. */
-void exchange_pack_request(const struct exchange *exchange, const char *method, struct pack *pack);
+void exchange_pack_request(const struct http_exchange *exchange, const char *method,
+                           struct pack *pack);
 
 /* Submits the call, and runs `next` when exchange->reply has come. */
-void exchange_call(struct exchange *exchange, struct call *call, exchange_step *next);
+void exchange_call(struct http_exchange *exchange, struct rpc_call *call, exchange_step *next);
 
 /* The same for a method that takes no more than exchange_pack_request() gives. */
-void exchange_call_method(struct exchange *exchange, const char *method, exchange_step *next);
+opd_status exchange_call_method(struct http_exchange *exchange, const char *method,
+                                exchange_step *next, opd_error *error);
 
 /* A task: fills exchange->unpacked, and fails if the reply is a failure. */
 exchange_task exchange_read_reply;
 
-/* Sends exchange->answer. */
+/* Sends exchange->response. */
 exchange_step exchange_send;
 
 /* Sends the pack's one item as JSON, and finishes the pack. */
-void exchange_send_document(struct exchange *exchange, struct pack *pack);
+opd_status exchange_send_document(struct http_exchange *exchange, struct pack *pack,
+                                  opd_error *error);
 
-/* `code` is the HTTP status, in place of the error's own. */
-void exchange_fail(struct exchange *exchange, const opd_error *error);
-void exchange_fail_with(struct exchange *exchange, unsigned code, const opd_error *error);
-void exchange_fail_for_memory(struct exchange *exchange);
+/* Sends exchange->error. */
+void exchange_fail(struct http_exchange *exchange);
 
-/* The client has left: drops what still waits. */
-void exchange_abandon(struct exchange *exchange);
+/* Runs a step, and sends its error if it fails. */
+void exchange_run(struct http_exchange *exchange, exchange_step *step);
 
-/* For struct caller, and for libmicrohttpd. */
-void exchange_deliver(struct caller *caller, const struct route *route, struct reply reply);
-enum MHD_Result exchange_on_request(void *unused, struct MHD_Connection *connection,
-                                    const char *path, const char *method, const char *version,
-                                    const char *bytes, size_t *size, void **context);
-void exchange_on_completed(void *unused, struct MHD_Connection *connection, void **context,
-                           enum MHD_RequestTerminationCode why);
+/* For struct http. The first drops what still waits. */
+void exchange_abandon(void *context);
+caller_deliver exchange_deliver;
+
+/* Once libmicrohttpd has done with it. If the thread pool has it, it is freed after that. */
+void exchange_release(struct http_exchange *exchange);
 
 #endif

@@ -1,17 +1,45 @@
-#include "daemon/server/http/inference.h"
+#include "daemon/server/frontends/http/inference.h"
 
-#include "daemon/server/http/elements.h"
-#include "proto/text.h"
+#include "daemon/server/frontends/http/json_tensor.h"
+#include "proto/messages/preprocess.h"
+#include "proto/util/text.h"
 
 void inference_free(struct inference *inference)
 {
     if (inference) {
         json_decref(inference->parameters);
         json_decref(inference->root);
+        for (size_t i = 0; i < inference->input_count; i++) {
+            free(inference->inputs[i].files);
+        }
         free(inference->inputs);
         free(inference->outputs);
         free(inference);
     }
+}
+
+void inference_note_model(struct inference *inference, const struct interface *interface)
+{
+    inference->batches = interface->batchable;
+    for (size_t i = 0; i < interface->input_count; i++) {
+        const struct preprocess *preprocess = interface->inputs[i].preprocess;
+
+        inference->channels_last |= preprocess && preprocess->layout == AXES_NHWC;
+    }
+}
+
+/* Between two files the message may have fewer bytes than the body, so one would overwrite the
+ * next. */
+bool inference_packs_in_place(const struct inference *inference)
+{
+    for (size_t i = 0; i < inference->input_count; i++) {
+        const struct infer_input *input = &inference->inputs[i];
+
+        if (input->is_json || (input->files && input->file_count != 1)) {
+            return false;
+        }
+    }
+    return inference->input_count > 0;
 }
 
 size_t inference_text_size(const struct inference *inference)
@@ -19,7 +47,7 @@ size_t inference_text_size(const struct inference *inference)
     size_t size = 0;
 
     for (size_t i = 0; i < inference->input_count; i++) {
-        size += inference->inputs[i].form == INPUT_JSON ? inference->inputs[i].source.size : 0;
+        size += inference->inputs[i].is_json ? inference->inputs[i].source.size : 0;
     }
     return size;
 }
@@ -56,16 +84,17 @@ static void pack_outputs(const struct inference *inference, struct pack *pack)
     }
 }
 
-static void pack_source(struct pack *pack, const char *key, struct span source)
+static void pack_file(struct pack *pack, const char *key, const struct image_file *file)
 {
-    char *to = pack_bin(pack, key, source.size);
+    char *to = pack_bin(pack, key, file->size);
 
-    if (to && to != source.data && source.size > 0) {
-        memmove(to, source.data, source.size);
+    if (to) {
+        file_read(file, to);
     }
 }
 
-static opd_status pack_elements(struct pack *pack, const struct input *input, opd_error *error)
+static opd_status pack_elements(struct pack *pack, const struct infer_input *input,
+                                opd_error *error)
 {
     const opd_tensor *tensor = &input->tensor;
     size_t expected = (size_t)opd_shape_count(tensor->rank, tensor->shape);
@@ -84,14 +113,18 @@ static opd_status pack_elements(struct pack *pack, const struct input *input, op
 }
 
 /* The bytes come last. */
-static opd_status pack_input(struct pack *pack, const struct input *input, opd_error *error)
+static opd_status pack_input(struct pack *pack, const struct infer_input *input, opd_error *error)
 {
     const opd_tensor *tensor = &input->tensor;
     opd_status status = OPD_OK;
 
     pack_map(pack, input->name);
-    if (input->form == INPUT_IMAGE) {
-        pack_source(pack, "image", input->source);
+    if (input->files) {
+        pack_array(pack, "image");
+        for (size_t i = 0; i < input->file_count; i++) {
+            pack_file(pack, NULL, &input->files[i]);
+        }
+        pack_end(pack);
         pack_end(pack);
         return OPD_OK;
     }
@@ -102,10 +135,10 @@ static opd_status pack_input(struct pack *pack, const struct input *input, opd_e
     pack_string(pack, "dtype", opd_dtype_name(tensor->dtype));
     pack_ints(pack, "shape", (size_t)tensor->rank, tensor->shape);
     pack_string(pack, "format", opd_format_name(tensor->format));
-    if (input->form == INPUT_JSON) {
+    if (input->is_json) {
         status = pack_elements(pack, input, error);
     } else {
-        pack_source(pack, "data", input->source);
+        pack_file(pack, "data", &(struct image_file){input->source, input->source.size, false});
     }
     if (input->color) {
         pack_end(pack);
@@ -118,7 +151,7 @@ opd_status inference_pack(const struct inference *inference, struct pack *pack, 
 {
     opd_status status = OPD_OK;
 
-    pack_string(pack, "format", opd_format_name(inference->layout->format));
+    pack_string(pack, "format", opd_format_name(inference->reorder->format));
     pack_string(pack, "device", inference->device);
     pack_bool(pack, "strict", inference->strict);
     pack_int(pack, "priority", inference->priority);

@@ -3,24 +3,25 @@
 #include <strings.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/http/elements.h"
-#include "daemon/server/http/inference.h"
-#include "proto/text.h"
+#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/json_tensor.h"
+#include "proto/messages/image_header.h"
+#include "proto/messages/preprocess.h"
+#include "proto/util/text.h"
 
 enum {
     DEFAULT_TOP_K = 5,
-    LENGTH_PREFIX = 4, /* of a BYTES element */
 };
 
 /* The first is the default. */
-static const struct layout layouts[] = {
+static const struct infer_layout layouts[] = {
     {"NCHW", 0, OPD_CONTIGUOUS},    {"NCDHW", 0, OPD_CONTIGUOUS},
     {"NCW", 0, OPD_CONTIGUOUS},     {"NWC", 3, OPD_CHANNELS_LAST_1D},
     {"NHWC", 4, OPD_CHANNELS_LAST}, {"NDHWC", 5, OPD_CHANNELS_LAST_3D},
 };
 
-static const struct layout *read_layout(struct reader *reader, const json_t *parameters,
-                                        const struct layout *fallback)
+static const struct infer_layout *read_layout(struct json_reader *reader, const json_t *parameters,
+                                              const struct infer_layout *fallback)
 {
     const char *name = read_string(reader, parameters, "layout");
 
@@ -36,7 +37,14 @@ static const struct layout *read_layout(struct reader *reader, const json_t *par
     return fallback;
 }
 
-static void refuse_extension(struct reader *reader, const json_t *parameters, const char *key,
+/* A tensor whose own axes are in the client's order passes as it is. */
+static const struct infer_layout *reordering(const struct inference *inference,
+                                             const struct infer_layout *layout)
+{
+    return inference->channels_last && layout->format == OPD_CHANNELS_LAST ? layouts : layout;
+}
+
+static void refuse_extension(struct json_reader *reader, const json_t *parameters, const char *key,
                              const char *extension)
 {
     const json_t *value = json_object_get(parameters, key);
@@ -48,7 +56,7 @@ static void refuse_extension(struct reader *reader, const json_t *parameters, co
     }
 }
 
-static void read_options(struct reader *reader, struct inference *inference)
+static void read_options(struct json_reader *reader, struct inference *inference)
 {
     const json_t *parameters = inference->parameters;
     int64_t level = read_count(reader, parameters, "priority", 0);
@@ -57,13 +65,14 @@ static void read_options(struct reader *reader, struct inference *inference)
     inference->priority = level > 0 ? DEFAULT_PRIORITY_LEVEL - level : 0;
     inference->timeout_ms = timeout_us / 1000 + (timeout_us % 1000 > 0);
     inference->layout = read_layout(reader, parameters, layouts);
+    inference->reorder = reordering(inference, inference->layout);
     inference->device = read_string(reader, parameters, "device");
     inference->strict = read_flag(reader, parameters, "strict", false);
     inference->binary = read_flag(reader, parameters, "binary_data_output", false);
     refuse_extension(reader, parameters, "sequence_id", "sequence");
 }
 
-static void *new_array(struct reader *reader, const char *what, size_t count, size_t size)
+static void *new_array(struct json_reader *reader, const char *what, size_t count, size_t size)
 {
     if (count > REQUEST_MAX_NAMES) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "%s has %zu items; the limit is %d", what, count,
@@ -76,7 +85,7 @@ static void *new_array(struct reader *reader, const char *what, size_t count, si
     return array;
 }
 
-static const char *require_string(struct reader *reader, const json_t *object, const char *key)
+static const char *require_string(struct json_reader *reader, const json_t *object, const char *key)
 {
     const char *text = read_string(reader, object, key);
 
@@ -87,7 +96,8 @@ static const char *require_string(struct reader *reader, const json_t *object, c
 }
 
 /* Says whose fault it was, if there is one. */
-static void blame(const struct reader *reader, const char *kind, size_t index, const char *name)
+static void prefix_error(const struct json_reader *reader, const char *kind, size_t index,
+                         const char *name)
 {
     if (reader->status != OPD_OK && name) {
         (void)error_prefix(reader->error, "%s \"%.200s\": ", kind, name);
@@ -96,10 +106,10 @@ static void blame(const struct reader *reader, const char *kind, size_t index, c
     }
 }
 
-static void read_shape(struct reader *reader, struct span json, const json_t *item,
+static void read_shape(struct json_reader *reader, struct http_span json, const json_t *item,
                        opd_tensor *tensor)
 {
-    struct span array;
+    struct http_span array;
     size_t rank = 0;
 
     if (reader->status != OPD_OK) {
@@ -118,8 +128,8 @@ static void read_shape(struct reader *reader, struct span json, const json_t *it
 }
 
 /* Finds the elements in the JSON, or takes them from the start of `binary`. */
-static void read_source(struct reader *reader, struct span json, const json_t *item,
-                        struct span *binary, struct input *input)
+static void read_source(struct json_reader *reader, struct http_span json, const json_t *item,
+                        struct http_span *binary, struct infer_input *input)
 {
     const json_t *parameters = read_object(reader, item, "parameters");
     const json_t *data = read_array(reader, item, "data");
@@ -130,37 +140,40 @@ static void read_source(struct reader *reader, struct span json, const json_t *i
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "expected either data or the parameter binary_data_size");
     } else if (envelope_array(json, data, &input->source)) {
-        input->form = INPUT_JSON;
+        input->is_json = true;
     } else if ((uint64_t)size > binary->size) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "binary_data_size is %" PRId64 ", but only %zu bytes are left after the JSON, "
                     "whose size " HEADER_JSON_SIZE " gives",
                     size, binary->size);
     } else {
-        input->source = (struct span){binary->data, (size_t)size};
-        *binary = (struct span){binary->data + size, binary->size - (size_t)size};
+        input->source = (struct http_span){binary->data, (size_t)size};
+        *binary = (struct http_span){binary->data + size, binary->size - (size_t)size};
     }
 }
 
-static void settle_image(struct reader *reader, struct input *input)
+static void settle_files(struct json_reader *reader, struct infer_input *input)
 {
-    uint32_t size = 0;
+    opd_tensor given = input->tensor;
 
-    if (input->form == INPUT_BINARY && input->source.size >= LENGTH_PREFIX) {
-        memcpy(&size, input->source.data, LENGTH_PREFIX);
+    reader->status = opd_tensor_init(&input->tensor, NULL, OPD_UINT8, given.rank, given.shape,
+                                     OPD_CONTIGUOUS, reader->error);
+    size_t count = reader->status == OPD_OK ? opd_tensor_bytes(&input->tensor) : 0;
+    if (count > PICTURE_MAX_FILES) {
+        reader_fail(reader, OPD_TOO_LARGE, "it has %zu files; the limit is %d", count,
+                    PICTURE_MAX_FILES);
     }
-    if (input->form != INPUT_BINARY || input->source.size != (size_t)size + LENGTH_PREFIX ||
-        opd_shape_count(input->tensor.rank, input->tensor.shape) != 1) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT,
-                    "BYTES must be one element, a JPEG or PNG file, and be sent as binary data");
-        return;
+    input->files = new_array(reader, "BYTES", count, sizeof *input->files);
+    if (input->files) {
+        input->file_count = count;
+        reader->status = (input->is_json ? files_find_json : files_find_binary)(
+            input->source, input->files, count, reader->error);
     }
-    input->form = INPUT_IMAGE;
-    input->source = (struct span){input->source.data + LENGTH_PREFIX, size};
 }
 
 /* The tensor has its dtype, and its shape in the model's order. */
-static void describe_tensor(struct reader *reader, opd_tensor *tensor, const struct layout *layout)
+static void describe_tensor(struct json_reader *reader, opd_tensor *tensor,
+                            const struct infer_layout *layout)
 {
     opd_tensor given = *tensor;
     opd_format format = layout->rank == given.rank ? layout->format : OPD_CONTIGUOUS;
@@ -171,7 +184,8 @@ static void describe_tensor(struct reader *reader, opd_tensor *tensor, const str
     }
 }
 
-static void settle_tensor(struct reader *reader, struct input *input, const struct layout *layout)
+static void settle_tensor(struct json_reader *reader, struct infer_input *input,
+                          const struct infer_layout *layout)
 {
     opd_tensor *tensor = &input->tensor;
 
@@ -189,29 +203,29 @@ static void settle_tensor(struct reader *reader, struct input *input, const stru
         return;
     }
     size_t count = (size_t)opd_shape_count(tensor->rank, tensor->shape);
-    if (input->form == INPUT_BINARY && input->source.size != opd_tensor_bytes(tensor)) {
+    if (!input->is_json && input->source.size != opd_tensor_bytes(tensor)) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "binary_data_size is %zu, but the shape and datatype make %zu bytes",
                     input->source.size, opd_tensor_bytes(tensor));
-    } else if (input->form == INPUT_JSON && !datatype_fits_json(tensor->dtype)) {
+    } else if (input->is_json && !datatype_fits_json(tensor->dtype)) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "JSON cannot carry %s; send it as binary data",
                     datatype_name(tensor->dtype));
-    } else if (input->form == INPUT_JSON && count > input->source.size / 2) {
+    } else if (input->is_json && count > input->source.size / 2) {
         /* Known before any memory is set aside for them. */
         reader_fail(reader, OPD_INVALID_ARGUMENT, "data has fewer elements than the shape's %zu",
                     count);
     }
 }
 
-static void read_input(struct reader *reader, const struct inference *inference, const json_t *item,
-                       struct span *binary, struct input *input)
+static void read_input(struct json_reader *reader, const struct inference *inference,
+                       const json_t *item, struct http_span *binary, struct infer_input *input)
 {
-    struct span json = {inference->body.data, inference->json_size};
+    struct http_span json = {inference->body.data, inference->json_size};
 
     input->name = require_string(reader, item, "name");
     const char *datatype = require_string(reader, item, "datatype");
     const json_t *parameters = read_object(reader, item, "parameters");
-    const struct layout *layout = read_layout(reader, parameters, inference->layout);
+    const struct infer_layout *layout = read_layout(reader, parameters, inference->layout);
     const char *color = read_string(reader, parameters, "color");
 
     read_shape(reader, json, item, &input->tensor);
@@ -220,7 +234,7 @@ static void read_input(struct reader *reader, const struct inference *inference,
         return;
     }
     if (strcmp(datatype, "BYTES") == 0) {
-        settle_image(reader, input);
+        settle_files(reader, input);
         return;
     }
     input->tensor.dtype = datatype_from_name(datatype);
@@ -234,24 +248,39 @@ static void read_input(struct reader *reader, const struct inference *inference,
         color = read_string(reader, inference->parameters, "color");
     }
     input->color = color;
-    settle_tensor(reader, input, layout);
+    settle_tensor(reader, input, color ? layout : reordering(inference, layout));
 }
 
-static void read_inputs(struct reader *reader, struct inference *inference)
+/* Left unused, it would let the client believe that its channels were put in order. */
+static void check_color_is_used(struct json_reader *reader, const struct inference *inference)
+{
+    for (size_t i = 0; i < inference->input_count; i++) {
+        if (inference->inputs[i].color || inference->inputs[i].files) {
+            return;
+        }
+    }
+    if (read_string(reader, inference->parameters, "color")) {
+        reader_fail(reader, OPD_INVALID_ARGUMENT,
+                    "color describes pixels, which are UINT8, but no input has that datatype");
+    }
+}
+
+static void read_inputs(struct json_reader *reader, struct inference *inference)
 {
     const json_t *items = read_array(reader, inference->root, "inputs");
-    struct span binary = {inference->body.data + inference->json_size,
-                          inference->body.size - inference->json_size};
+    struct http_span binary = {inference->body.data + inference->json_size,
+                               inference->body.size - inference->json_size};
 
     if (!items) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "inputs is missing");
     }
-    inference->inputs = new_array(reader, "inputs", json_array_size(items), sizeof(struct input));
+    inference->inputs =
+        new_array(reader, "inputs", json_array_size(items), sizeof(struct infer_input));
     for (size_t i = 0; reader->status == OPD_OK && i < json_array_size(items); i++) {
-        struct input *input = &inference->inputs[inference->input_count++];
+        struct infer_input *input = &inference->inputs[inference->input_count++];
 
         read_input(reader, inference, json_array_get(items, i), &binary, input);
-        blame(reader, "input", i, input->name);
+        prefix_error(reader, "input", i, input->name);
     }
     if (binary.size > 0) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "%zu bytes after the JSON belong to no input",
@@ -259,14 +288,14 @@ static void read_inputs(struct reader *reader, struct inference *inference)
     }
 }
 
-static void read_outputs(struct reader *reader, struct inference *inference)
+static void read_outputs(struct json_reader *reader, struct inference *inference)
 {
     const json_t *items = read_array(reader, inference->root, "outputs");
 
     inference->outputs =
-        new_array(reader, "outputs", json_array_size(items), sizeof(struct output));
+        new_array(reader, "outputs", json_array_size(items), sizeof(struct infer_output));
     for (size_t i = 0; reader->status == OPD_OK && i < json_array_size(items); i++) {
-        struct output *output = &inference->outputs[inference->output_count++];
+        struct infer_output *output = &inference->outputs[inference->output_count++];
         const json_t *item = json_array_get(items, i);
 
         output->name = require_string(reader, item, "name");
@@ -274,23 +303,17 @@ static void read_outputs(struct reader *reader, struct inference *inference)
         output->binary = read_flag(reader, parameters, "binary_data", inference->binary);
         output->classes = read_count(reader, parameters, "classification", 0);
         refuse_extension(reader, parameters, "shared_memory_region", "shared memory");
-        blame(reader, "output", i, output->name);
+        prefix_error(reader, "output", i, output->name);
     }
-}
-
-static bool is_photograph(struct span body)
-{
-    return body.size > 4 &&
-           (memcmp(body.data, "\xff\xd8\xff", 3) == 0 || memcmp(body.data, "\x89PNG", 4) == 0);
 }
 
 opd_status inference_decode(struct inference *inference, opd_error *error)
 {
-    struct span json = {inference->body.data, inference->json_size};
-    struct reader reader = {envelope_parse(json, &inference->root, error), error};
+    struct http_span json = {inference->body.data, inference->json_size};
+    struct json_reader reader = {envelope_parse(json, &inference->root, error), error};
 
     if (reader.status != OPD_OK) {
-        if (is_photograph(json)) {
+        if (image_has_signature(json.data, json.size)) {
             error_append(error, "; a photograph goes to /classify in place of /infer");
         }
         return reader.status;
@@ -302,13 +325,14 @@ opd_status inference_decode(struct inference *inference, opd_error *error)
     inference->id = read_string(&reader, inference->root, "id");
     read_options(&reader, inference);
     read_inputs(&reader, inference);
+    check_color_is_used(&reader, inference);
     read_outputs(&reader, inference);
     return reader.status;
 }
 
 /* Makes the whole body the model's one input. NULL on failure. */
-static struct input *sole_input(struct reader *reader, struct inference *inference,
-                                const struct interface *interface)
+static struct infer_input *sole_input(struct json_reader *reader, struct inference *inference,
+                                      const struct interface *interface)
 {
     read_options(reader, inference);
     if (interface->input_count != 1) {
@@ -316,7 +340,7 @@ static struct input *sole_input(struct reader *reader, struct inference *inferen
                     "a body without JSON is one input, but the model has %zu",
                     interface->input_count);
     }
-    inference->inputs = new_array(reader, "inputs", 1, sizeof(struct input));
+    inference->inputs = new_array(reader, "inputs", 1, sizeof(struct infer_input));
     if (!inference->inputs) {
         return NULL;
     }
@@ -333,7 +357,7 @@ static struct input *sole_input(struct reader *reader, struct inference *inferen
 }
 
 /* One sample, whose size settles at most one free axis. */
-static void deduce_shape(struct reader *reader, const struct port *port, size_t size,
+static void deduce_shape(struct json_reader *reader, const struct port *port, size_t size,
                          opd_tensor *tensor)
 {
     size_t fixed = opd_dtype_size(port->dtype);
@@ -365,16 +389,105 @@ static void deduce_shape(struct reader *reader, const struct port *port, size_t 
     }
 }
 
+enum channels {
+    CHANNELS_UNCLEAR,
+    CHANNELS_FIRST,
+    CHANNELS_LAST
+};
+
+/* ONNX does not say what an input's axes mean, so this goes by its settings or else by its shape.
+ */
+static enum channels find_channels(const struct port *port)
+{
+    enum axes axes = port->preprocess ? port->preprocess->layout : AXES_NONE;
+    int64_t first = port->shape[1];
+    int64_t last = port->shape[port->rank - 1];
+    bool first_is_color = first == 1 || first == 3;
+    bool last_is_color = last == 1 || last == 3;
+
+    if (axes != AXES_NONE) {
+        return axes == AXES_NCHW || axes == AXES_CHW ? CHANNELS_FIRST : CHANNELS_LAST;
+    }
+    if (first_is_color || last_is_color) {
+        return !last_is_color ? CHANNELS_FIRST : !first_is_color ? CHANNELS_LAST : CHANNELS_UNCLEAR;
+    }
+    bool few = first != PORT_FREE && first <= 4 && (last == PORT_FREE || last > 4);
+    bool square = port->rank > 3 && last == port->shape[port->rank - 2] && last != first;
+    return few || square ? CHANNELS_FIRST : CHANNELS_UNCLEAR;
+}
+
+/* No shape comes with the bytes, so nothing else would show that a layout does not fit them. */
+static void check_raw_layout(struct json_reader *reader, const struct inference *inference,
+                             const struct port *port)
+{
+    const struct infer_layout *layout = inference->layout;
+
+    if (port->rank < 3 || !read_string(reader, inference->parameters, "layout") ||
+        inference->reorder != layout) {
+        return;
+    }
+    enum channels channels = find_channels(port);
+    bool has_batch = !port->preprocess || port->preprocess->layout != AXES_CHW;
+    if (layout->rank == 0
+            ? channels == CHANNELS_LAST
+            : channels != CHANNELS_FIRST || layout->rank != port->rank || !has_batch) {
+        reader_fail(
+            reader, OPD_INVALID_ARGUMENT,
+            "layout %s is for an input of as many axes whose channels are axis 1, and the "
+            "shape of \"%.200s\" does not show that; send its bytes in the model's own order "
+            "with no layout, or give their shape in JSON",
+            layout->name, port->name);
+    }
+}
+
+/* Pictures of the size of the model's samples. */
+static void settle_raw_pixels(struct json_reader *reader, const struct inference *inference,
+                              const struct port *port, struct infer_input *input)
+{
+    const struct preprocess *preprocess = port->preprocess;
+    const struct infer_layout *layout = inference->layout;
+    int64_t channels = strcmp(input->color, "gray") == 0 ? 1 : 3;
+
+    if (!preprocess) {
+        reader_fail(reader, OPD_INVALID_ARGUMENT,
+                    "color makes the body pixels, but input \"%.200s\" has no preprocessing",
+                    port->name);
+        return;
+    }
+    /* Frames are interleaved and tensors planar, and the bytes do not tell which these are. */
+    bool stated = read_string(reader, inference->parameters, "layout") != NULL;
+    if (stated ? layout->rank != 0 && layout->rank != 4 : channels > 1) {
+        reader_fail(reader, OPD_INVALID_ARGUMENT, "these pixels need the layout NHWC or NCHW");
+    }
+    const int64_t *size = preprocess->size;
+    struct port pixels = {
+        .name = port->name,
+        .dtype = OPD_UINT8,
+        .rank = 4,
+        .shape = {PORT_FREE, channels, size[AXIS_Y] ? size[AXIS_Y] : PORT_FREE,
+                  size[AXIS_X] ? size[AXIS_X] : PORT_FREE},
+    };
+    deduce_shape(reader, &pixels, input->source.size, &input->tensor);
+    describe_tensor(reader, &input->tensor, layout);
+}
+
 opd_status inference_decode_raw(struct inference *inference, const struct interface *interface,
                                 opd_error *error)
 {
-    struct reader reader = {OPD_OK, error};
-    struct input *input = sole_input(&reader, inference, interface);
+    struct json_reader reader = {OPD_OK, error};
+    struct infer_input *input = sole_input(&reader, inference, interface);
 
-    if (input) {
-        inference->binary = true;
+    if (!input) {
+        return reader.status;
+    }
+    inference->binary = true;
+    input->color = read_string(&reader, inference->parameters, "color");
+    if (input->color) {
+        settle_raw_pixels(&reader, inference, interface->inputs, input);
+    } else {
+        check_raw_layout(&reader, inference, interface->inputs);
         deduce_shape(&reader, interface->inputs, input->source.size, &input->tensor);
-        describe_tensor(&reader, &input->tensor, inference->layout);
+        describe_tensor(&reader, &input->tensor, inference->reorder);
     }
     return reader.status;
 }
@@ -382,17 +495,21 @@ opd_status inference_decode_raw(struct inference *inference, const struct interf
 opd_status inference_decode_photograph(struct inference *inference,
                                        const struct interface *interface, opd_error *error)
 {
-    struct reader reader = {OPD_OK, error};
-    struct input *input = sole_input(&reader, inference, interface);
+    struct json_reader reader = {OPD_OK, error};
+    struct infer_input *input = sole_input(&reader, inference, interface);
 
     inference->top_k = read_count(&reader, inference->parameters, "top_k", DEFAULT_TOP_K);
     if (inference->top_k == 0) {
         reader_fail(&reader, OPD_INVALID_ARGUMENT, "top_k: expected a positive number");
     }
     const char *output = read_string(&reader, inference->parameters, "output");
-    inference->outputs = new_array(&reader, "outputs", 1, sizeof(struct output));
-    if (input && inference->outputs) {
-        input->form = INPUT_IMAGE;
+    inference->outputs = new_array(&reader, "outputs", 1, sizeof(struct infer_output));
+    struct image_file *file =
+        input && inference->outputs ? new_array(&reader, "files", 1, sizeof *file) : NULL;
+    if (file) {
+        *file = (struct image_file){.source = input->source, .size = input->source.size};
+        input->files = file;
+        input->file_count = 1;
         inference->outputs[0].name = output;
         inference->output_count = output != NULL;
     }

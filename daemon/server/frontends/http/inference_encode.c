@@ -1,22 +1,22 @@
-/* Writes the answer for a native reply. A worker wrote that, so its form is checked as it is read.
+/* Writes the response for a native reply. A worker wrote that, so its form is checked as it is
+ * read.
  *
  * The writer's memory gets the classes that go as binary data first, since the JSON must give their
  * sizes, and then the JSON. */
 #include <inttypes.h>
 
-#include "daemon/base/size.h"
-#include "daemon/server/http/elements.h"
-#include "daemon/server/http/inference.h"
-#include "proto/text.h"
-#include "proto/unpack.h"
+#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/json_tensor.h"
+#include "proto/msgpack/unpack.h"
+#include "proto/util/text.h"
 
-/* One output of the answer. */
+/* One output of the response. */
 struct result {
-    struct span name;
+    struct http_span name;
     bool binary;
     const msgpack_object *classes; /* for each sample a list; or NULL for the tensor */
     opd_tensor tensor;             /* with the shape that the client sees */
-    struct span bytes;
+    struct http_span bytes;
 };
 
 static const msgpack_object_array *items_of(const msgpack_object *object)
@@ -26,11 +26,12 @@ static const msgpack_object_array *items_of(const msgpack_object *object)
     return object && object->type == MSGPACK_OBJECT_ARRAY ? &object->via.array : &none;
 }
 
-static struct span text_of(const msgpack_object *object)
+static struct http_span text_of(const msgpack_object *object)
 {
     bool is_text = object && object->type == MSGPACK_OBJECT_STR;
 
-    return is_text ? (struct span){object->via.str.ptr, object->via.str.size} : (struct span){0};
+    return is_text ? (struct http_span){object->via.str.ptr, object->via.str.size}
+                   : (struct http_span){0};
 }
 
 static opd_status malformed(opd_error *error)
@@ -39,7 +40,7 @@ static opd_status malformed(opd_error *error)
 }
 
 static opd_status read_tensor(struct result *result, const msgpack_object *object,
-                              const struct layout *layout, opd_error *error)
+                              const struct infer_layout *layout, opd_error *error)
 {
     opd_tensor *tensor = &result->tensor;
 
@@ -48,7 +49,7 @@ static opd_status read_tensor(struct result *result, const msgpack_object *objec
                              tensor->rank == layout->rank ? layout->format : OPD_CONTIGUOUS)) {
         return malformed(error);
     }
-    result->bytes = (struct span){tensor->data, opd_tensor_bytes(tensor)};
+    result->bytes = (struct http_span){tensor->data, opd_tensor_bytes(tensor)};
     if (layout->rank > 0 && layout->rank == tensor->rank) {
         int64_t channels = tensor->shape[1];
 
@@ -64,11 +65,11 @@ static opd_status read_tensor(struct result *result, const msgpack_object *objec
 }
 
 /* "score:index:label", as Triton has it; before it its length, or around it quotes. */
-static void write_class(struct writer *writer, const msgpack_object *class, opd_dtype dtype,
+static void write_class(struct json_writer *writer, const msgpack_object *class, opd_dtype dtype,
                         bool binary)
 {
     bool is_float = dtype == OPD_FLOAT32 || dtype == OPD_FLOAT64 || !datatype_fits_json(dtype);
-    struct span label = text_of(unpack_find(class, "label"));
+    struct http_span label = text_of(unpack_find(class, "label"));
     char numbers[400];
     double score = 0;
     int64_t index = 0;
@@ -90,7 +91,7 @@ static void write_class(struct writer *writer, const msgpack_object *class, opd_
     }
 }
 
-static void write_classes(struct writer *writer, const struct result *result)
+static void write_classes(struct json_writer *writer, const struct result *result)
 {
     const msgpack_object_array *samples = items_of(result->classes);
 
@@ -106,7 +107,7 @@ static void write_classes(struct writer *writer, const struct result *result)
 
 /* Puts the classes in the tensor's place. Only a model that batches shows the axis of one sample.
  */
-static void settle_classes(struct writer *writer, struct result *result, bool batches)
+static void settle_classes(struct json_writer *writer, struct result *result, bool batches)
 {
     const msgpack_object_array *samples = items_of(result->classes);
     opd_tensor *tensor = &result->tensor;
@@ -131,18 +132,18 @@ static opd_status find_result(const struct inference *inference, const msgpack_o
         const msgpack_object_kv *pair = &outputs->via.map.ptr[index];
 
         *result = (struct result){.name = text_of(&pair->key), .binary = inference->binary};
-        return read_tensor(result, &pair->val, inference->layout, error);
+        return read_tensor(result, &pair->val, inference->reorder, error);
     }
-    const struct output *output = &inference->outputs[index];
+    const struct infer_output *output = &inference->outputs[index];
     *result = (struct result){
         .name = {output->name, strlen(output->name)},
         .binary = output->binary,
         .classes = unpack_find(unpack_find(reply, "classes"), output->name),
     };
-    return read_tensor(result, unpack_find(outputs, output->name), inference->layout, error);
+    return read_tensor(result, unpack_find(outputs, output->name), inference->reorder, error);
 }
 
-static void write_result(struct writer *writer, const struct result *result)
+static void write_result(struct json_writer *writer, const struct result *result)
 {
     const opd_tensor *tensor = &result->tensor;
 
@@ -166,28 +167,26 @@ static void write_result(struct writer *writer, const struct result *result)
 }
 
 /* A parameter cannot be an array or an object, so one of those goes as its JSON in a string. */
-static bool write_parameter(struct writer *writer, const msgpack_object *value)
+static bool write_parameter(struct json_writer *writer, const msgpack_object *value)
 {
-    struct writer inner = {0};
+    struct json_writer inner = {0};
 
     if (value->type != MSGPACK_OBJECT_ARRAY && value->type != MSGPACK_OBJECT_MAP) {
         write_object(writer, value);
         return true;
     }
     write_object(&inner, value);
-    inner = (struct writer){.data = malloc(inner.size), .capacity = inner.size};
+    inner = (struct json_writer){.data = malloc(inner.size), .capacity = inner.size};
     if (!inner.data) {
         return false;
     }
     write_object(&inner, value);
-    write_text(writer, "\"");
-    write_escaped(writer, inner.data, inner.size);
-    write_text(writer, "\"");
+    write_string(writer, inner.data, inner.size);
     free(inner.data);
     return true;
 }
 
-static opd_status write_parameters(struct writer *writer, const struct inference *inference,
+static opd_status write_parameters(struct json_writer *writer, const struct inference *inference,
                                    const msgpack_object *info, opd_error *error)
 {
     const char *separator = "";
@@ -215,23 +214,23 @@ static opd_status write_parameters(struct writer *writer, const struct inference
     return OPD_OK;
 }
 
-static void write_model(struct writer *writer, const char *model, const msgpack_object *info)
+static void write_model(struct json_writer *writer, const char *model, const msgpack_object *info)
 {
     write_text(writer, "{\"model_name\":");
-    write_string(writer, model);
+    write_string(writer, model, strlen(model));
     write_text(writer, ",\"model_version\":\"");
     write_object(writer, unpack_find(info, "version"));
     write_text(writer, "\",");
 }
 
-static opd_status write_json(struct writer *writer, const struct inference *inference,
+static opd_status write_json(struct json_writer *writer, const struct inference *inference,
                              const char *model, const msgpack_object *info,
                              const struct result *results, size_t count, opd_error *error)
 {
     write_model(writer, model, info);
     if (inference->id) {
         write_text(writer, "\"id\":");
-        write_string(writer, inference->id);
+        write_string(writer, inference->id, strlen(inference->id));
         write_text(writer, ",");
     }
     opd_status status = write_parameters(writer, inference, info, error);
@@ -244,27 +243,27 @@ static opd_status write_json(struct writer *writer, const struct inference *infe
     return status;
 }
 
-static opd_status assemble(struct answer *answer, struct span json, const struct result *results,
-                           size_t count, opd_error *error)
+static opd_status assemble(struct http_response *response, struct http_span json,
+                           const struct result *results, size_t count, opd_error *error)
 {
-    answer->parts = calloc(count + 1, sizeof *answer->parts);
-    if (!answer->parts) {
+    response->parts = calloc(count + 1, sizeof *response->parts);
+    if (!response->parts) {
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
-    answer->parts[answer->part_count++] = (struct MHD_IoVec){json.data, json.size};
+    response->parts[response->part_count++] = (struct MHD_IoVec){json.data, json.size};
     for (size_t i = 0; i < count; i++) {
         if (results[i].binary) {
-            answer->parts[answer->part_count++] =
+            response->parts[response->part_count++] =
                 (struct MHD_IoVec){results[i].bytes.data, results[i].bytes.size};
-            answer->json_size = json.size;
+            response->json_size = json.size;
         }
     }
-    answer->type = answer->json_size ? "application/octet-stream" : TYPE_JSON;
+    response->type = response->json_size ? "application/octet-stream" : TYPE_JSON;
     return OPD_OK;
 }
 
-static opd_status encode_photograph(struct writer *writer, const char *model,
-                                    const msgpack_object *reply, struct answer *answer,
+static opd_status encode_photograph(struct json_writer *writer, const char *model,
+                                    const msgpack_object *reply, struct http_response *response,
                                     opd_error *error)
 {
     const msgpack_object_array *samples = items_of(unpack_find(reply, "classes"));
@@ -279,8 +278,8 @@ static opd_status encode_photograph(struct writer *writer, const char *model,
     write_text(writer, "\"classes\":");
     write_object(writer, samples->ptr);
     write_text(writer, "}\n");
-    answer->whole = (struct MHD_IoVec){writer->data, writer->size};
-    answer->type = TYPE_JSON;
+    response->whole = (struct MHD_IoVec){writer->data, writer->size};
+    response->type = TYPE_JSON;
     return OPD_OK;
 }
 
@@ -290,8 +289,8 @@ static bool is_map(const msgpack_object *object)
 }
 
 opd_status inference_encode(const struct inference *inference, const char *model,
-                            const msgpack_object *reply, struct writer *writer,
-                            struct answer *answer, opd_error *error)
+                            const msgpack_object *reply, struct json_writer *writer,
+                            struct http_response *response, opd_error *error)
 {
     const msgpack_object *outputs = unpack_find(reply, "outputs");
     const msgpack_object *info = unpack_find(reply, "info");
@@ -300,7 +299,7 @@ opd_status inference_encode(const struct inference *inference, const char *model
         return malformed(error);
     }
     if (inference->top_k > 0) {
-        return encode_photograph(writer, model, reply, answer, error);
+        return encode_photograph(writer, model, reply, response, error);
     }
     size_t count = inference->output_count ? inference->output_count : outputs->via.map.size;
     struct result *results = calloc(count + 1, sizeof *results);
@@ -315,9 +314,9 @@ opd_status inference_encode(const struct inference *inference, const char *model
     size_t start = writer->size;
     status = status ? status : write_json(writer, inference, model, info, results, count, error);
     if (status == OPD_OK && !writer_is_full(writer)) {
-        struct span json = {writer->data + start, writer->size - start};
+        struct http_span json = {writer->data + start, writer->size - start};
 
-        status = assemble(answer, json, results, count, error);
+        status = assemble(response, json, results, count, error);
     }
     free(results);
     return status;

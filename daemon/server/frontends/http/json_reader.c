@@ -1,9 +1,9 @@
-#include "daemon/server/http/envelope.h"
+#include "daemon/server/frontends/http/json_reader.h"
 
 #include <stdlib.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/http/writer.h"
+#include "daemon/server/frontends/http/json_writer.h"
 
 enum {
     ARRAY_DEPTH = 3,
@@ -12,7 +12,7 @@ enum {
 };
 
 /* These return the position past the end of what starts at `at`, or SIZE_MAX if it has none. */
-static size_t skip_string(struct span text, size_t at)
+static size_t skip_string(struct http_span text, size_t at)
 {
     for (at++; at < text.size; at += text.data[at] == '\\' ? 2 : 1) {
         if (text.data[at] == '"') {
@@ -22,7 +22,7 @@ static size_t skip_string(struct span text, size_t at)
     return SIZE_MAX;
 }
 
-static size_t skip_array(struct span text, size_t at)
+static size_t skip_array(struct http_span text, size_t at)
 {
     for (size_t depth = 0; at < text.size;) {
         char next = text.data[at];
@@ -37,7 +37,7 @@ static size_t skip_array(struct span text, size_t at)
 }
 
 /* Copies the text, with [offset,size] for each deep array. False if something is left open. */
-static bool cut_arrays(struct span text, struct writer *envelope)
+static bool cut_arrays(struct http_span text, struct json_writer *envelope)
 {
     int64_t depth = 0;
 
@@ -59,7 +59,8 @@ static bool cut_arrays(struct span text, struct writer *envelope)
     return true;
 }
 
-static opd_status load(struct span text, struct writer *envelope, json_t **root, opd_error *error)
+static opd_status load(struct http_span text, struct json_writer *envelope, json_t **root,
+                       opd_error *error)
 {
     json_error_t fault;
 
@@ -79,9 +80,9 @@ static opd_status load(struct span text, struct writer *envelope, json_t **root,
     return OPD_OK;
 }
 
-opd_status envelope_parse(struct span text, json_t **root, opd_error *error)
+opd_status envelope_parse(struct http_span text, json_t **root, opd_error *error)
 {
-    struct writer envelope = {.capacity = size_min(MOST_GROWTH * text.size, LONGEST_ENVELOPE)};
+    struct json_writer envelope = {.capacity = size_min(MOST_GROWTH * text.size, LONGEST_ENVELOPE)};
     size_t start = 0;
 
     *root = NULL;
@@ -100,7 +101,7 @@ opd_status envelope_parse(struct span text, json_t **root, opd_error *error)
     return status;
 }
 
-bool envelope_array(struct span text, const json_t *value, struct span *array)
+bool envelope_array(struct http_span text, const json_t *value, struct http_span *array)
 {
     size_t offset = (size_t)json_integer_value(json_array_get(value, 0));
     size_t size = (size_t)json_integer_value(json_array_get(value, 1));
@@ -108,11 +109,11 @@ bool envelope_array(struct span text, const json_t *value, struct span *array)
     if (size == 0 || size_add(offset, size) > text.size) {
         return false;
     }
-    *array = (struct span){text.data + offset, size};
+    *array = (struct http_span){text.data + offset, size};
     return true;
 }
 
-void reader_fail(struct reader *reader, opd_status status, const char *format, ...)
+void reader_fail(struct json_reader *reader, opd_status status, const char *format, ...)
 {
     va_list arguments;
 
@@ -127,7 +128,7 @@ void reader_fail(struct reader *reader, opd_status status, const char *format, .
 }
 
 /* `types` is a set of json_types. */
-static json_t *read_value(struct reader *reader, const json_t *object, const char *key,
+static json_t *read_value(struct json_reader *reader, const json_t *object, const char *key,
                           unsigned types, const char *expected)
 {
     json_t *value = json_object_get(object, key);
@@ -138,22 +139,22 @@ static json_t *read_value(struct reader *reader, const json_t *object, const cha
     return reader->status == OPD_OK && !json_is_null(value) ? value : NULL;
 }
 
-json_t *read_object(struct reader *reader, const json_t *object, const char *key)
+json_t *read_object(struct json_reader *reader, const json_t *object, const char *key)
 {
     return read_value(reader, object, key, 1U << JSON_OBJECT, "an object");
 }
 
-json_t *read_array(struct reader *reader, const json_t *object, const char *key)
+json_t *read_array(struct json_reader *reader, const json_t *object, const char *key)
 {
     return read_value(reader, object, key, 1U << JSON_ARRAY, "an array");
 }
 
-const char *read_string(struct reader *reader, const json_t *object, const char *key)
+const char *read_string(struct json_reader *reader, const json_t *object, const char *key)
 {
     return json_string_value(read_value(reader, object, key, 1U << JSON_STRING, "a string"));
 }
 
-bool read_flag(struct reader *reader, const json_t *object, const char *key, bool fallback)
+bool read_flag(struct json_reader *reader, const json_t *object, const char *key, bool fallback)
 {
     const json_t *value =
         read_value(reader, object, key, 1U << JSON_TRUE | 1U << JSON_FALSE, "true or false");
@@ -161,7 +162,8 @@ bool read_flag(struct reader *reader, const json_t *object, const char *key, boo
     return value ? json_is_true(value) : fallback;
 }
 
-int64_t read_count(struct reader *reader, const json_t *object, const char *key, int64_t fallback)
+int64_t read_count(struct json_reader *reader, const json_t *object, const char *key,
+                   int64_t fallback)
 {
     const json_t *value = read_value(reader, object, key, 1U << JSON_INTEGER, "a whole number");
 

@@ -1,4 +1,4 @@
-#include "daemon/server/http/elements.h"
+#include "daemon/server/frontends/http/json_tensor.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -29,10 +29,7 @@ static const struct datatype {
 union element {
     float f32;
     double f64;
-    int8_t i8;
     uint8_t u8;
-    int16_t i16;
-    int32_t i32;
     int64_t i64;
 };
 
@@ -176,7 +173,7 @@ static opd_status bad_element(const char *at, size_t index, opd_dtype dtype, opd
                     size, at, datatype_name(dtype));
 }
 
-opd_status elements_read(struct span array, opd_dtype dtype, void *to, size_t capacity,
+opd_status elements_read(struct http_span array, opd_dtype dtype, void *to, size_t capacity,
                          size_t *count, opd_error *error)
 {
     enum {
@@ -214,7 +211,7 @@ opd_status elements_read(struct span array, opd_dtype dtype, void *to, size_t ca
 }
 
 /* With the digits that bring the same value back. */
-static void write_float(struct writer *writer, double value, int digits)
+static void write_float(struct json_writer *writer, double value, int digits)
 {
     if (isnan(value)) {
         write_text(writer, "NaN");
@@ -227,8 +224,10 @@ static void write_float(struct writer *writer, double value, int digits)
     }
 }
 
-static void write_element(struct writer *writer, opd_dtype dtype, union element element)
+static void write_element(struct json_writer *writer, opd_dtype dtype, union element element)
 {
+    size_t spare_bits = 64 - 8 * opd_dtype_size(dtype);
+
     switch (dtype) {
     case OPD_FLOAT32:
         write_float(writer, element.f32, 9);
@@ -239,22 +238,17 @@ static void write_element(struct writer *writer, opd_dtype dtype, union element 
     case OPD_BOOL:
         write_text(writer, element.u8 ? "true" : "false");
         break;
-    case OPD_INT8:
-        write_format(writer, "%d", element.i8);
+    case OPD_UINT8:
+        write_format(writer, "%d", element.u8);
         break;
-    case OPD_INT16:
-        write_format(writer, "%d", element.i16);
-        break;
-    case OPD_INT32:
-        write_format(writer, "%" PRId32, element.i32);
-        break;
-    default:
-        write_format(writer, "%" PRId64, element.i64);
+    default: /* signed, so the top bit of its own width is extended */
+        write_format(writer, "%" PRId64,
+                     (int64_t)((uint64_t)element.i64 << spare_bits) >> spare_bits);
         break;
     }
 }
 
-void elements_write(struct writer *writer, opd_dtype dtype, const char *from, size_t count)
+void elements_write(struct json_writer *writer, opd_dtype dtype, const char *from, size_t count)
 {
     size_t size = opd_dtype_size(dtype);
 

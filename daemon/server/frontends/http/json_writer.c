@@ -1,12 +1,12 @@
-#include "daemon/server/http/writer.h"
+#include "daemon/server/frontends/http/json_writer.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 #include "daemon/base/size.h"
-#include "proto/text.h"
+#include "proto/util/text.h"
 
-void write_bytes(struct writer *writer, const void *bytes, size_t size)
+void write_bytes(struct json_writer *writer, const void *bytes, size_t size)
 {
     size_t start = writer->size;
 
@@ -16,12 +16,12 @@ void write_bytes(struct writer *writer, const void *bytes, size_t size)
     }
 }
 
-void write_text(struct writer *writer, const char *text)
+void write_text(struct json_writer *writer, const char *text)
 {
     write_bytes(writer, text, strlen(text));
 }
 
-void write_format(struct writer *writer, const char *format, ...)
+void write_format(struct json_writer *writer, const char *format, ...)
 {
     char piece[400];
     va_list arguments;
@@ -32,7 +32,7 @@ void write_format(struct writer *writer, const char *format, ...)
     write_text(writer, piece);
 }
 
-void write_escaped(struct writer *writer, const char *text, size_t size)
+void write_escaped(struct json_writer *writer, const char *text, size_t size)
 {
     for (size_t at = 0, length; at < size; at += size_max(length, 1)) {
         unsigned char first = (unsigned char)text[at];
@@ -50,20 +50,15 @@ void write_escaped(struct writer *writer, const char *text, size_t size)
     }
 }
 
-static void write_quoted(struct writer *writer, const char *text, size_t size)
+void write_string(struct json_writer *writer, const char *text, size_t size)
 {
     write_text(writer, "\"");
     write_escaped(writer, text, size);
     write_text(writer, "\"");
 }
 
-void write_string(struct writer *writer, const char *text)
-{
-    write_quoted(writer, text, strlen(text));
-}
-
 /* Most doubles here were floats, whose last eight digits would be noise. */
-static void write_double(struct writer *writer, double value)
+static void write_double(struct json_writer *writer, double value)
 {
     if (isfinite(value)) {
         write_format(writer, "%.*g", (double)(float)value == value ? 9 : 17, value);
@@ -72,7 +67,7 @@ static void write_double(struct writer *writer, double value)
     }
 }
 
-void write_object(struct writer *writer, const msgpack_object *object)
+void write_object(struct json_writer *writer, const msgpack_object *object)
 {
     switch (object ? object->type : MSGPACK_OBJECT_NIL) {
     case MSGPACK_OBJECT_BOOLEAN:
@@ -89,7 +84,7 @@ void write_object(struct writer *writer, const msgpack_object *object)
         write_double(writer, object->via.f64);
         break;
     case MSGPACK_OBJECT_STR:
-        write_quoted(writer, object->via.str.ptr, object->via.str.size);
+        write_string(writer, object->via.str.ptr, object->via.str.size);
         break;
     case MSGPACK_OBJECT_ARRAY:
         write_text(writer, "[");

@@ -1,34 +1,21 @@
-#include "daemon/server/http/intake.h"
+#include "daemon/server/frontends/http/request.h"
 
 #include <strings.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/calls/admission.h"
-#include "daemon/server/server.h"
-#include "proto/text.h"
+#include "daemon/server/api/admission.h"
+#include "daemon/server/frontends/http/origin_check.h"
+#include "daemon/server/frontends/http/router.h"
+#include "proto/util/text.h"
 
 #define BEARER "Bearer "
 
-opd_status intake_size(const struct exchange *exchange, const char *name, size_t *size,
-                       opd_error *error)
-{
-    const char *text = exchange_header(exchange, name);
-    size_t digits = text ? strspn(text, "0123456789") : 0;
-
-    *size = SIZE_MAX;
-    if (!text) {
-        return OPD_OK;
-    }
-    if (digits == 0 || text[digits + strspn(text + digits, " \t")] != '\0') {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s is \"%.100s\"; expected a number of bytes",
-                        name, text);
-    }
-    *size = size_min(strtoull(text, NULL, 10), SIZE_MAX - 1);
-    return OPD_OK;
-}
+enum {
+    LONG_BODY = 64 << 10,
+};
 
 /* One that is too long to be the daemon's may be meant for a proxy, and counts as none. */
-static opd_status read_token(struct exchange *exchange, opd_error *error)
+static opd_status read_token(struct http_exchange *exchange, opd_error *error)
 {
     const char *header = exchange_header(exchange, "Authorization");
 
@@ -48,31 +35,32 @@ static opd_status read_token(struct exchange *exchange, opd_error *error)
     return exchange->token ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
 }
 
-static opd_status check_caller(struct exchange *exchange, opd_error *error)
+static opd_status check_caller(struct http_exchange *exchange, opd_error *error)
 {
-    const struct server *server = exchange->server;
-    struct caller *caller = &exchange->peer->caller;
-    enum right right = exchange->target.resource->right;
+    const struct api *api = exchange->api;
+    struct rpc_caller *caller = &exchange->peer->caller;
+    enum access_right right = exchange->target.route->right;
     opd_status status = read_token(exchange, error);
 
     if (status == OPD_OK && exchange->peer->surplus && right != RIGHT_NONE) {
         return OPD_FAIL(error, OPD_OVERLOADED,
                         "the daemon is at its limit of %zu connections (--max-connections); retry "
                         "later",
-                        server->config->max_connections);
+                        api->config->max_connections);
     }
-    status = status ? status
-                    : access_check(&server->access, right, exchange->token, caller->admin, error);
+    status =
+        status ? status : access_check(api->access, right, exchange->token, caller->admin, error);
     if (status == OPD_OK && right != RIGHT_NONE) {
-        seat_keep(&caller->seat);
+        caller->authorized = true;
+        connection_slot_update(&exchange->peer->slot, CONNECTION_BUSY);
     }
     return status;
 }
 
-static opd_status check_body(struct exchange *exchange, opd_error *error)
+static opd_status check_body(struct http_exchange *exchange, opd_error *error)
 {
-    size_t limit = exchange->server->config->max_message_bytes;
-    opd_status status = intake_size(exchange, "Content-Length", &exchange->length, error);
+    size_t limit = exchange->api->config->max_message_bytes;
+    opd_status status = exchange_header_size(exchange, "Content-Length", &exchange->length, error);
 
     if (exchange_header(exchange, "Transfer-Encoding")) {
         exchange->length = SIZE_MAX;
@@ -88,97 +76,198 @@ static opd_status check_body(struct exchange *exchange, opd_error *error)
 }
 
 /* A full queue is no reason to take in a big body. */
-static opd_status check_queue(struct exchange *exchange, opd_error *error)
+static opd_status check_queue(struct http_exchange *exchange, opd_error *error)
 {
-    const struct target *target = &exchange->target;
-    const struct lane *full = NULL;
+    const struct http_target *target = &exchange->target;
 
-    if (target->resource->infers && exchange->length > LIGHT_TEXT) {
-        full = admission_foresee(exchange->server, &exchange->peer->caller, target->model,
-                                 target->version, error);
-    }
-    if (!full) {
-        return OPD_OK;
-    }
-    count_answer(full->counters, error->status, 0);
-    exchange->counted = true;
-    return error->status;
+    exchange->counted = target->route->infers && exchange->length > LIGHT_TEXT &&
+                        admission_precheck(exchange->api, &exchange->peer->caller, target->model,
+                                           target->version, error) != OPD_OK;
+    return exchange->counted ? error->status : OPD_OK;
 }
 
-void intake_headers(struct exchange *exchange, const char *method, const char *path)
+/* Only health is open to pages. */
+static opd_status check_origin(const struct http_exchange *exchange, opd_error *error)
+{
+    const struct api *api = exchange->api;
+    const struct http_route *route = exchange->target.route;
+
+    if (api->access->needs_token || (route && route->right == RIGHT_NONE)) {
+        return OPD_OK;
+    }
+    return origin_check(api->config, !exchange->peer->exposed, exchange_header(exchange, "Host"),
+                        exchange_header(exchange, "Origin"), error);
+}
+
+static void receive_headers(struct http_exchange *exchange, const char *method, const char *path)
 {
     opd_error *error = &exchange->error;
     opd_status status = route_find(method, path, &exchange->target, error);
-    const struct resource *resource = exchange->target.resource;
+    const struct http_route *route = exchange->target.route;
 
+    if (check_origin(exchange, error) != OPD_OK) {
+        exchange_fail(exchange);
+        return;
+    }
     status = status ? status : check_caller(exchange, error);
     status = status ? status : check_body(exchange, error);
     status = status ? status : check_queue(exchange, error);
-    if (resource && !resource_takes(resource, method)) {
-        exchange_fail_with(exchange, MHD_HTTP_METHOD_NOT_ALLOWED, error);
-        exchange->answer.allow = resource_takes(resource, "HEAD") ? "GET, HEAD" : resource->method;
+    if (route && !route_takes(route, method)) {
+        exchange->error_code = MHD_HTTP_METHOD_NOT_ALLOWED;
+        exchange_fail(exchange);
+        exchange->response.allow = route_takes(route, "HEAD") ? "GET, HEAD" : route->method;
     } else if (status == OPD_PERMISSION_DENIED && !exchange->token) {
         error_append(error, "; send it as \"Authorization: Bearer TOKEN\"");
-        exchange_fail_with(exchange, MHD_HTTP_UNAUTHORIZED, error);
+        exchange->error_code = MHD_HTTP_UNAUTHORIZED;
+        exchange_fail(exchange);
     } else if (status != OPD_OK) {
-        exchange_fail(exchange, error);
+        exchange_fail(exchange);
     }
 }
 
-void intake_bytes(struct exchange *exchange, const char *bytes, size_t size)
+static void receive_bytes(struct http_exchange *exchange, const char *bytes, size_t size)
 {
-    size_t most = size_min(exchange->length, exchange->server->config->max_message_bytes);
+    size_t most = size_min(exchange->length, exchange->api->config->max_message_bytes);
     opd_error *error = &exchange->error;
 
     /* Only a POST has a use for its body, and health is open to anyone. */
-    if (resource_takes(exchange->target.resource, "GET")) {
+    if (route_takes(exchange->target.route, "GET")) {
         return;
     }
     if (size > most - exchange->body.size) {
         opd_error_set(error, OPD_TOO_LARGE,
                       "the body has more than %zu bytes (--max-message-bytes)", most);
-        exchange_fail(exchange, error);
-    } else if (buffer_append(&exchange->body, exchange->server, bytes, size, most,
+        exchange_fail(exchange);
+    } else if (buffer_append(&exchange->body, exchange->api->memory, bytes, size, most,
                              exchange->length != SIZE_MAX, error) != OPD_OK) {
-        exchange_fail(exchange, error);
+        exchange_fail(exchange);
     }
 }
 
 /* The body is expanded twice, first to count, so that one past the limit takes no memory. */
-static opd_status expand(struct exchange *exchange, opd_error *error)
+static opd_status expand(struct http_exchange *exchange, opd_error *error)
 {
-    struct buffer *spare = &exchange->spare;
+    struct body_buffer *spare = &exchange->spare;
 
     return coding_expand(exchange->coding, exchange->body.data, exchange->body.size, spare->data,
                          spare->capacity, &spare->size, error);
 }
 
-static void after_expanding(struct exchange *exchange)
+static opd_status after_expanding(struct http_exchange *exchange, opd_error *error)
 {
     buffer_free(&exchange->body);
     exchange->body = exchange->spare;
-    exchange->spare = (struct buffer){0};
-    exchange->target.resource->serve(exchange);
+    exchange->spare = (struct body_buffer){0};
+    return exchange->target.route->serve(exchange, error);
 }
 
-static void after_counting(struct exchange *exchange)
+static opd_status after_counting(struct http_exchange *exchange, opd_error *error)
 {
-    struct buffer *spare = &exchange->spare;
+    struct body_buffer *spare = &exchange->spare;
+    opd_status status = buffer_new(spare, exchange->api->memory, FOR_REQUEST, spare->size, error);
 
-    if (buffer_new(spare, exchange->server, FOR_REQUEST, spare->size, &exchange->error) == OPD_OK) {
-        exchange_work(exchange, true, expand, after_expanding);
-    } else {
-        exchange_fail(exchange, &exchange->error);
-    }
+    return status ? status : exchange_work(exchange, true, expand, after_expanding, error);
 }
 
-void intake_end(struct exchange *exchange)
+static opd_status receive_end(struct http_exchange *exchange, opd_error *error)
 {
     buffer_trim(&exchange->body);
     if (exchange->coding == CODING_IDENTITY || exchange->body.size == 0) {
-        exchange->target.resource->serve(exchange);
-    } else {
-        exchange->spare.capacity = exchange->server->config->max_message_bytes;
-        exchange_work(exchange, true, expand, after_counting);
+        return exchange->target.route->serve(exchange, error);
     }
+    exchange->spare.capacity = exchange->api->config->max_message_bytes;
+    return exchange_work(exchange, true, expand, after_counting, error);
+}
+
+static enum MHD_Result queue_response(const struct http_exchange *exchange)
+{
+    struct http_peer *peer = exchange->peer;
+
+    peer_enter(peer, PEER_READING);
+    return response_queue(&exchange->response, peer->connection,
+                          peer->surplus || peer->left || peer->discards ||
+                              api_phase(exchange->api) > PHASE_SERVING);
+}
+
+static enum MHD_Result begin(struct http_peer *peer, const char *method, const char *path,
+                             void **context)
+{
+    struct http_exchange *exchange = peer ? calloc(1, sizeof *exchange) : NULL;
+
+    if (!exchange) {
+        return MHD_NO;
+    }
+    exchange->api = peer->http->base.api;
+    exchange->peer = peer;
+    peer->exchange = exchange;
+    *context = exchange;
+    receive_headers(exchange, method, path);
+
+    if (exchange->state != EXCHANGE_ANSWERED) {
+        return MHD_YES;
+    }
+    /* A response now costs the connection. That pays if the client holds its body back, or could
+     * take a long one elsewhere. */
+    const char *expect = exchange_header(exchange, "Expect");
+    bool is_long = exchange->length == SIZE_MAX
+                       ? exchange_header(exchange, "Transfer-Encoding") != NULL
+                       : exchange->length > LONG_BODY;
+
+    peer->discards = exchange->error.status == OPD_OVERLOADED && is_long;
+    if (peer->discards || (expect && strcasecmp(expect, "100-continue") == 0)) {
+        return queue_response(exchange);
+    }
+    return MHD_YES;
+}
+
+/* Is called for the headers, for each piece of the body, for its end, and after each resumption. */
+enum MHD_Result request_on_data(void *unused, struct MHD_Connection *connection, const char *path,
+                                const char *method, const char *version, const char *bytes,
+                                size_t *size, void **context)
+{
+    struct http_exchange *exchange = *context;
+
+    (void)unused;
+    (void)version;
+    if (!exchange) {
+        return begin(peer_of(connection), method, path, context);
+    }
+    if (*size > 0) {
+        exchange->peer->progress += *size;
+        exchange->peer->http->quiet_runs = 0;
+        if (exchange->state == EXCHANGE_RECEIVING) {
+            receive_bytes(exchange, bytes, *size);
+        }
+        *size = 0;
+        return MHD_YES;
+    }
+    if (exchange->state != EXCHANGE_ANSWERED && api_phase(exchange->api) == PHASE_CLOSING) {
+        return MHD_NO;
+    }
+    if (exchange->state == EXCHANGE_RECEIVING) {
+        peer_enter(exchange->peer, PEER_WAITING);
+        exchange_run(exchange, receive_end);
+    }
+    if (exchange->state == EXCHANGE_ANSWERED) {
+        return queue_response(exchange);
+    }
+    peer_suspend(exchange->peer);
+    return MHD_YES;
+}
+
+void request_on_completed(void *unused, struct MHD_Connection *connection, void **context,
+                          enum MHD_RequestTerminationCode why)
+{
+    struct http_exchange *exchange = *context;
+
+    (void)unused;
+    (void)connection;
+    if (!exchange) {
+        return;
+    }
+    if (why == MHD_REQUEST_TERMINATED_COMPLETED_OK) {
+        peer_enter(exchange->peer, PEER_IDLE);
+    }
+    *context = NULL;
+    exchange_release(exchange);
 }

@@ -1,62 +1,58 @@
-#include "daemon/server/http/answer.h"
+#include "daemon/server/frontends/http/response.h"
 
 #include <inttypes.h>
 #include <opd/tensor.h>
 
-#include "daemon/server/http/writer.h"
+#include "daemon/server/frontends/http/json_writer.h"
 
-void answer_fini(struct answer *answer)
+void response_fini(struct http_response *response)
 {
-    free(answer->parts);
-    free(answer->heap);
-    buffer_free(&answer->text);
-    buffer_free(&answer->compressed);
-    *answer = (struct answer){0};
+    free(response->parts);
+    free(response->heap);
+    buffer_free(&response->text);
+    buffer_free(&response->compressed);
+    *response = (struct http_response){0};
 }
 
-const struct MHD_IoVec *answer_body(const struct answer *answer, size_t *count)
+const struct MHD_IoVec *response_body(const struct http_response *response, size_t *count)
 {
-    *count = answer->parts ? answer->part_count : 1;
-    return answer->parts ? answer->parts : &answer->whole;
+    *count = response->parts ? response->part_count : 1;
+    return response->parts ? response->parts : &response->whole;
 }
 
-size_t answer_size(const struct answer *answer)
+size_t response_size(const struct http_response *response)
 {
     size_t count;
     size_t size = 0;
 
-    for (const struct MHD_IoVec *parts = answer_body(answer, &count); count > 0; count--) {
+    for (const struct MHD_IoVec *parts = response_body(response, &count); count > 0; count--) {
         size += parts[count - 1].iov_len;
     }
     return size;
 }
 
-static void write_document(struct writer *writer, const msgpack_object *document)
+opd_status response_with_document(struct http_response *response, struct pack *pack,
+                                  opd_error *error)
 {
-    write_object(writer, document);
-    write_text(writer, "\n");
-}
-
-bool answer_with_document(struct answer *answer, struct pack *pack)
-{
-    struct writer writer = {0};
+    struct json_writer writer = {0};
     msgpack_unpacked unpacked;
 
     msgpack_unpacked_init(&unpacked);
     if (!pack->failed &&
         msgpack_unpack_next(&unpacked, pack->data, pack->size, NULL) == MSGPACK_UNPACK_SUCCESS) {
-        write_document(&writer, &unpacked.data);
-        writer = (struct writer){.data = malloc(writer.size), .capacity = writer.size};
+        write_object(&writer, &unpacked.data);
+        writer = (struct json_writer){.data = malloc(writer.size + 1), .capacity = writer.size + 1};
     }
     if (writer.data) {
-        write_document(&writer, &unpacked.data);
-        answer->heap = writer.data;
-        answer->whole = (struct MHD_IoVec){writer.data, writer.size};
-        answer->type = TYPE_JSON;
+        write_object(&writer, &unpacked.data);
+        write_text(&writer, "\n");
+        response->heap = writer.data;
+        response->whole = (struct MHD_IoVec){writer.data, writer.size};
+        response->type = TYPE_JSON;
     }
     msgpack_unpacked_destroy(&unpacked);
     pack_fini(pack);
-    return writer.data != NULL;
+    return writer.data ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
 }
 
 void pack_version(struct pack *pack, const char *key, int64_t version)
@@ -67,42 +63,26 @@ void pack_version(struct pack *pack, const char *key, int64_t version)
     pack_string(pack, key, text);
 }
 
-/* As Triton has them. */
-static unsigned code_of(opd_status status)
-{
-    switch (status) {
-    case OPD_INVALID_ARGUMENT:
-    case OPD_FORMAT_MISMATCH:
-        return 400;
-    case OPD_PERMISSION_DENIED:
-        return 403;
-    case OPD_NOT_FOUND:
-        return 404;
-    case OPD_TOO_LARGE:
-        return 413;
-    case OPD_UNSUPPORTED:
-        return 501;
-    case OPD_OVERLOADED:
-    case OPD_DEADLINE_EXCEEDED:
-    case OPD_UNAVAILABLE:
-        return 503;
-    default:
-        return 500;
-    }
-}
+/* As Triton has them. Any other is 500. */
+static const unsigned codes[OPD_INTERNAL + 1] = {
+    [OPD_INVALID_ARGUMENT] = 400, [OPD_FORMAT_MISMATCH] = 400,   [OPD_PERMISSION_DENIED] = 403,
+    [OPD_NOT_FOUND] = 404,        [OPD_TOO_LARGE] = 413,         [OPD_UNSUPPORTED] = 501,
+    [OPD_OVERLOADED] = 503,       [OPD_DEADLINE_EXCEEDED] = 503, [OPD_UNAVAILABLE] = 503,
+};
 
-void answer_with_error(struct answer *answer, const opd_error *error)
+void response_with_error(struct http_response *response, const opd_error *error)
 {
     struct pack pack;
 
-    answer_fini(answer);
-    answer->code = code_of(error->status);
+    response_fini(response);
+    response->code =
+        error->status <= OPD_INTERNAL && codes[error->status] ? codes[error->status] : 500;
     pack_init(&pack);
     pack_map(&pack, NULL);
     pack_string(&pack, "error", error->message);
     pack_string(&pack, "code", opd_status_name(error->status));
     pack_end(&pack);
-    (void)answer_with_document(answer, &pack); /* the status alone must do */
+    (void)response_with_document(response, &pack, NULL); /* the status alone must do */
 }
 
 /* Adds nothing if `value` is NULL. */
@@ -111,29 +91,29 @@ static bool add_header(struct MHD_Response *response, const char *name, const ch
     return !value || MHD_add_response_header(response, name, value) == MHD_YES;
 }
 
-enum MHD_Result answer_queue(const struct answer *answer, struct MHD_Connection *connection,
-                             bool last)
+enum MHD_Result response_queue(const struct http_response *response,
+                               struct MHD_Connection *connection, bool last)
 {
-    struct MHD_IoVec compressed = {answer->compressed.data, answer->compressed.size};
+    struct MHD_IoVec compressed = {response->compressed.data, response->compressed.size};
     size_t count = 1;
-    const struct MHD_IoVec *parts = compressed.iov_len ? &compressed : answer_body(answer, &count);
-    struct MHD_Response *response =
-        MHD_create_response_from_iovec(parts, (unsigned)count, NULL, NULL);
-    unsigned code = answer->code ? answer->code : MHD_HTTP_OK;
+    const struct MHD_IoVec *parts =
+        compressed.iov_len ? &compressed : response_body(response, &count);
+    struct MHD_Response *built = MHD_create_response_from_iovec(parts, (unsigned)count, NULL, NULL);
+    unsigned code = response->code ? response->code : MHD_HTTP_OK;
     char json_size[24];
 
-    if (!response) {
+    if (!built) {
         return MHD_NO;
     }
-    (void)snprintf(json_size, sizeof json_size, "%zu", answer->json_size);
-    bool queued = add_header(response, "Content-Type", answer->type) &&
-                  add_header(response, "Content-Encoding",
-                             compressed.iov_len ? coding_name(answer->coding) : NULL) &&
-                  add_header(response, HEADER_JSON_SIZE, answer->json_size ? json_size : NULL) &&
-                  add_header(response, "Allow", answer->allow) &&
-                  add_header(response, "WWW-Authenticate", code == 401 ? "Bearer" : NULL) &&
-                  add_header(response, "Connection", last ? "close" : NULL) &&
-                  MHD_queue_response(connection, code, response) == MHD_YES;
-    MHD_destroy_response(response);
+    (void)snprintf(json_size, sizeof json_size, "%zu", response->json_size);
+    bool queued = add_header(built, "Content-Type", response->type) &&
+                  add_header(built, "Content-Encoding",
+                             compressed.iov_len ? coding_name(response->coding) : NULL) &&
+                  add_header(built, HEADER_JSON_SIZE, response->json_size ? json_size : NULL) &&
+                  add_header(built, "Allow", response->allow) &&
+                  add_header(built, "WWW-Authenticate", code == 401 ? "Bearer" : NULL) &&
+                  add_header(built, "Connection", last ? "close" : NULL) &&
+                  MHD_queue_response(connection, code, built) == MHD_YES;
+    MHD_destroy_response(built);
     return queued ? MHD_YES : MHD_NO;
 }

@@ -1,16 +1,16 @@
 /* A response, from its parts to libmicrohttpd's queue. */
-#ifndef SERVER_HTTP_ANSWER_H
-#define SERVER_HTTP_ANSWER_H
+#ifndef SERVER_FRONTENDS_HTTP_RESPONSE_H
+#define SERVER_FRONTENDS_HTTP_RESPONSE_H
 
-#include "daemon/server/http/buffer.h"
-#include "daemon/server/http/coding.h"
-#include "proto/pack.h"
+#include "daemon/server/frontends/http/body_buffer.h"
+#include "daemon/server/frontends/http/compression.h"
+#include "proto/msgpack/pack.h"
 
 #define HEADER_JSON_SIZE "Inference-Header-Content-Length"
 #define TYPE_JSON "application/json"
 
 /* Zeroed, it is a success without a body. */
-struct answer {
+struct http_response {
     unsigned code;     /* 0 for 200 */
     const char *type;  /* NULL without a body */
     const char *allow; /* for a wrong method */
@@ -21,29 +21,30 @@ struct answer {
     size_t part_count;
 
     char *heap; /* what the body points into, besides a native reply */
-    struct buffer text;
+    struct body_buffer text;
 
     enum coding coding;
-    struct buffer compressed; /* stands for the body, unless its size is 0 */
+    struct body_buffer compressed; /* stands for the body, unless its size is 0 */
 };
 
-void answer_fini(struct answer *answer);
+void response_fini(struct http_response *response);
 
 /* The body before compression. */
-const struct MHD_IoVec *answer_body(const struct answer *answer, size_t *count);
-size_t answer_size(const struct answer *answer);
+const struct MHD_IoVec *response_body(const struct http_response *response, size_t *count);
+size_t response_size(const struct http_response *response);
 
-/* Makes the body the JSON for a pack's one item, and finishes the pack. False: out of memory. */
-bool answer_with_document(struct answer *answer, struct pack *pack);
+/* Makes the body the JSON for a pack's one item, and finishes the pack.  */
+opd_status response_with_document(struct http_response *response, struct pack *pack,
+                                  opd_error *error);
 
 /* For a document: the protocol's versions are strings. */
 void pack_version(struct pack *pack, const char *key, int64_t version);
 
-/* Replaces the answer. */
-void answer_with_error(struct answer *answer, const opd_error *error);
+/* Replaces the response. */
+void response_with_error(struct http_response *response, const opd_error *error);
 
-/* The answer must last until libmicrohttpd says that the request is complete. */
-enum MHD_Result answer_queue(const struct answer *answer, struct MHD_Connection *connection,
-                             bool last);
+/* The response must last until libmicrohttpd says that the request is complete. */
+enum MHD_Result response_queue(const struct http_response *response,
+                               struct MHD_Connection *connection, bool last);
 
 #endif

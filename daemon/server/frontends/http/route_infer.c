@@ -1,9 +1,8 @@
 /* The steps of an inference: decode, translate, call, measure, encode. */
 #include "daemon/base/size.h"
-#include "daemon/server/http/inference.h"
-#include "daemon/server/http/intake.h"
-#include "daemon/server/server.h"
-#include "proto/text.h"
+#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/route_handlers.h"
+#include "proto/util/text.h"
 
 /* The parameters that the query may give too. */
 static const struct {
@@ -14,13 +13,13 @@ static const struct {
     {"strict", false}, {"timeout", false}, {"priority", false}, {"top_k", false},
 };
 
-static opd_status encode(struct exchange *exchange, opd_error *error)
+static opd_status encode(struct http_exchange *exchange, opd_error *error)
 {
-    struct buffer *text = &exchange->answer.text;
-    struct writer writer = {.data = text->data, .capacity = text->capacity};
+    struct body_buffer *text = &exchange->response.text;
+    struct json_writer writer = {.data = text->data, .capacity = text->capacity};
     opd_status status =
         inference_encode(exchange->inference, exchange->target.model, &exchange->unpacked.data,
-                         &writer, &exchange->answer, error);
+                         &writer, &exchange->response, error);
 
     text->size = writer.size;
     if (status == OPD_OK && text->data && writer_is_full(&writer)) {
@@ -32,24 +31,22 @@ static opd_status encode(struct exchange *exchange, opd_error *error)
     return status;
 }
 
-static void after_measuring(struct exchange *exchange)
+static opd_status after_measuring(struct http_exchange *exchange, opd_error *error)
 {
-    struct buffer *text = &exchange->answer.text;
-    size_t size = size_min(text->size, exchange->server->config->max_message_bytes);
+    struct body_buffer *text = &exchange->response.text;
+    size_t size = size_min(text->size, exchange->api->config->max_message_bytes);
+    opd_status status = buffer_new(text, exchange->api->memory, FOR_REPLY, size, error);
 
-    if (buffer_new(text, exchange->server, FOR_REPLY, size, &exchange->error) == OPD_OK) {
-        exchange_work(exchange, size > LIGHT_TEXT, encode, exchange_send);
-    } else {
-        exchange_fail(exchange, &exchange->error);
-    }
+    return status ? status
+                  : exchange_work(exchange, size > LIGHT_TEXT, encode, exchange_send, error);
 }
 
-static opd_status measure(struct exchange *exchange, opd_error *error)
+static opd_status measure(struct http_exchange *exchange, opd_error *error)
 {
     opd_status status = exchange_read_reply(exchange, error);
 
     /* The native advice is to send a `format`, which this protocol lacks. */
-    if (status == OPD_INVALID_ARGUMENT && strstr(error->message, "with format \"channels_last")) {
+    if (status != OPD_OK && exchange->reply.fault == REQUEST_FAULT_CHANNELS_LAST) {
         error_append(error,
                      "; over HTTP, keep your shape and set the parameter \"layout\" to NHWC, "
                      "or NDHWC for volumes");
@@ -57,30 +54,30 @@ static opd_status measure(struct exchange *exchange, opd_error *error)
     return status ? status : encode(exchange, error);
 }
 
-static void after_calling(struct exchange *exchange)
+static opd_status after_calling(struct http_exchange *exchange, opd_error *error)
 {
     bool heavy = inference_has_classes(exchange->inference) && exchange->reply.size > LIGHT_TEXT;
 
-    exchange_work(exchange, heavy, measure, after_measuring);
+    return exchange_work(exchange, heavy, measure, after_measuring, error);
 }
 
-static void after_translating(struct exchange *exchange)
+static opd_status after_translating(struct http_exchange *exchange, opd_error *error)
 {
-    struct buffer *message = &exchange->spare;
-    struct call *call = call_adopt(exchange->server, message->slot, message->data,
-                                   message->capacity, &exchange->error);
+    struct body_buffer *message = &exchange->spare;
+    struct rpc_call *call = call_adopt(&exchange->peer->caller, message->block, message->data,
+                                       message->capacity, error);
 
     buffer_free(&exchange->body);
-    if (call) {
-        *message = (struct buffer){0};
-        exchange_call(exchange, call, after_calling);
-    } else {
-        exchange_fail(exchange, &exchange->error);
+    if (!call) {
+        return error->status;
     }
+    *message = (struct body_buffer){0};
+    exchange_call(exchange, call, after_calling);
+    return OPD_OK;
 }
 
 /* Into exchange->spare. While that is empty, this only finds the message's size. */
-static opd_status translate(struct exchange *exchange, opd_error *error)
+static opd_status translate(struct http_exchange *exchange, opd_error *error)
 {
     struct pack pack;
 
@@ -93,11 +90,11 @@ static opd_status translate(struct exchange *exchange, opd_error *error)
 
 /* The message takes the body's place if it can, so that the last tensor need not move. Sets *moved
  * to about the bytes that must. */
-static opd_status place_message(struct exchange *exchange, size_t *moved, opd_error *error)
+static opd_status place_message(struct http_exchange *exchange, size_t *moved, opd_error *error)
 {
     const struct inference *inference = exchange->inference;
-    size_t limit = exchange->server->config->max_message_bytes;
-    struct buffer *body = &exchange->body;
+    size_t limit = exchange->api->config->max_message_bytes;
+    struct body_buffer *body = &exchange->body;
     size_t size = exchange->spare.size;
 
     *moved = size;
@@ -107,44 +104,44 @@ static opd_status place_message(struct exchange *exchange, size_t *moved, opd_er
                         "(--max-message-bytes)",
                         size, limit);
     }
-    if (body->slot && size <= BUFFER_LEAD + body->size && inference->input_count > 0 &&
-        inference_text_size(inference) == 0) {
-        exchange->spare = (struct buffer){
+    if (body->block && size <= BUFFER_LEAD + body->size && inference_packs_in_place(inference)) {
+        exchange->spare = (struct body_buffer){
             .data = body->data + body->size - size,
             .capacity = size,
-            .slot = body->slot,
+            .block = body->block,
         };
-        *body = (struct buffer){0};
+        *body = (struct body_buffer){0};
         *moved -= inference->inputs[inference->input_count - 1].source.size;
         return OPD_OK;
     }
-    opd_status status = buffer_new(&exchange->spare, exchange->server, FOR_REQUEST, size, error);
-    return status || exchange->spare.slot ? status : server_memory_refusal(exchange->server, error);
+    opd_status status =
+        buffer_new(&exchange->spare, exchange->api->memory, FOR_REQUEST, size, error);
+    return status || exchange->spare.block ? status
+                                           : budget_exhausted(exchange->api->memory, error);
 }
 
-static void after_decoding(struct exchange *exchange)
+static opd_status after_decoding(struct http_exchange *exchange, opd_error *error)
 {
-    opd_error *error = &exchange->error;
     size_t moved = 0;
 
-    if (translate(exchange, error) != OPD_OK || place_message(exchange, &moved, error) != OPD_OK) {
-        exchange_fail(exchange, error);
-        return;
+    if (translate(exchange, error) || place_message(exchange, &moved, error)) {
+        return error->status;
     }
-    exchange_work(exchange,
-                  moved > LIGHT_COPY || inference_text_size(exchange->inference) > LIGHT_TEXT,
-                  translate, after_translating);
+    bool heavy = moved > LIGHT_COPY || inference_text_size(exchange->inference) > LIGHT_TEXT;
+    return exchange_work(exchange, heavy, translate, after_translating, error);
 }
 
-static opd_status decode(struct exchange *exchange, opd_error *error)
+static opd_status decode(struct http_exchange *exchange, opd_error *error)
 {
     return inference_decode(exchange->inference, error);
 }
 
-static opd_status read_query(const struct exchange *exchange, json_t *parameters, opd_error *error)
+static opd_status read_query(const struct http_exchange *exchange, json_t *parameters,
+                             opd_error *error)
 {
     for (size_t i = 0; i < COUNT_OF(query_keys); i++) {
-        const char *text = exchange_query(exchange, query_keys[i].key);
+        const char *text = MHD_lookup_connection_value(exchange->peer->connection,
+                                                       MHD_GET_ARGUMENT_KIND, query_keys[i].key);
         json_t *value =
             text && !query_keys[i].is_text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
 
@@ -158,7 +155,8 @@ static opd_status read_query(const struct exchange *exchange, json_t *parameters
 }
 
 /* Makes exchange->inference, and finds the model, which holds until the loop next turns. */
-static opd_status begin(struct exchange *exchange, struct model **model, opd_error *error)
+static opd_status begin(struct http_exchange *exchange, struct served_model **model,
+                        opd_error *error)
 {
     struct inference *inference = calloc(1, sizeof *inference);
 
@@ -166,58 +164,47 @@ static opd_status begin(struct exchange *exchange, struct model **model, opd_err
     if (!inference || !(inference->parameters = json_object())) {
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
-    opd_status status = models_find(&exchange->server->models, exchange->target.model,
+    opd_status status = models_find(exchange->api->models, exchange->target.model,
                                     exchange->target.version, model, error);
     if (status != OPD_OK) {
         return status;
     }
     inference->body =
-        (struct span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
-    inference->batches = (*model)->interface.batchable;
+        (struct http_span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
+    inference_note_model(inference, &(*model)->interface);
     return read_query(exchange, inference->parameters, error);
 }
 
-static void go_on_unless_failed(struct exchange *exchange, opd_status status)
+opd_status serve_infer(struct http_exchange *exchange, opd_error *error)
 {
-    if (status == OPD_OK) {
-        after_decoding(exchange);
-    } else {
-        exchange_fail(exchange, &exchange->error);
-    }
-}
-
-void serve_infer(struct exchange *exchange)
-{
-    opd_error *error = &exchange->error;
-    struct model *model = NULL;
+    struct served_model *model = NULL;
     size_t json_size;
 
-    if (begin(exchange, &model, error) != OPD_OK ||
-        intake_size(exchange, HEADER_JSON_SIZE, &json_size, error) != OPD_OK) {
-        exchange_fail(exchange, error);
-    } else if (json_size == 0) {
-        go_on_unless_failed(exchange,
-                            inference_decode_raw(exchange->inference, &model->interface, error));
-    } else if (json_size != SIZE_MAX && json_size > exchange->body.size) {
-        opd_error_set(error, OPD_INVALID_ARGUMENT,
-                      HEADER_JSON_SIZE " is %zu, but the body has only %zu bytes", json_size,
-                      exchange->body.size);
-        exchange_fail(exchange, error);
-    } else {
-        exchange->inference->json_size = size_min(json_size, exchange->body.size);
-        exchange_work(exchange, exchange->inference->json_size > LIGHT_TEXT, decode,
-                      after_decoding);
+    if (begin(exchange, &model, error) ||
+        exchange_header_size(exchange, HEADER_JSON_SIZE, &json_size, error)) {
+        return error->status;
     }
+    if (json_size == 0) {
+        return inference_decode_raw(exchange->inference, &model->interface, error)
+                   ? error->status
+                   : after_decoding(exchange, error);
+    }
+    if (json_size != SIZE_MAX && json_size > exchange->body.size) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        HEADER_JSON_SIZE " is %zu, but the body has only %zu bytes", json_size,
+                        exchange->body.size);
+    }
+    exchange->inference->json_size = size_min(json_size, exchange->body.size);
+    return exchange_work(exchange, exchange->inference->json_size > LIGHT_TEXT, decode,
+                         after_decoding, error);
 }
 
-void serve_classify(struct exchange *exchange)
+opd_status serve_classify(struct http_exchange *exchange, opd_error *error)
 {
-    opd_error *error = &exchange->error;
-    struct model *model = NULL;
+    struct served_model *model = NULL;
     opd_status status = begin(exchange, &model, error);
 
-    if (status == OPD_OK) {
-        status = inference_decode_photograph(exchange->inference, &model->interface, error);
-    }
-    go_on_unless_failed(exchange, status);
+    status = status ? status
+                    : inference_decode_photograph(exchange->inference, &model->interface, error);
+    return status ? status : after_decoding(exchange, error);
 }

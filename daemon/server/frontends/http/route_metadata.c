@@ -1,11 +1,11 @@
 /* What the daemon and its models are: the protocol's metadata, and Triton's model configuration. */
 #include "daemon/base/size.h"
-#include "daemon/server/http/elements.h"
-#include "daemon/server/http/exchange.h"
-#include "daemon/server/http/inference.h"
-#include "daemon/server/server.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/json_tensor.h"
+#include "daemon/server/frontends/http/route_handlers.h"
 
-void serve_server_metadata(struct exchange *exchange)
+opd_status serve_server_metadata(struct http_exchange *exchange, opd_error *error)
 {
     static const char *const extensions[] = {
         "binary_tensor_data", "classification",  "model_configuration", "model_repository",
@@ -23,7 +23,7 @@ void serve_server_metadata(struct exchange *exchange)
     }
     pack_end(&pack);
     pack_end(&pack);
-    exchange_send_document(exchange, &pack);
+    return exchange_send_document(exchange, &pack, error);
 }
 
 /* The port as a client may use it. The protocol cannot say that a rank is free: that is [-1]. */
@@ -56,12 +56,11 @@ static void pack_tensors(struct pack *pack, const struct interface *interface, b
     pack_end(pack);
 }
 
-static void pack_metadata(struct pack *pack, const struct exchange *exchange,
-                          const struct model *model)
+static void pack_metadata(struct pack *pack, const struct http_exchange *exchange,
+                          const struct served_model *model)
 {
     pack_array(pack, "versions");
-    for (const struct model *other = TAILQ_FIRST(&exchange->server->models.all); other;
-         other = TAILQ_NEXT(other, link)) {
+    FOR_EACH_IN_TAILQ (other, &exchange->api->models->all, link) {
         if (other->state == MODEL_READY && strcmp(other->name, model->name) == 0 &&
             (exchange->target.version == 0 || other == model)) {
             pack_version(pack, NULL, other->version);
@@ -110,8 +109,8 @@ static void pack_config_tensors(struct pack *pack, const struct interface *inter
     pack_end(pack);
 }
 
-static void pack_config(struct pack *pack, const struct exchange *exchange,
-                        const struct model *model)
+static void pack_config(struct pack *pack, const struct http_exchange *exchange,
+                        const struct served_model *model)
 {
     const struct settings *settings = &model->settings;
     bool batches = model->interface.batchable;
@@ -133,31 +132,32 @@ static void pack_config(struct pack *pack, const struct exchange *exchange,
     }
 }
 
-static void describe(struct exchange *exchange,
-                     void (*fill)(struct pack *, const struct exchange *, const struct model *))
+static opd_status describe(struct http_exchange *exchange,
+                           void (*fill)(struct pack *, const struct http_exchange *,
+                                        const struct served_model *),
+                           opd_error *error)
 {
-    struct model *model = NULL;
+    struct served_model *model = NULL;
     struct pack pack;
 
-    if (models_find(&exchange->server->models, exchange->target.model, exchange->target.version,
-                    &model, &exchange->error) != OPD_OK) {
-        exchange_fail(exchange, &exchange->error);
-        return;
+    if (models_find(exchange->api->models, exchange->target.model, exchange->target.version, &model,
+                    error) != OPD_OK) {
+        return error->status;
     }
     pack_init(&pack);
     pack_map(&pack, NULL);
     pack_string(&pack, "name", model->name);
     fill(&pack, exchange, model);
     pack_end(&pack);
-    exchange_send_document(exchange, &pack);
+    return exchange_send_document(exchange, &pack, error);
 }
 
-void serve_metadata(struct exchange *exchange)
+opd_status serve_metadata(struct http_exchange *exchange, opd_error *error)
 {
-    describe(exchange, pack_metadata);
+    return describe(exchange, pack_metadata, error);
 }
 
-void serve_config(struct exchange *exchange)
+opd_status serve_config(struct http_exchange *exchange, opd_error *error)
 {
-    describe(exchange, pack_config);
+    return describe(exchange, pack_config, error);
 }

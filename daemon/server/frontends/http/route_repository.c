@@ -1,14 +1,14 @@
 /* The model repository extension: the index, load and unload. */
-#include "daemon/server/http/envelope.h"
-#include "daemon/server/http/exchange.h"
-#include "daemon/server/server.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/frontends/http/json_reader.h"
+#include "daemon/server/frontends/http/route_handlers.h"
 
 #define ONLY_FROM_FOLDER "opd takes a model's files and settings from its models folder only"
 
 /* The body is optional. Release *root whatever the result. */
-static opd_status read_body(const struct exchange *exchange, json_t **root, opd_error *error)
+static opd_status read_body(const struct http_exchange *exchange, json_t **root, opd_error *error)
 {
-    struct span body = {exchange->body.data, exchange->body.size};
+    struct http_span body = {exchange->body.data, exchange->body.size};
 
     *root = NULL;
     if (body.size > LIGHT_TEXT) {
@@ -33,17 +33,19 @@ static void pack_entry(struct pack *pack, const char *name, int64_t version, con
     pack_end(pack);
 }
 
-static void pack_listed(struct pack *pack, struct model *model)
+static void pack_listed(const struct http_exchange *exchange, struct pack *pack,
+                        struct served_model *model)
 {
     static const char *const states[] = {
         [MODEL_LOADING] = "LOADING",
         [MODEL_READY] = "READY",
         [MODEL_FAILED] = "UNAVAILABLE",
     };
-    const struct model *newest = model_newest(model);
+    const struct served_model *newest = model_newest(model);
+    opd_error reason = newest->state == MODEL_FAILED ? newest->error : (opd_error){0};
 
-    pack_entry(pack, model->name, model->version, states[model->state],
-               newest->state == MODEL_FAILED ? newest->error.message : "");
+    api_redact(exchange->api, &exchange->peer->caller, exchange->token, &reason);
+    pack_entry(pack, model->name, model->version, states[model->state], reason.message);
 }
 
 struct index {
@@ -60,41 +62,40 @@ static void pack_unloaded(void *context, const char *name, int64_t version)
     }
 }
 
-void serve_index(struct exchange *exchange)
+opd_status serve_index(struct http_exchange *exchange, opd_error *error)
 {
-    const struct models *models = &exchange->server->models;
+    const struct models *models = exchange->api->models;
     json_auto_t *root = NULL;
-    struct reader reader = {read_body(exchange, &root, &exchange->error), &exchange->error};
+    struct json_reader reader = {read_body(exchange, &root, error), error};
     bool only_ready = read_flag(&reader, root, "ready", false);
     struct pack pack;
 
     if (reader.status != OPD_OK) {
-        exchange_fail(exchange, reader.error);
-        return;
+        return reader.status;
     }
     pack_init(&pack);
     pack_array(&pack, NULL);
-    for (struct model *model = TAILQ_FIRST(&models->all); model; model = TAILQ_NEXT(model, link)) {
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
         if (!only_ready || model->state == MODEL_READY) {
-            pack_listed(&pack, model);
+            pack_listed(exchange, &pack, model);
         }
     }
     if (!only_ready) {
-        holds_each(&models->holds, pack_unloaded, &(struct index){models, &pack});
+        unloaded_each(&models->unloaded, pack_unloaded, &(struct index){models, &pack});
     }
     pack_end(&pack);
-    exchange_send_document(exchange, &pack);
+    return exchange_send_document(exchange, &pack, error);
 }
 
-static void after_change(struct exchange *exchange)
+static opd_status after_change(struct http_exchange *exchange, opd_error *error)
 {
-    exchange_work(exchange, false, exchange_read_reply, exchange_send);
+    return exchange_work(exchange, false, exchange_read_reply, exchange_send, error);
 }
 
-static void change(struct exchange *exchange, const char *method)
+static opd_status change(struct http_exchange *exchange, const char *method, opd_error *error)
 {
     json_auto_t *root = NULL;
-    struct reader reader = {read_body(exchange, &root, &exchange->error), &exchange->error};
+    struct json_reader reader = {read_body(exchange, &root, error), error};
     json_t *parameters = read_object(&reader, root, "parameters");
 
     for (void *at = json_object_iter(parameters); at; at = json_object_iter_next(parameters, at)) {
@@ -104,19 +105,16 @@ static void change(struct exchange *exchange, const char *method)
             reader_fail(&reader, OPD_UNSUPPORTED, "%.200s: " ONLY_FROM_FOLDER, key);
         }
     }
-    if (reader.status == OPD_OK) {
-        exchange_call_method(exchange, method, after_change);
-    } else {
-        exchange_fail(exchange, reader.error);
-    }
+    return reader.status ? reader.status
+                         : exchange_call_method(exchange, method, after_change, error);
 }
 
-void serve_load(struct exchange *exchange)
+opd_status serve_load(struct http_exchange *exchange, opd_error *error)
 {
-    change(exchange, "load");
+    return change(exchange, "load", error);
 }
 
-void serve_unload(struct exchange *exchange)
+opd_status serve_unload(struct http_exchange *exchange, opd_error *error)
 {
-    change(exchange, "unload");
+    return change(exchange, "unload", error);
 }

@@ -1,7 +1,8 @@
-/* The statistics extension. perf_analyzer reads its keys without looking whether they are there, so
- * what opd does not measure is given as zero. */
-#include "daemon/server/http/exchange.h"
-#include "daemon/server/server.h"
+/* /metrics, and the statistics extension. perf_analyzer reads the keys of that without looking
+ * whether they are there, so what opd does not measure is given as zero. */
+#include "daemon/server/api/metrics.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/frontends/http/route_handlers.h"
 
 static void pack_duration(struct pack *pack, const char *key, int64_t count, int64_t total_us)
 {
@@ -31,9 +32,9 @@ static void pack_requests(struct pack *pack, const struct counters *counters)
     pack_end(pack);
 }
 
-static void pack_model(struct pack *pack, const struct model *model)
+static void pack_model(struct pack *pack, const struct served_model *model)
 {
-    const struct counters *counters = model->lane.counters;
+    const struct counters *counters = model->queue.counters;
 
     pack_map(pack, NULL);
     pack_string(pack, "name", model->name);
@@ -59,23 +60,21 @@ static void pack_model(struct pack *pack, const struct model *model)
     pack_end(pack);
 }
 
-void serve_statistics(struct exchange *exchange)
+opd_status serve_statistics(struct http_exchange *exchange, opd_error *error)
 {
-    const struct models *models = &exchange->server->models;
-    const struct target *target = &exchange->target;
-    struct model *named = NULL;
+    const struct models *models = exchange->api->models;
+    const struct http_target *target = &exchange->target;
+    struct served_model *named = NULL;
     struct pack pack;
 
     if (target->model &&
-        models_find(models, target->model, target->version, &named, &exchange->error) != OPD_OK) {
-        exchange_fail(exchange, &exchange->error);
-        return;
+        models_find(models, target->model, target->version, &named, error) != OPD_OK) {
+        return error->status;
     }
     pack_init(&pack);
     pack_map(&pack, NULL);
     pack_array(&pack, "model_stats");
-    for (const struct model *model = TAILQ_FIRST(&models->all); model;
-         model = TAILQ_NEXT(model, link)) {
+    FOR_EACH_IN_TAILQ (model, &models->all, link) {
         bool wanted =
             !named || (target->version ? model == named : strcmp(model->name, named->name) == 0);
 
@@ -85,5 +84,17 @@ void serve_statistics(struct exchange *exchange)
     }
     pack_end(&pack);
     pack_end(&pack);
-    exchange_send_document(exchange, &pack);
+    return exchange_send_document(exchange, &pack, error);
+}
+
+opd_status serve_metrics(struct http_exchange *exchange, opd_error *error)
+{
+    struct http_response *response = &exchange->response;
+
+    if (metrics_write(exchange->api, &response->heap, &response->whole.iov_len, error)) {
+        return error->status;
+    }
+    response->whole.iov_base = response->heap;
+    response->type = "text/plain; version=0.0.4; charset=utf-8";
+    return exchange_send(exchange, error);
 }

@@ -1,14 +1,15 @@
-#include "daemon/server/http/route.h"
+#include "daemon/server/frontends/http/router.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/size.h"
+#include "daemon/server/frontends/http/route_handlers.h"
 
 #define VERSIONS "/versions/"
 
 /* The first that matches counts, so a model named stats needs its version in the path. */
-static const struct resource resources[] = {
+static const struct http_route routes[] = {
     {"GET", "/v2/health/live", RIGHT_NONE, false, serve_live},
     {"GET", "/v2/health/ready", RIGHT_NONE, false, serve_ready},
     {"GET", "/v2", RIGHT_USE, false, serve_server_metadata},
@@ -84,12 +85,12 @@ static bool begins_route(const char *path)
 
 /* Whatever a proxy leaves before the route is skipped, unless the proxy could have taken that for
  * another route, which it may guard less. */
-static const struct resource *find(const char *path, struct capture *capture)
+static const struct http_route *find(const char *path, struct capture *capture)
 {
     for (path = strchr(path, '/'); path; path = strchr(path + 1, '/')) {
-        for (size_t i = 0; i < COUNT_OF(resources); i++) {
-            if (match(resources[i].path, path, capture)) {
-                return &resources[i];
+        for (size_t i = 0; i < COUNT_OF(routes); i++) {
+            if (match(routes[i].path, path, capture)) {
+                return &routes[i];
             }
         }
         if (begins_route(path)) {
@@ -113,22 +114,23 @@ static opd_status no_route(const char *path, opd_error *error)
                     path);
 }
 
-bool resource_takes(const struct resource *resource, const char *method)
+bool route_takes(const struct http_route *route, const char *method)
 {
-    return strcmp(resource->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
+    return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
-opd_status route_find(const char *method, const char *path, struct target *target, opd_error *error)
+opd_status route_find(const char *method, const char *path, struct http_target *target,
+                      opd_error *error)
 {
     struct capture capture = {0};
 
-    *target = (struct target){.resource = find(path, &capture)};
-    if (!target->resource) {
+    *target = (struct http_target){.route = find(path, &capture)};
+    if (!target->route) {
         return no_route(path, error);
     }
-    if (!resource_takes(target->resource, method)) {
+    if (!route_takes(target->route, method)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "this route takes %s, not %.20s",
-                        target->resource->method, method);
+                        target->route->method, method);
     }
     if (capture.version) {
         size_t digits = strspn(capture.version, "0123456789");

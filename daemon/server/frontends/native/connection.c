@@ -1,7 +1,7 @@
 /* A connection is freed only in libuv's close callback, which is also where its calls are
  * abandoned. So closing one, as a failed write does, pulls nothing from under the code that is
  * running. */
-#include "daemon/server/clients/connection.h"
+#include "daemon/server/frontends/native/connection.h"
 
 #include <linux/sockios.h>
 #include <poll.h>
@@ -12,8 +12,10 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
-#include "daemon/server/calls/admission.h"
-#include "daemon/server/server.h"
+#include "daemon/server/api/admission.h"
+#include "daemon/server/api/methods.h"
+#include "daemon/server/core/list.h"
+#include "daemon/server/frontends/native/framing.h"
 
 enum {
     /* These keep one client from holding the loop. */
@@ -22,19 +24,19 @@ enum {
     DEPARTURE_CHECK_MS = 10, /* for a client that has shut its sending side and awaits replies */
     /* A client that reads no replies is not read from either, once both of these are passed. */
     OWN_BACKLOG = 64 << 10,
-    TOTAL_BACKLOG = 32 << 20,
-    MOST_BACKLOG = 128 << 20, /* past this, no one reply may pass OWN_BACKLOG */
+    TOTAL_BACKLOG_SHARE = 4, /* of max_unread_bytes, past which no reply may pass OWN_BACKLOG */
 };
 
 /* Watches one direction, and only while a frame is partway. */
-struct watch {
+struct stall_timer {
     uv_timer_t timer;
     uint64_t mark; /* the bytes moved when the timer started */
 };
 
 struct connection {
-    struct caller caller; /* first, so that deliver() finds the connection */
-    struct server *server;
+    struct rpc_caller caller; /* first, so that deliver() finds the connection */
+    struct connections *connections;
+    struct connection_slot slot;
     union {
         uv_handle_t handle;
         uv_stream_t stream;
@@ -42,36 +44,41 @@ struct connection {
         uv_tcp_t tcp;
     };
     struct framing framing;
-    struct call *incoming; /* NULL between frames, and in one that is being discarded */
+    struct rpc_call *incoming; /* NULL between frames, and in one that is being discarded */
     bool paused;
     bool drained;        /* the client has nothing more to say */
     bool dismissed;      /* what it says is ignored */
     bool probed;         /* the first byte of the next reply has gone ahead */
     int64_t turn_end_ns; /* 0 unless libuv is in a series of reads */
 
-    char *withheld; /* what had been read when it clogged, or NULL */
+    char *withheld; /* what had been read when its backlog grew too long, or NULL */
     size_t withheld_size;
 
     uint64_t bytes_read;
     uint64_t bytes_queued;
     size_t unsent;
     size_t unsent_heap;
-    struct watch reading;
-    struct watch writing;
+    struct stall_timer reading;
+    struct stall_timer writing;
     unsigned open_handles;
     LIST_ENTRY(connection) link;
 };
 
 /* What the socket did not take at once. */
-struct parcel {
+struct pending_write {
     uv_write_t write;
-    struct reply reply;
+    struct rpc_reply reply;
     char header[FRAMING_MAX_HEADER];
 };
 
-static void lend_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer);
+static void on_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer);
 static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer);
 static void take_scratch(struct connection *connection, const char *bytes, size_t size);
+
+static struct api *api_of(const struct connection *connection)
+{
+    return connection->connections->base.api;
+}
 
 static void on_closed(uv_handle_t *handle)
 {
@@ -92,7 +99,7 @@ static bool is_closing(const struct connection *connection)
     return uv_is_closing(&connection->handle);
 }
 
-static void hang_up(struct connection *connection, const char *why)
+static void close_connection(struct connection *connection, const char *why)
 {
     if (is_closing(connection)) {
         return;
@@ -100,18 +107,19 @@ static void hang_up(struct connection *connection, const char *why)
     if (why) {
         log_debug("closing a connection: %s", why);
     }
-    seat_leave(&connection->caller.seat);
+    connection_slot_release(&connection->slot);
     uv_close(&connection->handle, on_closed);
     uv_close((uv_handle_t *)&connection->reading.timer, on_closed);
     uv_close((uv_handle_t *)&connection->writing.timer, on_closed);
 }
 
-void connections_close(struct connections *connections, const opd_error *error)
+void connections_close(struct frontend *frontend, const opd_error *error)
 {
-    for (struct connection *connection = LIST_FIRST(&connections->all); connection;
-         connection = LIST_NEXT(connection, link)) {
+    struct connections *connections = (struct connections *)frontend;
+
+    FOR_EACH_IN_LIST (connection, &connections->all, link) {
         caller_fail(&connection->caller, error);
-        hang_up(connection, NULL);
+        close_connection(connection, NULL);
     }
 }
 
@@ -126,25 +134,25 @@ static bool holds_replies(const struct connection *connection)
            ioctl(descriptor, SIOCOUTQ, &bytes) == 0 && bytes > 0;
 }
 
-bool connections_dismiss(struct connections *connections)
+bool connections_drain(struct frontend *frontend)
 {
+    struct connections *connections = (struct connections *)frontend;
     bool done = true;
 
-    for (struct connection *connection = LIST_FIRST(&connections->all); connection;
-         connection = LIST_NEXT(connection, link)) {
+    FOR_EACH_IN_LIST (connection, &connections->all, link) {
         if (holds_replies(connection)) {
             call_free(connection->incoming);
             connection->incoming = NULL;
             connection->dismissed = true;
             done = false;
         } else {
-            hang_up(connection, NULL);
+            close_connection(connection, NULL);
         }
     }
     return done;
 }
 
-static uint64_t bytes_moved(const struct connection *connection, const struct watch *watch)
+static uint64_t bytes_moved(const struct connection *connection, const struct stall_timer *watch)
 {
     if (watch == &connection->reading) {
         return connection->bytes_read;
@@ -152,85 +160,90 @@ static uint64_t bytes_moved(const struct connection *connection, const struct wa
     return connection->bytes_queued - uv_stream_get_write_queue_size(&connection->stream);
 }
 
-static void on_watch(uv_timer_t *timer)
+static void on_stall_timer(uv_timer_t *timer)
 {
     struct connection *connection = timer->data;
-    struct watch *watch = (struct watch *)timer;
+    struct stall_timer *watch = (struct stall_timer *)timer;
     uint64_t moved = bytes_moved(connection, watch);
 
     if (moved - watch->mark < CONFIG_LEAST_PROGRESS) {
-        hang_up(connection, watch == &connection->reading ? "the client stalled inside a message"
-                                                          : "the client does not read its replies");
+        close_connection(connection, watch == &connection->reading
+                                         ? "the client stalled inside a message"
+                                         : "the client does not read its replies");
     }
     watch->mark = moved;
 }
 
-static void set_watch(struct connection *connection, struct watch *watch, bool wanted)
+static void set_stall_timer(struct connection *connection, struct stall_timer *watch, bool wanted)
 {
-    uint64_t period = connection->server->config->stall_timeout_ms;
+    uint64_t period = api_of(connection)->config->stall_timeout_ms;
 
     if (!wanted) {
         (void)uv_timer_stop(&watch->timer);
     } else if (!uv_is_active((uv_handle_t *)&watch->timer)) {
         watch->mark = bytes_moved(connection, watch);
-        (void)uv_timer_start(&watch->timer, on_watch, period, period);
+        (void)uv_timer_start(&watch->timer, on_stall_timer, period, period);
     }
 }
 
-static bool is_clogged(const struct connection *connection)
+static bool has_backlog(const struct connection *connection)
 {
+    size_t most = connection->caller.scheduler->config->max_unread_bytes;
+
     return connection->unsent_heap > OWN_BACKLOG &&
-           connection->server->connections.unsent_heap > TOTAL_BACKLOG;
+           connection->connections->unsent_heap > most / TOTAL_BACKLOG_SHARE;
 }
 
 /* A native request shows its token only once it is whole, which matters only if one is needed. */
-static enum seat_use use_while_nothing_is_due(const struct connection *connection)
+static enum connection_activity activity_while_nothing_is_due(const struct connection *connection)
 {
     if (!connection->incoming) {
-        return SEAT_SILENT;
+        return CONNECTION_SILENT;
     }
-    return connection->server->access.needs_token ? SEAT_SENDING : SEAT_BUSY;
+    return api_of(connection)->access->needs_token ? CONNECTION_SENDING : CONNECTION_BUSY;
 }
 
-/* Brings reading, the watches, the seat and the connection's life in line with its state. */
-static void settle(struct connection *connection)
+/* Brings reading, the stall timers and the slot in line with its state, or closes it. */
+static void update(struct connection *connection)
 {
-    bool paused = is_clogged(connection) || connection->withheld || connection->drained;
+    bool paused = has_backlog(connection) || connection->withheld || connection->drained;
     bool busy = connection->caller.in_flight > 0 || connection->unsent > 0;
 
     if (is_closing(connection)) {
         return;
     }
     if (connection->drained && !busy) {
-        hang_up(connection, NULL);
+        close_connection(connection, NULL);
         return;
     }
-    seat_stir(&connection->caller.seat, busy ? SEAT_BUSY : use_while_nothing_is_due(connection));
+    connection_slot_update(&connection->slot, busy || connection->caller.authorized
+                                                  ? CONNECTION_BUSY
+                                                  : activity_while_nothing_is_due(connection));
     if (paused != connection->paused) {
         int result = paused ? uv_read_stop(&connection->stream)
-                            : uv_read_start(&connection->stream, lend_buffer, on_read);
+                            : uv_read_start(&connection->stream, on_allocate, on_read);
         if (result != 0) {
-            hang_up(connection, uv_strerror(result));
+            close_connection(connection, uv_strerror(result));
             return;
         }
         connection->paused = paused;
     }
     if (!connection->drained) {
-        set_watch(connection, &connection->reading,
-                  !paused && framing_is_partway(&connection->framing));
+        set_stall_timer(connection, &connection->reading,
+                        !paused && framing_is_partway(&connection->framing));
     }
-    set_watch(connection, &connection->writing, connection->unsent > 0);
+    set_stall_timer(connection, &connection->writing, connection->unsent > 0);
 }
 
 /* `sign` is 1 or -1. A worker's reply counts as in flight until the client has taken it. */
-static void count_unsent(struct connection *connection, const struct reply *reply, int sign)
+static void count_unsent(struct connection *connection, const struct rpc_reply *reply, int sign)
 {
-    struct connections *connections = &connection->server->connections;
-    size_t heap = sizeof(struct parcel) + (reply->heap ? reply->size : 0);
+    struct connections *connections = connection->connections;
+    size_t heap = sizeof(struct pending_write) + (reply->heap ? reply->size : 0);
 
-    connection->caller.in_flight += reply->slot ? sign : 0;
+    connection->caller.in_flight += reply->block ? sign : 0;
     connection->unsent += sign;
-    connections->unsent += sign;
+    connections->base.unsent += sign;
     connection->unsent_heap += sign * heap;
     connections->unsent_heap += sign * heap;
 }
@@ -240,7 +253,7 @@ static void withhold(struct connection *connection, const char *bytes, size_t si
 {
     connection->withheld = malloc(size);
     if (!connection->withheld) {
-        hang_up(connection, "out of memory");
+        close_connection(connection, "out of memory");
         return;
     }
     memcpy(connection->withheld, bytes, size);
@@ -261,47 +274,47 @@ static void take_withheld(struct connection *connection)
 static void on_written(uv_write_t *write, int status)
 {
     struct connection *connection = write->handle->data;
-    struct parcel *parcel = (struct parcel *)write;
+    struct pending_write *pending = (struct pending_write *)write;
 
-    count_unsent(connection, &parcel->reply, -1);
-    reply_release(&parcel->reply);
-    free(parcel);
+    count_unsent(connection, &pending->reply, -1);
+    reply_release(&pending->reply);
+    free(pending);
     if (status != 0) {
-        hang_up(connection, uv_strerror(status));
+        close_connection(connection, uv_strerror(status));
     }
-    set_watch(connection, &connection->writing, false);
+    set_stall_timer(connection, &connection->writing, false);
     take_withheld(connection);
-    settle(connection);
+    update(connection);
 }
 
 static int queue_rest(struct connection *connection, const char *header, size_t header_size,
-                      struct reply *reply, size_t sent)
+                      struct rpc_reply *reply, size_t sent)
 {
-    struct parcel *parcel = malloc(sizeof *parcel);
+    struct pending_write *pending = malloc(sizeof *pending);
     size_t header_sent = size_min(sent, header_size);
 
-    if (!parcel) {
+    if (!pending) {
         return UV_ENOMEM;
     }
-    memcpy(parcel->header, header, header_size);
+    memcpy(pending->header, header, header_size);
     uv_buf_t rest[] = {
-        {parcel->header + header_sent, header_size - header_sent},
+        {pending->header + header_sent, header_size - header_sent},
         {(char *)reply->data + (sent - header_sent), reply->size - (sent - header_sent)},
     };
-    int result = uv_write(&parcel->write, &connection->stream, rest, COUNT_OF(rest), on_written);
+    int result = uv_write(&pending->write, &connection->stream, rest, COUNT_OF(rest), on_written);
     if (result != 0) {
-        free(parcel);
+        free(pending);
         return result;
     }
     connection->bytes_queued += rest[0].len + rest[1].len;
     count_unsent(connection, reply, 1);
-    parcel->reply = *reply;
-    *reply = (struct reply){0};
+    pending->reply = *reply;
+    *reply = (struct rpc_reply){0};
     return 0;
 }
 
 static void transmit(struct connection *connection, const char *header, size_t header_size,
-                     struct reply reply)
+                     struct rpc_reply reply)
 {
     uv_buf_t whole[] = {{(char *)header, header_size}, {(char *)reply.data, reply.size}};
     int result = is_closing(connection) ? UV_EPIPE
@@ -311,24 +324,25 @@ static void transmit(struct connection *connection, const char *header, size_t h
         result = queue_rest(connection, header, header_size, &reply, result > 0 ? result : 0);
     }
     if (result < 0) {
-        hang_up(connection, uv_strerror(result));
+        close_connection(connection, uv_strerror(result));
     }
     reply_release(&reply);
-    settle(connection);
+    update(connection);
 }
 
-static void deliver(struct caller *caller, const struct route *route, struct reply reply)
+static void deliver(struct rpc_caller *caller, const struct reply_address *route,
+                    struct rpc_reply reply)
 {
     struct connection *connection = (struct connection *)caller;
+    size_t most = caller->scheduler->config->max_unread_bytes;
     char header[FRAMING_MAX_HEADER];
     opd_error error;
 
-    if (reply.heap && reply.size > OWN_BACKLOG &&
-        connection->server->connections.unsent_heap > MOST_BACKLOG) {
+    if (reply.heap && reply.size > OWN_BACKLOG && connection->connections->unsent_heap > most) {
         reply_release(&reply);
         opd_error_set(&error, OPD_OVERLOADED,
-                      "clients have left %d bytes of answers like this one unread; retry later",
-                      MOST_BACKLOG);
+                      "clients have left %zu bytes of answers like this one unread; retry later",
+                      most);
         caller_refuse(caller, route, &error);
         return;
     }
@@ -340,12 +354,10 @@ static void deliver(struct caller *caller, const struct route *route, struct rep
 }
 
 /* Answers the frame that is arriving, whose rest will be discarded. */
-static void refuse(struct connection *connection, struct counters *counters, const opd_error *error)
+static void refuse_frame(struct connection *connection, const opd_error *error)
 {
     call_free(connection->incoming);
     connection->incoming = NULL;
-    count_answer(counters ? counters : &connection->server->models.ledger.unrouted, error->status,
-                 0);
     caller_refuse(&connection->caller, &connection->framing.route, error);
 }
 
@@ -356,45 +368,44 @@ static char *body_space(struct connection *connection, size_t *size)
     char *space = connection->incoming ? call_space(connection->incoming, size, &error) : NULL;
 
     if (connection->incoming && !space) {
-        refuse(connection, NULL, &error);
+        api_count_refusal(api_of(connection), &error);
+        refuse_frame(connection, &error);
     }
     return space;
 }
 
 /* Refuses a long message by its first bytes if it is bound for a full queue. */
-static void screen(struct connection *connection, size_t fresh_bytes)
+static void precheck(struct connection *connection, size_t fresh_bytes)
 {
-    const struct call *call = connection->incoming;
+    const struct rpc_call *call = connection->incoming;
     opd_error error;
 
     if (!call || call->received < ADMISSION_PREFIX ||
         call->received - fresh_bytes >= ADMISSION_PREFIX) {
         return;
     }
-    const struct lane *full =
-        admission_screen(connection->server, &connection->caller, call->message, &error);
-    if (full) {
-        refuse(connection, full->counters, &error);
+    if (admission_precheck_prefix(api_of(connection), &connection->caller, call->message, &error)) {
+        refuse_frame(connection, &error);
     }
 }
 
 static void take_body(struct connection *connection, size_t size)
 {
-    struct call *call = connection->incoming;
+    struct rpc_call *call = connection->incoming;
 
     if (call) {
         call_fill(call, size);
     }
     if (!framing_advance(&connection->framing, size)) {
-        screen(connection, size);
+        precheck(connection, size);
         /* Making room here keeps refusals out of libuv's allocation callback. */
         (void)body_space(connection, &size);
         return;
     }
-    set_watch(connection, &connection->reading, false);
+    set_stall_timer(connection, &connection->reading, false);
     connection->incoming = NULL;
     if (call) {
-        call_submit(call, &connection->caller, &connection->framing.route);
+        api_submit(api_of(connection), call, &connection->framing.route);
     }
 }
 
@@ -418,7 +429,7 @@ static void check_departure(uv_timer_t *timer)
         connection->probed = uv_try_write(&connection->stream, &zero, 1) == 1;
     }
     if (has_left(connection)) {
-        hang_up(connection, NULL);
+        close_connection(connection, NULL);
     }
 }
 
@@ -439,7 +450,7 @@ static void take_scratch(struct connection *connection, const char *bytes, size_
     opd_error error;
 
     while (size > 0 && !is_closing(connection)) {
-        if (framing->state != FRAMING_BODY && is_clogged(connection)) {
+        if (framing->state != FRAMING_BODY && has_backlog(connection)) {
             withhold(connection, bytes, size);
             return;
         }
@@ -455,10 +466,10 @@ static void take_scratch(struct connection *connection, const char *bytes, size_
             if (framing->state != FRAMING_BODY) {
                 return;
             }
-            connection->incoming =
-                call_new(connection->server, &connection->caller, framing->left, &error);
+            connection->incoming = call_new(&connection->caller, framing->left, &error);
             if (!connection->incoming) {
-                refuse(connection, NULL, &error);
+                api_count_refusal(api_of(connection), &error);
+                refuse_frame(connection, &error);
             }
         }
         size_t room = SIZE_MAX;
@@ -474,11 +485,11 @@ static void take_scratch(struct connection *connection, const char *bytes, size_
     }
 }
 
-static void lend_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
+static void on_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
 {
     static char discarded[256 << 10];
     struct connection *connection = handle->data;
-    struct connections *connections = &connection->server->connections;
+    struct connections *connections = connection->connections;
     size_t size = sizeof discarded;
     int64_t now_ns = clock_ns();
 
@@ -509,55 +520,53 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
     if (size == UV_ENOBUFS || (size > 0 && connection->dismissed)) {
         return;
     }
+    connection->bytes_read += size > 0 ? (size_t)size : 0;
     if (size == UV_EOF) {
         stop_reading(connection);
     } else if (size < 0) {
-        hang_up(connection, uv_strerror((int)size));
-    } else if (buffer->base == connection->server->connections.scratch) {
-        connection->bytes_read += (size_t)size;
+        close_connection(connection, uv_strerror((int)size));
+    } else if (buffer->base == connection->connections->scratch) {
         take_scratch(connection, buffer->base, (size_t)size);
     } else if (size > 0) {
-        connection->bytes_read += (size_t)size;
         take_body(connection, (size_t)size);
     }
-    settle(connection);
+    update(connection);
 }
 
 static void evict(void *connection)
 {
-    hang_up(connection, NULL);
+    close_connection(connection, NULL);
 }
 
-void connection_accept(struct server *server, uv_stream_t *listener)
+opd_status connection_accept(void *connections, uv_stream_t *listener, opd_error *error)
 {
     struct connection *connection = calloc(1, sizeof *connection);
     bool ipc = listener->type == UV_NAMED_PIPE;
 
     if (!connection) {
-        /* libuv would never offer a client on this listener again. */
-        log_error("out of memory while accepting a client");
-        server_abort(server);
-        return;
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
-    connection->server = server;
+    connection->connections = connections;
     connection->paused = true;
-    caller_init(&connection->caller, deliver);
+    caller_init(&connection->caller, api_of(connection)->scheduler, deliver);
     framing_init(&connection->framing, ipc);
-    (void)(ipc ? uv_pipe_init(&server->loop, &connection->pipe, 0)
-               : uv_tcp_init(&server->loop, &connection->tcp));
-    (void)uv_timer_init(&server->loop, &connection->reading.timer);
-    (void)uv_timer_init(&server->loop, &connection->writing.timer);
+    (void)(ipc ? uv_pipe_init(listener->loop, &connection->pipe, 0)
+               : uv_tcp_init(listener->loop, &connection->tcp));
+    (void)uv_timer_init(listener->loop, &connection->reading.timer);
+    (void)uv_timer_init(listener->loop, &connection->writing.timer);
     connection->handle.data = connection;
     connection->reading.timer.data = connection;
     connection->writing.timer.data = connection;
     connection->open_handles = 3;
-    LIST_INSERT_HEAD(&server->connections.all, connection, link);
+    LIST_INSERT_HEAD(&connection->connections->all, connection, link);
 
     if (uv_accept(listener, &connection->stream) != 0 ||
-        !seat_take(&connection->caller.seat, &server->seats, evict, connection)) {
-        hang_up(connection, NULL);
-        return;
+        !connection_slot_take(&connection->slot, connection->connections->base.limit, evict,
+                              connection)) {
+        close_connection(connection, NULL);
+        return OPD_OK;
     }
+
     uv_os_fd_t descriptor;
     connection->caller.admin =
         uv_fileno(&connection->handle, &descriptor) == 0 && access_trusts_peer(descriptor);
@@ -565,5 +574,7 @@ void connection_accept(struct server *server, uv_stream_t *listener)
         (void)uv_tcp_nodelay(&connection->tcp, 1);
         (void)uv_tcp_keepalive(&connection->tcp, 1, 60);
     }
-    transmit(connection, framing_greeting, sizeof framing_greeting, (struct reply){.data = ""});
+    transmit(connection, framing_handshake, sizeof framing_handshake,
+             (struct rpc_reply){.data = ""});
+    return OPD_OK;
 }

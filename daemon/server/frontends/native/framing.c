@@ -1,4 +1,4 @@
-#include "daemon/server/clients/framing.h"
+#include "daemon/server/frontends/native/framing.h"
 
 #include <assert.h>
 #include <endian.h>
@@ -10,12 +10,13 @@ enum {
     ID_BIT = 0x80
 };
 
-const char framing_greeting[FRAMING_GREETING_SIZE] = {0, 'S', 'P', 0, 0, 0x31, 0, 0};
-static const unsigned char client_greeting[FRAMING_GREETING_SIZE] = {0, 'S', 'P', 0, 0, 0x30, 0, 0};
+const char framing_handshake[FRAMING_HANDSHAKE_SIZE] = {0, 'S', 'P', 0, 0, 0x31, 0, 0};
+static const unsigned char client_handshake[FRAMING_HANDSHAKE_SIZE] = {0, 'S',  'P', 0,
+                                                                       0, 0x30, 0,   0};
 
 void framing_init(struct framing *framing, bool ipc)
 {
-    *framing = (struct framing){.ipc = ipc, .state = FRAMING_GREETING};
+    *framing = (struct framing){.ipc = ipc, .state = FRAMING_HANDSHAKE};
 }
 
 static void enter(struct framing *framing, enum framing_state state)
@@ -41,11 +42,11 @@ static void expect_word(struct framing *framing)
     }
 }
 
-static void take_greeting(struct framing *framing, unsigned char byte)
+static void take_handshake(struct framing *framing, unsigned char byte)
 {
-    if (byte != client_greeting[framing->filled++]) {
+    if (byte != client_handshake[framing->filled++]) {
         fail(framing, "the greeting is not that of an nng REQ socket");
-    } else if (framing->filled == sizeof client_greeting) {
+    } else if (framing->filled == sizeof client_handshake) {
         enter(framing, FRAMING_LENGTH);
     }
 }
@@ -67,7 +68,7 @@ static void take_length(struct framing *framing, unsigned char byte)
 
 static void take_route(struct framing *framing, unsigned char byte)
 {
-    struct route *route = &framing->route;
+    struct reply_address *route = &framing->route;
 
     route->bytes[route->size++] = byte;
     framing->left--;
@@ -88,8 +89,8 @@ size_t framing_feed(struct framing *framing, const char *bytes, size_t size)
     while (taken < size && framing->state < FRAMING_BODY) {
         unsigned char byte = (unsigned char)bytes[taken++];
 
-        if (framing->state == FRAMING_GREETING) {
-            take_greeting(framing, byte);
+        if (framing->state == FRAMING_HANDSHAKE) {
+            take_handshake(framing, byte);
         } else if (framing->state == FRAMING_LENGTH) {
             take_length(framing, byte);
         } else {
@@ -115,8 +116,8 @@ bool framing_is_partway(const struct framing *framing)
                                             : framing->state != FRAMING_BROKEN;
 }
 
-size_t framing_header(const struct framing *framing, const struct route *route, size_t body_size,
-                      char header[static FRAMING_MAX_HEADER])
+size_t framing_header(const struct framing *framing, const struct reply_address *route,
+                      size_t body_size, char header[static FRAMING_MAX_HEADER])
 {
     uint64_t length = htobe64(route->size + body_size);
     size_t size = 0;

@@ -1,37 +1,37 @@
-#include "daemon/server/probe.h"
+#include "daemon/server/frontends/native/self_check.h"
 
 #include <errno.h>
 #include <unistd.h>
 
-#include "daemon/server/clients/framing.h"
+#include "daemon/server/frontends/native/framing.h"
 
-#define GREETING "\0SP\0\0\x30\0\0"
+#define HANDSHAKE "\0SP\0\0\x30\0\0"
 #define IPC_MARK "\x01"
 #define HEALTH                                                                                     \
     "\0\0\0\0\0\0\0\x16"                                                                           \
     "\x80\0\0\x01"                                                                                 \
     "\x82\xa1v\x01\xa6method\xa6health"
 
-void probe_fini(struct probe *probe)
+void probe_fini(struct self_check *probe)
 {
     if (probe->socket > 0) {
         (void)close(probe->socket);
     }
-    *probe = (struct probe){0};
+    *probe = (struct self_check){0};
 }
 
-static void ask(struct probe *probe, const struct endpoint *endpoint)
+static void ask(struct self_check *probe, const struct listen_address *address)
 {
-    static const char over_ipc[] = GREETING IPC_MARK HEALTH;
-    static const char over_tcp[] = GREETING HEALTH;
-    bool ipc = endpoint->any.sa_family == AF_UNIX;
+    static const char over_ipc[] = HANDSHAKE IPC_MARK HEALTH;
+    static const char over_tcp[] = HANDSHAKE HEALTH;
+    bool ipc = address->any.sa_family == AF_UNIX;
     size_t size = (ipc ? sizeof over_ipc : sizeof over_tcp) - 1;
 
     if (probe->socket == 0) {
         probe->socket =
-            socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+            socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         if (probe->socket < 0 ||
-            (connect(probe->socket, &endpoint->any, endpoint->size) != 0 && errno != EINPROGRESS)) {
+            (connect(probe->socket, &address->any, address->size) != 0 && errno != EINPROGRESS)) {
             probe_fini(probe);
             return;
         }
@@ -43,7 +43,7 @@ static void ask(struct probe *probe, const struct endpoint *endpoint)
     }
 }
 
-bool probe_step(struct probe *probe, const struct endpoint *endpoint)
+bool probe_step(struct self_check *probe, const struct listen_address *address)
 {
     bool answered = false;
 
@@ -54,9 +54,9 @@ bool probe_step(struct probe *probe, const struct endpoint *endpoint)
         if (size < 0 && errno == EAGAIN) {
             return false;
         }
-        answered = size > FRAMING_GREETING_SIZE;
+        answered = size > FRAMING_HANDSHAKE_SIZE;
         probe_fini(probe);
     }
-    ask(probe, endpoint);
+    ask(probe, address);
     return answered;
 }

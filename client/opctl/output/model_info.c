@@ -1,0 +1,121 @@
+#include "client/opctl/output/model_info.h"
+
+#include "client/opctl/output/table.h"
+#include "client/opctl/util/report.h"
+
+static const char *residency_text(const json_t *model)
+{
+    if (!field_is_true(model, "resident")) {
+        return "no";
+    }
+    return field_is_true(model, "pinned") ? "pinned" : "yes";
+}
+
+void print_model_states(const json_t *models)
+{
+    struct table table =
+        TABLE("MODEL", ">VERSION", "STATE", "RESIDENT", ">MEMORY", ">LOADS", ">EVICTIONS", "ERROR");
+
+    FOR_EACH_JSON (model, index, models) {
+        TABLE_ROW(&table, field_text(model, "name"), field_text(model, "version"),
+                  field_text(model, "state"), residency_text(model),
+                  bytes_text(field_int(model, "bytes")), field_text(model, "loads"),
+                  field_text(model, "evictions"), field_text(model, "error"));
+    }
+    table_print(&table);
+}
+
+static void add_ports(struct table *table, const char *role, const json_t *ports)
+{
+    FOR_EACH_JSON (port, index, ports) {
+        TABLE_ROW(table, role, field_text(port, "name"), field_text(port, "dtype"),
+                  field_shape(port, "shape"), field_text(port, "prefers"),
+                  field_text(port, "accepts"));
+    }
+}
+
+static const char *sides_text(const json_t *preprocess, const char *key)
+{
+    const json_t *pair = json_object_get(preprocess, key);
+    const char *text = "";
+
+    for (size_t i = 0; i < 2; i++) {
+        const json_t *side = json_array_get(pair, i);
+
+        text = arena_join(text, "x", json_integer_value(side) ? json_text(side) : "any");
+    }
+    return text;
+}
+
+static void print_settings(const json_t *description)
+{
+    FOR_EACH_JSON (port, index, json_object_get(description, "inputs")) {
+        const json_t *steps = json_object_get(port, "preprocess");
+
+        if (json_is_object(steps)) {
+            say("Input %s takes images: %s to %s (%s%s), size %s, %s %s.", field_text(port, "name"),
+                field_text(steps, "fit"), sides_text(steps, "resize"),
+                field_text(steps, "interpolation"),
+                field_is_true(steps, "antialias") ? ", antialiased" : "", sides_text(steps, "size"),
+                field_text(steps, "color"), field_text(steps, "layout"));
+        }
+    }
+    FOR_EACH_JSON (port, index, json_object_get(description, "outputs")) {
+        const char *text = field_text(port, "postprocess");
+        int64_t labels = field_int(port, "label_count");
+
+        text = labels ? arena_join(text, " and ", count_text(labels, "label")) : text;
+        if (text[0]) {
+            say("Output %s has %s.", field_text(port, "name"), text);
+        }
+    }
+}
+
+void print_interface(const json_t *description)
+{
+    struct table table = TABLE("ROLE", "NAME", "DTYPE", "SHAPE", "PREFERS", "ACCEPTS");
+
+    add_ports(&table, "input", json_object_get(description, "inputs"));
+    add_ports(&table, "output", json_object_get(description, "outputs"));
+    table_print(&table);
+    say_gap();
+    print_settings(description);
+    if (!field_is_true(description, "batchable")) {
+        say("Requests are not batched: %s", field_text(description, "why_not"));
+    } else if (field_is_true(description, "any_batch")) {
+        say("Requests are batched, and may have any batch size although the file says 1.");
+    } else {
+        say("Requests are batched.");
+    }
+}
+
+json_t *inputs_json(const struct opctl_inputs *inputs)
+{
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < inputs->names.count; i++) {
+        const opd_tensor *tensor = &inputs->items[i].tensor;
+
+        json_array_append_new(list,
+                              json_pack("{s:s, s:s, s:o, s:o, s:s}", "name", inputs->names.items[i],
+                                        "dtype", opd_dtype_name(tensor->dtype), "shape",
+                                        json_from_ints(tensor->rank, tensor->shape), "strides",
+                                        json_from_ints(tensor->rank, tensor->strides), "format",
+                                        opd_format_name(opd_tensor_format(tensor))));
+    }
+    return list;
+}
+
+void inputs_print(const struct opctl_inputs *inputs)
+{
+    json_auto_t *list = inputs_json(inputs);
+    struct table table = TABLE("INPUT", "DTYPE", "SHAPE", "STRIDES", "FORMAT", "ASSUMED");
+
+    FOR_EACH_JSON (layout, i, list) {
+        TABLE_ROW(&table, inputs->names.items[i], field_text(layout, "dtype"),
+                  field_shape(layout, "shape"), field_shape(layout, "strides"),
+                  field_text(layout, "format"), inputs->items[i].defaults);
+    }
+    table_print(&table);
+    say_gap();
+}

@@ -1,0 +1,13 @@
+/* What serves each route. */
+#ifndef SERVER_FRONTENDS_HTTP_ROUTE_HANDLERS_H
+#define SERVER_FRONTENDS_HTTP_ROUTE_HANDLERS_H
+
+#include "daemon/server/frontends/http/exchange.h"
+
+exchange_step serve_live, serve_ready, serve_model_ready;          /* route_health.c */
+exchange_step serve_infer, serve_classify;                         /* route_infer.c */
+exchange_step serve_server_metadata, serve_metadata, serve_config; /* route_metadata.c */
+exchange_step serve_index, serve_load, serve_unload;               /* route_repository.c */
+exchange_step serve_statistics, serve_metrics;                     /* route_statistics.c */
+
+#endif

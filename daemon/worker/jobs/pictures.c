@@ -1,0 +1,130 @@
+#include "daemon/worker/jobs/pictures.h"
+
+#include "daemon/base/memory.h"
+#include "daemon/engine/runtime/executor.h"
+#include "daemon/worker/image/samples.h"
+#include "proto/util/text.h"
+
+/* How many parts of this input have their `struct image_samples`. */
+static size_t count_parts(const struct job_item *item, size_t input)
+{
+    const struct picture *picture = item->request.inputs[input].picture;
+
+    return picture && item->pictures && item->pictures[input] ? picture_part_count(picture) : 0;
+}
+
+opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error *error)
+{
+    const struct request *request = &item->request;
+
+    for (size_t i = 0; i < request->input_count; i++) {
+        const struct picture *picture = request->inputs[i].picture;
+
+        if (!picture) {
+            continue;
+        }
+        if (!item->pictures) {
+            item->pictures =
+                pool_allocate(&job->pool, request->input_count, sizeof *item->pictures);
+        }
+        struct image_samples *parts =
+            pool_allocate(&job->pool, picture_part_count(picture), sizeof *parts);
+        if (!item->pictures || !parts) {
+            return FAIL_NO_MEMORY(error);
+        }
+        item->pictures[i] = parts;
+        for (size_t part = 0; part < picture_part_count(picture); part++) {
+            parts[part].picture = picture_part(picture, part);
+            parts[part].preprocess = job->model->interface.inputs[i].preprocess;
+            if (!POOL_APPEND(&job->pool, job->pictures, job->picture_count, &parts[part])) {
+                return FAIL_NO_MEMORY(error);
+            }
+        }
+    }
+    return OPD_OK;
+}
+
+void pictures_decode(struct worker_job *job)
+{
+    for (size_t done = 0; done < job->picture_count && !job->control.cancel;) {
+        done += samples_make(&job->worker->host, job->pictures + done, job->picture_count - done,
+                             job->worker->engine.max_bytes);
+        job_tell_progress(job);
+        (void)thread_pool_checkpoint();
+    }
+}
+
+opd_status pictures_check(const struct job_item *item, opd_error *error)
+{
+    for (size_t i = 0; i < item->request.input_count; i++) {
+        for (size_t part = 0; part < count_parts(item, i); part++) {
+            if (!item->pictures[i][part].error.status) {
+                continue;
+            }
+            *error = item->pictures[i][part].error;
+            if (count_parts(item, i) > 1) {
+                (void)error_prefix(error, "file %zu: ", part);
+            }
+            return error_prefix(error, "input \"%s\": ", item->request.inputs[i].name);
+        }
+    }
+    return OPD_OK;
+}
+
+struct filling {
+    const opd_host *host;
+    const struct image_samples *samples;
+    int64_t first;
+};
+
+static void fill(void *context, const opd_tensor *to)
+{
+    const struct filling *filling = context;
+
+    samples_write(filling->host, filling->samples, filling->first, to);
+}
+
+void pictures_gather(struct run *run, const struct job_item *item, size_t input, int64_t in_item,
+                     int64_t in_run, int64_t length)
+{
+    const opd_host *host = run->model->engine->host;
+    const struct image_samples *parts = item->pictures[input];
+
+    if (count_parts(item, input) == 1) {
+        executor_fill(run->last, input, in_run, length, fill,
+                      &(struct filling){host, parts, in_item});
+        return;
+    }
+    for (int64_t i = 0; i < length; i++) {
+        executor_fill(run->last, input, in_run + i, 1, fill,
+                      &(struct filling){host, &parts[in_item + i], 0});
+    }
+}
+
+void pictures_pack_transforms(const struct job_item *item, struct pack *pack)
+{
+    bool any = false;
+
+    for (size_t i = 0; i < item->request.input_count; i++) {
+        any |= item->request.inputs[i].picture != NULL;
+    }
+    if (!any) {
+        return;
+    }
+    pack_array(pack, "transforms");
+    for (size_t i = 0; i < item->request.input_count; i++) {
+        for (size_t part = 0; part < count_parts(item, i); part++) {
+            samples_pack_transforms(&item->pictures[i][part], item->request.inputs[i].name, pack);
+        }
+    }
+    pack_end(pack);
+}
+
+void pictures_fini(struct job_item *item)
+{
+    for (size_t i = 0; i < item->request.input_count; i++) {
+        for (size_t part = 0; part < count_parts(item, i); part++) {
+            samples_fini(&item->pictures[i][part]);
+        }
+    }
+}

@@ -1,0 +1,24 @@
+/* The `image` and `pixels` inputs of a job's requests. */
+#ifndef WORKER_JOBS_PICTURES_H
+#define WORKER_JOBS_PICTURES_H
+
+#include "daemon/worker/jobs/job_state.h"
+
+/* Adds the item's pictures to the job's. Call pictures_fini() whatever the result. */
+opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error *error);
+void pictures_fini(struct job_item *item);
+
+/* Decodes and resizes all of the job's pictures, side by side. */
+void pictures_decode(struct worker_job *job);
+
+/* Fails if one of the item's pictures could not be decoded. */
+opd_status pictures_check(const struct job_item *item, opd_error *error);
+
+/* As run_gather(), for `length` rows of an input that is a picture. */
+void pictures_gather(struct run *run, const struct job_item *item, size_t input, int64_t in_item,
+                     int64_t in_run, int64_t length);
+
+/* Adds `transforms` to the open map, if the item has pictures. */
+void pictures_pack_transforms(const struct job_item *item, struct pack *pack);
+
+#endif

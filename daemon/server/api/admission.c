@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
+#include "daemon/server/workers/candidates.h"
 #include "daemon/server/workers/supervisor.h"
 #include "proto/messages/request_check.h"
 #include "proto/msgpack/unpack.h"

@@ -2,6 +2,8 @@
 
 #include "daemon/base/clock.h"
 #include "daemon/server/scheduler/preemption.h"
+#include "daemon/server/workers/worker_lifecycle.h"
+#include "daemon/server/workers/worker_send.h"
 
 enum {
     /* One worker at a time makes room for a request. If it takes so long, others try too. */

@@ -22,8 +22,10 @@ struct placer {
     int64_t review_ns; /* or at this time */
 };
 
-/* For workers whose owner is a placer. */
-extern const struct worker_events placement_events;
+static inline struct placer *placer_of(const struct worker *worker)
+{
+    return worker->owner;
+}
 
 /* Fails, revives and frees models, and tells each queue who may take from it. */
 void placement_review(struct placer *placer, int64_t now_ns);
@@ -31,19 +33,8 @@ void placement_review(struct placer *placer, int64_t now_ns);
 /* Starts loads and unloads, and makes warm models ready. */
 void placement_advance(struct placer *placer, int64_t now_ns);
 
-/* Fails unless a worker is up or expected that has the device and may have the model. Either may be
- * NULL for any. */
-opd_status placement_check(const struct worker_pool *pool, const struct served_model *model,
-                           const char *device, opd_error *error);
-
 /* The model that the worker should load next, or NULL. */
 struct served_model *placement_next(const struct worker *worker);
-
-/* Whether a worker has the model, or may yet load it. */
-bool placement_may_hold(const struct worker *worker, const struct served_model *model);
-
-/* A worker no longer counts as having any model. If it is down, its loads end. */
-void placement_forget(struct worker *worker);
 
 /* A successor may try every model. When it takes a worker's place, failed models stay so. */
 void placement_admit(const struct worker *successor);

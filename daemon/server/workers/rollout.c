@@ -5,6 +5,8 @@
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
 #include "daemon/server/core/list.h"
+#include "daemon/server/workers/candidates.h"
+#include "daemon/server/workers/placement_events.h"
 
 void rollout_begin(struct rollout *rollout)
 {

@@ -7,7 +7,10 @@
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
 #include "daemon/server/core/list.h"
+#include "daemon/server/workers/candidates.h"
 #include "daemon/server/workers/dispatch.h"
+#include "daemon/server/workers/placement_events.h"
+#include "daemon/server/workers/worker_lifecycle.h"
 
 enum {
     HALF_LIFE_NS = 1000000000, /* of the work that counts as a worker's load */

@@ -1,4 +1,4 @@
-/* One worker, over all its restarts: its messages, its deadlines and its end.
+/* The state of one worker, over all its restarts.
  *
  * It has several jobs and loads in hand, and at most one unload. Of its jobs one runs, or several
  * side by side, and the rest are paused. */
@@ -13,7 +13,8 @@
 #include "daemon/server/workers/worker_context.h"
 
 enum {
-    WORKER_MAX_LOADS = 4
+    WORKER_MAX_LOADS = 4,
+    WORKER_HELLO_ID = 1, /* of the first message after each start */
 };
 
 enum worker_kind {
@@ -127,33 +128,30 @@ struct worker *worker_new(struct worker_context *shared, enum worker_kind kind, 
                           unsigned id, unsigned slot);
 void worker_free(struct worker *worker);
 
-/* Starts it or ends it if the time has come. */
-void worker_tend(struct worker *worker, int64_t now_ns);
-
-/* When worker_tend() next has something to do, or INT64_MAX. */
-int64_t worker_due_ns(const struct worker *worker, int64_t now_ns);
-
-/* Whether it may be given new jobs, if it has room. */
-bool worker_takes_jobs(const struct worker *worker, int64_t now_ns);
+void worker_kill(struct worker *worker, enum worker_end_reason why);
 
 /* How many jobs it can run side by side. */
 size_t worker_width(const struct worker *worker);
 size_t worker_count_jobs(const struct worker *worker, enum job_state state);
+size_t worker_count_unpaused(const struct worker *worker);
 
-/* Gives it the next batch, or returns NULL. `idle` is the set of workers that have room. */
-const struct job *worker_start_job(struct worker *worker, uint64_t idle);
-void worker_pause_job(struct worker *worker, struct job *job);
-void worker_resume_job(struct worker *worker, struct job *job);
+/* After any change to its jobs. */
+void worker_recount_jobs(struct worker *worker);
+
+size_t worker_count_loads(const struct worker *worker);
+
+/* Whether it is loading a model that no worker has loaded before. */
+bool worker_loads_new_model(const struct worker *worker);
+
+/* Returns the command's model, or NULL. */
+struct served_model *model_command_end(struct model_command *command);
 
 /* From when it may start another load, or INT64_MAX. Loads overlap only with slow ones, since each
  * takes much memory. */
 int64_t worker_next_load_ns(const struct worker *worker);
 
-void worker_load(struct worker *worker, struct served_model *model);
-void worker_unload(struct worker *worker, struct served_model *model);
-
-/* Ends it, gently if it has nothing in hand. */
-void worker_end(struct worker *worker);
+/* How many starts fail in a row before nobody waits for it. */
+unsigned worker_most_failed_starts(const struct worker *worker);
 
 /* Whether it is up, or likely to be soon, so that requests may wait for it. */
 bool worker_is_expected(const struct worker *worker);

@@ -1,5 +1,6 @@
-"""Two common kinds of network that torchvision and timm lack."""
+"""Common kinds of network that torchvision and timm lack."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -133,3 +134,38 @@ class Detector(nn.Module):
         decoded = [self._decode(head(features), stride) for head, features, stride in levels]
         boxes, scores = zip(*decoded, strict=True)
         return torch.cat(boxes, 2).transpose(1, 2), torch.cat(scores, 2).transpose(1, 2)
+
+
+def espcn(factor: int = 4) -> nn.Module:
+    """Super-resolution by sub-pixel convolution, which ends in ONNX's DepthToSpace."""
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 5, padding=2),
+        nn.ReLU(),
+        nn.Conv2d(64, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(64, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(32, 3 * factor**2, 3, padding=1),
+        nn.PixelShuffle(factor),
+    )
+
+
+class Detr(nn.Module):
+    """A pretrained DETR from the hub, which gives class logits and boxes for each query."""
+
+    def __init__(self, repository: str) -> None:
+        from transformers import DetrForObjectDetection
+
+        super().__init__()
+        self.model = DetrForObjectDetection.from_pretrained(repository)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        result = self.model(x)
+        return result.logits, result.pred_boxes
+
+
+ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
+    "unet": UNet,
+    "detector": Detector,
+    "espcn": espcn,
+}

@@ -21,6 +21,7 @@ RECIPE = 1
 """Raise it when a change to the weights or to the export makes cached files stale."""
 
 IMAGE = (3, 224, 224)
+PHOTOGRAPH = (3, 480, 640)
 CLIP = (3, 16, 112, 112)
 
 CORE = (
@@ -35,6 +36,14 @@ CORE = (
     *(f"vgg{depth}{norm}" for depth in (11, 13, 16, 19) for norm in ("", "_bn")),
 )
 VIDEO = ("r3d_18", "r2plus1d_18")
+DETR = "facebook/detr-resnet-50"
+WHOLE_DETECTORS = (
+    "ssdlite320_mobilenet_v3_large",
+    *(f"{kind}_resnet50_fpn" for kind in ("retinanet", "fcos", "fasterrcnn", "maskrcnn")),
+    "keypointrcnn_resnet50_fpn",
+    "fasterrcnn_mobilenet_v3_large_320_fpn",
+)
+"""With their last stage. They take one image, and give a row for each detection."""
 SHAPES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(CORE, IMAGE),
     "mobilenet_v3_large": IMAGE,
@@ -47,6 +56,9 @@ SHAPES: dict[str, tuple[int, ...]] = {
     "deeplabv3_resnet50": IMAGE,
     "unet": (3, 256, 256),
     "detector": (3, 320, 320),
+    "espcn": IMAGE,
+    DETR: PHOTOGRAPH,
+    **{name: (3, 320, 320) if "320" in name else PHOTOGRAPH for name in WHOLE_DETECTORS},
     **dict.fromkeys(VIDEO, CLIP),
 }
 """Every network of the full run, and the shape of one sample."""
@@ -91,11 +103,26 @@ class Network:
         return "-".join(words + ["free"] * self.free_size)
 
     def module(self) -> "nn.Module":
-        from models.seeding import build
+        from models import architectures, detectors, seeding
         from tools.hub import load_classifier
 
-        pretrained = "/" in self.name
-        return load_classifier(self.name).module if pretrained else build(self.name, self.shape)
+        if self.name == DETR:
+            return architectures.Detr(self.name).eval()
+        if "/" in self.name:
+            return load_classifier(self.name).module
+        return (detectors if self.whole_detector else seeding).build(self.name, self.shape)
+
+    @property
+    def whole_detector(self) -> bool:
+        return self.name in WHOLE_DETECTORS
+
+    def _write(self, module: "nn.Module", path: Path) -> None:
+        from models.detectors import write_whole
+
+        if self.whole_detector:
+            write_whole(module, self.shape, path, self.free_size)
+        else:
+            write_onnx(module, self.shape, path, self.exporter, self.free_size)
 
     def export(self) -> Path:
         """The ONNX file, named model.onnx, in a folder that it shares only with its data."""
@@ -106,7 +133,7 @@ class Network:
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 fresh = Path(scratch, "export")
                 fresh.mkdir()
-                write_onnx(module, self.shape, fresh / "model.onnx", self.exporter, self.free_size)
+                self._write(module, fresh / "model.onnx")
                 if not folder.exists():  # another run may have made it meanwhile
                     fresh.rename(folder)
         return folder / "model.onnx"

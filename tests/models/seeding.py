@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from models.architectures import Detector, UNet
+from models.architectures import ARCHITECTURES
 from models.catalogue import samples
 
 
@@ -29,8 +29,8 @@ class _MainOutput(nn.Module):
 
 
 def _construct(name: str) -> Any:
-    if name in ("unet", "detector"):
-        return UNet() if name == "unet" else Detector()
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name]()
     from torchvision import models
 
     if name in models.list_models(models.segmentation):
@@ -74,10 +74,7 @@ def _fit_scale(layer: Any, _: object, output: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def build(name: str, sample_shape: Sequence[int]) -> nn.Module:
-    """`name` is unet, detector, torchvision's name or timm's; `timm.` in front insists on timm."""
-    torch.manual_seed(0)
-    model: nn.Module = _construct(name).eval()
+def seed_weights(model: nn.Module, x: Tensor) -> None:
     hooks = []
     for layer in model.modules():
         for parameter_name, parameter in layer.named_parameters(recurse=False):
@@ -86,7 +83,14 @@ def build(name: str, sample_shape: Sequence[int]) -> nn.Module:
             hooks.append(layer.register_forward_pre_hook(_fit_statistics))
         elif isinstance(layer, _ConvNd | nn.Linear):
             hooks.append(layer.register_forward_hook(_fit_scale))
-    model(torch.from_numpy(samples((4, *sample_shape), seed=1)))
+    model(x)
     for hook in hooks:
         hook.remove()
+
+
+def build(name: str, sample_shape: Sequence[int]) -> nn.Module:
+    """`name` is in ARCHITECTURES, torchvision's or timm's; `timm.` in front insists on timm."""
+    torch.manual_seed(0)
+    model: nn.Module = _construct(name).eval()
+    seed_weights(model, torch.from_numpy(samples((4, *sample_shape), seed=1)))
     return model

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.speed import footprint, latency, loading, peers, precision, sharing, winograd
+from bench.speed import footprint, latency, loading, peers, precision, sharing, whole, winograd
 from bench.speed.common import Case, Options, Report
+from models.catalogue import DETR, WHOLE_DETECTORS
 
 COMMAND = "tests/bench/run"
 PAGE = Path(__file__).parents[3] / "docs/reference/benchmarks.md"
@@ -25,6 +26,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
         " mobilenet_v2 mobilenet_v2:8 mnasnet1_0 shufflenet_v2_x1_0 efficientnet_b0 convnext_tiny"
         " google/vit-base-patch16-224 r3d_18",
     ),
+    "whole": (whole.compare, " ".join([*WHOLE_DETECTORS, DETR, "espcn"])),
     "bfloat16": (
         precision.bfloat16,
         "vgg16 resnet18 resnet50 resnet50:8 mobilenet_v2 shufflenet_v2_x1_0",

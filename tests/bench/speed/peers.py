@@ -22,10 +22,15 @@ PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "PyTorch": "t
 CHART = "performance.svg"
 
 
-def onnx_runtime(path: Path, x: Array, threads: int) -> Engine:
+def onnx_runtime_session(path: Path, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(path: Path, x: Array, threads: int) -> Engine:
+    session = onnx_runtime_session(path, threads)
     return lambda: session.run(None, {"x": x})[0]
 
 

@@ -2,6 +2,9 @@
 
 #include <cpuinfo.h>
 #include <pthreadpool.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "daemon/base/cpu.h"
 #include "daemon/base/log.h"
@@ -15,6 +18,19 @@ const char *cpu_name(void)
     return package ? package->name : "";
 }
 
+/* Debian's cpuinfo is older than this feature. */
+static bool has_avx_vnni(void)
+{
+#ifdef __x86_64__
+    unsigned eax;
+    unsigned other;
+
+    return __get_cpuid_count(7, 1, &eax, &other, &other, &other) && (eax & bit_AVXVNNI);
+#else
+    return false;
+#endif
+}
+
 static uint64_t probe_features(void)
 {
     bool avx2 = cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3() && cpuinfo_has_x86_f16c();
@@ -23,6 +39,9 @@ static uint64_t probe_features(void)
 
     return (avx2 ? OPD_CPU_AVX2 : 0) | (avx512 ? OPD_CPU_AVX512 : 0) |
            (avx512 && cpuinfo_has_x86_avx512bf16() ? OPD_CPU_AVX512_BF16 : 0) |
+           (avx512 && cpuinfo_has_x86_avx512vnni() ? OPD_CPU_AVX512_VNNI : 0) |
+           (avx512 && cpuinfo_has_x86_avx512vbmi() ? OPD_CPU_AVX512_VBMI : 0) |
+           (avx2 && has_avx_vnni() ? OPD_CPU_AVX_VNNI : 0) |
            (cpuinfo_has_arm_neon() ? OPD_CPU_NEON : 0);
 }
 

@@ -268,3 +268,15 @@ size_t activation_match(struct activation *activation, const opd_value *x,
     }
     return 0;
 }
+
+size_t activation_follow(struct activation *activation, const opd_value *x,
+                         const opd_node *nodes[ACTIVATION_MAX_NODES])
+{
+    const opd_node *next = value_sole_consumer(x);
+
+    if (activation_read(activation, next) && next->inputs[0] == x) {
+        nodes[0] = next;
+        return 1;
+    }
+    return activation_match(activation, x, nodes);
+}

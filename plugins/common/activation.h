@@ -44,4 +44,8 @@ bool activation_read(struct activation *activation, const opd_node *node);
 size_t activation_match(struct activation *activation, const opd_value *x,
                         const opd_node *nodes[ACTIVATION_MAX_NODES]);
 
+/* Either kind: the only consumer of `x` if that is an activation, or else activation_match(). */
+size_t activation_follow(struct activation *activation, const opd_value *x,
+                         const opd_node *nodes[ACTIVATION_MAX_NODES]);
+
 #endif

@@ -32,8 +32,7 @@ static void offer_so_far(struct chain *chain)
     chain->offer->take(chain->offer, &chain->region);
 }
 
-/* What is added to `value` by its only consumer, or NULL. */
-static const opd_value *addend_of(const opd_value *value)
+const opd_value *post_ops_addend(const opd_value *value)
 {
     const opd_node *add = value_sole_consumer(value);
 
@@ -54,25 +53,28 @@ static void append_add(struct chain *chain, size_t input, const opd_value *adden
     offer_so_far(chain);
 }
 
+bool post_ops_is_bias(const opd_value *addend, const opd_value *result, int axis)
+{
+    int own_axis = axis - (result->rank - addend->rank);
+    int64_t along = own_axis >= 0 ? addend->shape[own_axis] : 1;
+
+    return (addend->flags & OPD_VALUE_CONSTANT) && along == result->shape[axis] &&
+           value_count(addend) == along;
+}
+
 static void fuse_bias(struct chain *chain, int axis)
 {
     const opd_value *result = result_of(chain);
-    const opd_value *bias = addend_of(result);
+    const opd_value *bias = post_ops_addend(result);
 
-    if (!bias || !(bias->flags & OPD_VALUE_CONSTANT)) {
-        return;
-    }
-    int own_axis = axis - (result->rank - bias->rank);
-    int64_t along = own_axis >= 0 ? bias->shape[own_axis] : 1;
-
-    if (along == result->shape[axis] && value_count(bias) == along) {
+    if (bias && post_ops_is_bias(bias, result, axis)) {
         append_add(chain, FUSED_INPUT_BIAS, bias);
     }
 }
 
 static void fuse_residual(struct chain *chain)
 {
-    const opd_value *residual = addend_of(result_of(chain));
+    const opd_value *residual = post_ops_addend(result_of(chain));
 
     if (residual && value_same_shape(residual, result_of(chain))) {
         append_add(chain, FUSED_INPUT_RESIDUAL, residual);
@@ -81,17 +83,10 @@ static void fuse_residual(struct chain *chain)
 
 static bool fuse_activation(struct chain *chain, uint32_t takes)
 {
-    const opd_value *result = result_of(chain);
-    const opd_node *next = value_sole_consumer(result);
     size_t start = chain->region.node_count;
-    size_t count = 1;
     struct activation activation = activation_none();
+    size_t count = activation_follow(&activation, result_of(chain), chain->nodes + start);
 
-    if (activation_read(&activation, next) && next->inputs[0] == result) {
-        chain->nodes[start] = next;
-    } else {
-        count = activation_match(&activation, result, chain->nodes + start);
-    }
     if (count == 0 || !(takes & OPD_BIT(activation.kind))) {
         return false;
     }

@@ -42,6 +42,12 @@ void post_ops_offer_region(opd_offer *offer, const opd_region *head, int axis, u
 /* The same for a head of one node, with its own inputs. */
 void post_ops_offer(opd_offer *offer, const opd_node *head, int axis, uint32_t takes);
 
+/* What is added to `value` by its only consumer, or NULL. */
+const opd_value *post_ops_addend(const opd_value *value);
+
+/* Whether an addend of `result` is a constant with one element for each place on `axis`. */
+bool post_ops_is_bias(const opd_value *addend, const opd_value *result, int axis);
+
 /* Describes a region from post_ops_offer(), or a lone node. */
 void post_ops_read(struct post_ops *post_ops, const opd_region *region);
 

@@ -554,7 +554,15 @@ def test_a_busy_worker_leaves_requests_to_another(serve, faults):
 
 def test_stats_show_the_cpu_features_that_the_mask_leaves(echo, serve):
     features = worker(echo)["cpu_features"]
-    assert set(features) <= {"avx2", "avx512", "avx512_bf16", "neon"}
+    assert set(features) <= {
+        "avx2",
+        "avx_vnni",
+        "avx512",
+        "avx512_vnni",
+        "avx512_vbmi",
+        "avx512_bf16",
+        "neon",
+    }
     assert ",".join(features) in echo.opctl("status").stdout
     assert worker(serve({}, ["--cpu-mask", "avx2,neon"]))["cpu_features"] == []
 

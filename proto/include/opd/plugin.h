@@ -24,6 +24,17 @@
  * value, and from bind on each opd_tensor has the dtype that is really in memory. Kernels keep sums
  * in float32, and round to nearest even.
  *
+ * Quantisation, since revision 1. Whatever form a file has, kernels see float32 operators between
+ * QuantizeLinear and DequantizeLinear nodes, so every float kernel still applies, and an integer
+ * kernel claims those nodes along with its own. Where one constant scale serves a whole 8-bit
+ * tensor, the host has seen to the following.
+ *  - The integers are uint8. Views, Concat, MaxPool and the like work on them directly.
+ *  - Each DequantizeLinear has one reader, and they lie just before it in the order of its inputs.
+ *  - Any function from one such tensor to another is a node Lookup(x, table) of OPD_DOMAIN, whose
+ *    constant table has an entry for each of the 256 bytes.
+ * Quantised weights are float32 constants that have an opd_value.quantization. Their floats are
+ * computed only for a kernel that reads them.
+ *
  * Devices. A worker opens at most one, through the opd_driver of a plugin. It then uses the kernels
  * of every plugin for that device, and the CPU's for what they leave. A device's kernel gets packed
  * inputs in host memory, and prepare has uploaded them when it returns. Other constants the host
@@ -45,6 +56,7 @@ extern "C" {
 #define OPD_PADDING 64
 #define OPD_SMALL_CONSTANT 1024    /* elements; see opd_value.data */
 #define OPD_OPSET_NEWEST INT32_MAX /* the opset of a run_op request that names none */
+#define OPD_DOMAIN "opd"           /* of the operators that only the host puts into a graph */
 
 typedef struct opd_call opd_call;
 typedef struct opd_driver opd_driver;
@@ -68,6 +80,9 @@ enum {
     OPD_CPU_AVX512 = 1 << 1, /* F, BW, DQ and VL */
     OPD_CPU_AVX512_BF16 = 1 << 2,
     OPD_CPU_NEON = 1 << 3,
+    OPD_CPU_AVX_VNNI = 1 << 4, /* these three since revision 1 */
+    OPD_CPU_AVX512_VNNI = 1 << 5,
+    OPD_CPU_AVX512_VBMI = 1 << 6,
 };
 
 typedef void opd_task(void *context, size_t index);
@@ -115,6 +130,15 @@ enum {
     OPD_VALUE_OUTPUT = 1 << 1, /* wanted by someone besides its consumers */
 };
 
+/* Element i of a constant is (q[i] - zero_points[c]) * scales[c], where q is int8 and c is
+ * i / inner % count. */
+typedef struct opd_quantization {
+    int64_t count;
+    int64_t inner;
+    const float *scales; /* finite, of any sign */
+    const int8_t *zero_points;
+} opd_quantization;
+
 typedef struct opd_value {
     const char *name;
     opd_dtype dtype;
@@ -127,6 +151,7 @@ typedef struct opd_value {
     const opd_node *producer;         /* NULL for inputs and constants */
     const opd_node *const *consumers; /* one entry for each use, in graph order */
     size_t consumer_count;
+    const opd_quantization *quantization; /* since revision 1: of quantised weights, or NULL */
 } opd_value;
 
 typedef enum opd_attribute_type {
@@ -274,6 +299,10 @@ enum {
     OPD_OPERAND_IN_PLACE = 1 << 1,
     /* In host memory although the kernel runs on a device. run uses it before it returns. */
     OPD_OPERAND_HOST = 1 << 2,
+    /* Since revision 1. Its integers stand for real numbers. A packed input must be a constant with
+     * a quantization, and prepare gets its int8 elements. A kernel with such an operand may put
+     * the DequantizeLinear nodes of the claimed node's inputs first in a region, in their order. */
+    OPD_OPERAND_QUANTIZED = 1 << 3,
 };
 
 #define OPD_BIT(n) (1U << (n))

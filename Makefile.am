@@ -30,6 +30,7 @@ include daemon/engine/onnx/Makemodule.am
 include daemon/check/Makemodule.am
 include daemon/worker/Makemodule.am
 include daemon/server/Makemodule.am
+include daemon/server/frontends/oip/Makemodule.am
 include daemon/server/frontends/http/Makemodule.am
 include daemon/relay/Makemodule.am
 include plugins/common/Makemodule.am

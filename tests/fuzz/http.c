@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/inference_body.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {
@@ -46,7 +46,7 @@ static void pass_on(const struct inference *inference)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct inference *inference = calloc(1, sizeof *inference);
+    struct inference *inference = inference_new();
     size_t json_size = strnlen((const char *)data, size);
     size_t body_size = size - (json_size < size);
     char *body = fuzz_copy(data, body_size);
@@ -54,8 +54,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     REQUIRE(inference);
     memcpy(body + json_size, data + size - (body_size - json_size), body_size - json_size);
-    inference->parameters = json_object();
-    inference->body = (struct http_span){body, body_size};
+    inference->body = (struct byte_span){body, body_size};
     inference->json_size = json_size;
     inference->batches = true;
     if (!fuzz_check(inference_decode(inference, &error), &error)) {

@@ -127,7 +127,9 @@ static struct http_peer *peer_new(struct http *http, struct MHD_Connection *conn
     peer->descriptor = descriptor;
     peer->exposed = http->accepts_exposed;
     if (http->certificate) {
-        peer->certificate = certificate_present(http->certificate, connection);
+        peer->certificate = certificate_present(
+            http->certificate,
+            MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session);
     }
     peer->idle_since_ms = uv_now(http->base.api->loop);
     peer->surplus = !connection_slot_take(&peer->slot, http->base.limit, evict, peer);

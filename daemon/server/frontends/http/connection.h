@@ -5,7 +5,7 @@
 
 #include <microhttpd.h>
 
-#include "daemon/server/frontends/http/certificate.h"
+#include "daemon/server/frontends/common/certificate.h"
 #include "daemon/server/frontends/http/upload_discard.h"
 
 /* What the stall timeout watches. */

@@ -1,16 +1,12 @@
 #include "daemon/server/frontends/http/exchange.h"
 
-#include <assert.h>
-
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
 #include "daemon/server/api/methods.h"
-#include "daemon/server/frontends/http/inference.h"
-#include "proto/msgpack/unpack.h"
+#include "daemon/server/frontends/oip/inference.h"
 
 enum {
     LEAST_COMPRESSED = 256,
-    MOST_REPLY_ITEMS = 8 << 20, /* a million classes */
 };
 
 static void exchange_free(struct http_exchange *exchange)
@@ -147,16 +143,8 @@ void exchange_abandon(void *context)
 void exchange_pack_request(const struct http_exchange *exchange, const char *method,
                            struct pack *pack)
 {
-    pack_map(pack, NULL);
-    pack_int(pack, "v", PROTOCOL_VERSION);
-    pack_string(pack, "method", method);
-    pack_string(pack, "token", exchange->token);
-    if (exchange->target.model) {
-        pack_string(pack, "model", exchange->target.model);
-    }
-    if (exchange->target.version) {
-        pack_int(pack, "version", exchange->target.version);
-    }
+    native_begin_request(pack, method, exchange->token, exchange->target.model,
+                         exchange->target.version);
 }
 
 void exchange_call(struct http_exchange *exchange, struct rpc_call *call, exchange_step *next)
@@ -173,26 +161,13 @@ void exchange_call(struct http_exchange *exchange, struct rpc_call *call, exchan
 opd_status exchange_call_method(struct http_exchange *exchange, const char *method,
                                 exchange_step *next, opd_error *error)
 {
-    char message[4096];
-    struct pack pack;
-    size_t room = 0;
+    struct rpc_call *call =
+        native_call_new(&exchange->peer->caller, method, exchange->token, exchange->target.model,
+                        exchange->target.version, error);
 
-    pack_init_fixed(&pack, message, sizeof message);
-    exchange_pack_request(exchange, method, &pack);
-    pack_end(&pack);
-    if (pack.failed) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "the model's name is too long");
-    }
-    struct rpc_call *call = call_new(&exchange->peer->caller, pack.size, error);
-    char *space = call ? call_space(call, &room, error) : NULL;
-    if (!space) {
-        call_free(call);
+    if (!call) {
         return error->status;
     }
-    /* A message this small has all of its room from the start. */
-    assert(room == pack.size);
-    memcpy(space, message, pack.size);
-    call_fill(call, pack.size);
     exchange_call(exchange, call, next);
     return OPD_OK;
 }
@@ -209,23 +184,14 @@ void exchange_deliver(struct rpc_caller *caller, const struct reply_address *add
 
 opd_status exchange_read_reply(struct http_exchange *exchange, opd_error *error)
 {
-    msgpack_unpacked *unpacked = &exchange->unpacked;
-    opd_status status = unpack_message(unpacked, exchange->reply.data, exchange->reply.size,
-                                       MOST_REPLY_ITEMS, error);
-    const msgpack_object *failure = status ? NULL : unpack_find(&unpacked->data, "error");
-
-    if (!failure) {
-        return status;
-    }
-    status = unpack_failure(failure, error);
-    return status ? status : OPD_FAIL(error, OPD_INTERNAL, "the reply is malformed");
+    return native_read_reply(&exchange->reply, &exchange->unpacked, error);
 }
 
 static opd_status compress(struct http_exchange *exchange, opd_error *error)
 {
     struct http_response *response = &exchange->response;
     size_t count;
-    const struct MHD_IoVec *parts = response_body(response, &count);
+    const struct byte_span *parts = response_body(response, &count);
 
     (void)error;
     if (coding_pays(response->coding, parts, count)) {

@@ -12,12 +12,7 @@
 
 #include "daemon/server/frontends/http/connection.h"
 #include "daemon/server/frontends/http/response.h"
-
-enum {
-    /* More than this is a task for the thread pool; either takes about 0.1 ms. */
-    LIGHT_TEXT = 8 << 10,
-    LIGHT_COPY = 512 << 10,
-};
+#include "daemon/server/frontends/oip/native_call.h"
 
 struct http_exchange;
 

@@ -104,6 +104,23 @@ static size_t on_unescape(void *unused, struct MHD_Connection *connection, char 
     return strstr(text, "%00") ? strlen(text) : MHD_http_unescape(text);
 }
 
+/* libmicrohttpd insists on a certificate of its own. This fails the handshake. */
+static int on_no_certificate(gnutls_session_t session, const gnutls_datum_t *authorities,
+                             int authority_count, const gnutls_pk_algorithm_t *algorithms,
+                             int algorithm_count, gnutls_pcert_st **chain, unsigned *length,
+                             gnutls_privkey_t *key)
+{
+    (void)session;
+    (void)authorities;
+    (void)authority_count;
+    (void)algorithms;
+    (void)algorithm_count;
+    *chain = NULL;
+    *length = 0;
+    *key = NULL;
+    return -1;
+}
+
 static struct MHD_Daemon *daemon_new(struct http *http)
 {
     bool tls = http->certificate != NULL;
@@ -121,8 +138,8 @@ static struct MHD_Daemon *daemon_new(struct http *http)
                             MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
                             MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1,
                             tls ? MHD_OPTION_HTTPS_CERT_CALLBACK : MHD_OPTION_END,
-                                certificate_on_fallback,
-                            MHD_OPTION_HTTPS_PRIORITIES, "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1",
+                                on_no_certificate,
+                            MHD_OPTION_HTTPS_PRIORITIES, TLS_PRIORITIES,
                             MHD_OPTION_END);
     /* clang-format on */
 }
@@ -135,7 +152,7 @@ static struct frontend_addresses addresses(const struct config *config)
 static opd_status check(const struct config *config, opd_error *error)
 {
     struct certificate *certificate = NULL;
-    opd_status status = certificate_load(&certificate, config, error);
+    opd_status status = certificate_load(&certificate, config->http_cert, config->http_key, error);
 
     certificate_release(certificate);
     return status;
@@ -153,7 +170,8 @@ static opd_status start(struct frontend *frontend, opd_error *error)
     http->abandon = exchange_abandon;
     http->deliver = exchange_deliver;
 
-    if (certificate_load(&http->certificate, config, error) != OPD_OK) {
+    if (certificate_load(&http->certificate, config->http_cert, config->http_key, error) !=
+        OPD_OK) {
         return error->status;
     }
     http->daemon = daemon_new(http);
@@ -186,10 +204,12 @@ static opd_status start(struct frontend *frontend, opd_error *error)
 
 static void reload(struct frontend *frontend)
 {
+    const struct config *config = frontend->api->config;
     struct http *http = (struct http *)frontend;
     opd_error error;
 
-    if (http->daemon && certificate_load(&http->certificate, frontend->api->config, &error)) {
+    if (http->daemon &&
+        certificate_load(&http->certificate, config->http_cert, config->http_key, &error)) {
         log_error("%s; the certificate stays as it was", error.message);
     }
 }

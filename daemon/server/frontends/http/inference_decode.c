@@ -1,10 +1,11 @@
 /* Reads a request's body as an inference, in any of its three forms. */
 #include <inttypes.h>
-#include <strings.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/inference_body.h"
+#include "daemon/server/frontends/http/json_envelope.h"
 #include "daemon/server/frontends/http/json_tensor.h"
+#include "daemon/server/frontends/oip/inference_rules.h"
 #include "proto/messages/image_header.h"
 #include "proto/messages/preprocess.h"
 #include "proto/util/text.h"
@@ -12,78 +13,6 @@
 enum {
     DEFAULT_TOP_K = 5,
 };
-
-/* The first is the default. */
-static const struct infer_layout layouts[] = {
-    {"NCHW", 0, OPD_CONTIGUOUS},    {"NCDHW", 0, OPD_CONTIGUOUS},
-    {"NCW", 0, OPD_CONTIGUOUS},     {"NWC", 3, OPD_CHANNELS_LAST_1D},
-    {"NHWC", 4, OPD_CHANNELS_LAST}, {"NDHWC", 5, OPD_CHANNELS_LAST_3D},
-};
-
-static const struct infer_layout *read_layout(struct json_reader *reader, const json_t *parameters,
-                                              const struct infer_layout *fallback)
-{
-    const char *name = read_string(reader, parameters, "layout");
-
-    for (size_t i = 0; name && i < COUNT_OF(layouts); i++) {
-        if (strcasecmp(name, layouts[i].name) == 0) {
-            return &layouts[i];
-        }
-    }
-    if (name) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT,
-                    "layout is \"%.100s\"; expected NHWC, NDHWC, NWC, NCHW, NCDHW or NCW", name);
-    }
-    return fallback;
-}
-
-/* A tensor whose own axes are in the client's order passes as it is. */
-static const struct infer_layout *reordering(const struct inference *inference,
-                                             const struct infer_layout *layout)
-{
-    return inference->channels_last && layout->format == OPD_CHANNELS_LAST ? layouts : layout;
-}
-
-static void refuse_extension(struct json_reader *reader, const json_t *parameters, const char *key,
-                             const char *extension)
-{
-    const json_t *value = json_object_get(parameters, key);
-    bool is_set = json_is_true(value) || json_integer_value(value) || json_string_length(value);
-
-    if (is_set) {
-        reader_fail(reader, OPD_UNSUPPORTED, "%s: opd does not have the %s extension", key,
-                    extension);
-    }
-}
-
-static void read_options(struct json_reader *reader, struct inference *inference)
-{
-    const json_t *parameters = inference->parameters;
-    int64_t level = read_count(reader, parameters, "priority", 0);
-    int64_t timeout_us = read_count(reader, parameters, "timeout", 0);
-
-    inference->priority = level > 0 ? DEFAULT_PRIORITY_LEVEL - level : 0;
-    inference->timeout_ms = timeout_us / 1000 + (timeout_us % 1000 > 0);
-    inference->layout = read_layout(reader, parameters, layouts);
-    inference->reorder = reordering(inference, inference->layout);
-    inference->device = read_string(reader, parameters, "device");
-    inference->strict = read_flag(reader, parameters, "strict", false);
-    inference->binary = read_flag(reader, parameters, "binary_data_output", false);
-    refuse_extension(reader, parameters, "sequence_id", "sequence");
-}
-
-static void *new_array(struct json_reader *reader, const char *what, size_t count, size_t size)
-{
-    if (count > REQUEST_MAX_NAMES) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "%s has %zu items; the limit is %d", what, count,
-                    REQUEST_MAX_NAMES);
-    }
-    void *array = reader->status == OPD_OK ? calloc(count + 1, size) : NULL;
-    if (!array) {
-        reader_fail(reader, OPD_OVERLOADED, "out of memory");
-    }
-    return array;
-}
 
 static const char *require_string(struct json_reader *reader, const json_t *object, const char *key)
 {
@@ -95,21 +24,10 @@ static const char *require_string(struct json_reader *reader, const json_t *obje
     return text;
 }
 
-/* Says whose fault it was, if there is one. */
-static void prefix_error(const struct json_reader *reader, const char *kind, size_t index,
-                         const char *name)
-{
-    if (reader->status != OPD_OK && name) {
-        (void)error_prefix(reader->error, "%s \"%.200s\": ", kind, name);
-    } else if (reader->status != OPD_OK) {
-        (void)error_prefix(reader->error, "%ss[%zu]: ", kind, index);
-    }
-}
-
-static void read_shape(struct json_reader *reader, struct http_span json, const json_t *item,
+static void read_shape(struct json_reader *reader, struct byte_span json, const json_t *item,
                        opd_tensor *tensor)
 {
-    struct http_span array;
+    struct byte_span array;
     size_t rank = 0;
 
     if (reader->status != OPD_OK) {
@@ -128,159 +46,60 @@ static void read_shape(struct json_reader *reader, struct http_span json, const 
 }
 
 /* Finds the elements in the JSON, or takes them from the start of `binary`. */
-static void read_source(struct json_reader *reader, struct http_span json, const json_t *item,
-                        struct http_span *binary, struct infer_input *input)
+static void read_source(struct json_reader *reader, struct byte_span json, const json_t *item,
+                        struct byte_span *binary, struct infer_input *input)
 {
     const json_t *parameters = read_object(reader, item, "parameters");
     const json_t *data = read_array(reader, item, "data");
     int64_t size = read_count(reader, parameters, "binary_data_size", -1);
 
-    refuse_extension(reader, parameters, "shared_memory_region", "shared memory");
+    inference_refuse_shared_memory(reader, parameters);
     if ((size >= 0) == (data != NULL)) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "expected either data or the parameter binary_data_size");
     } else if (envelope_array(json, data, &input->source)) {
-        input->is_json = true;
+        input->codec = &json_codec;
     } else if ((uint64_t)size > binary->size) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "binary_data_size is %" PRId64 ", but only %zu bytes are left after the JSON, "
                     "whose size " HEADER_JSON_SIZE " gives",
                     size, binary->size);
     } else {
-        input->source = (struct http_span){binary->data, (size_t)size};
-        *binary = (struct http_span){binary->data + size, binary->size - (size_t)size};
-    }
-}
-
-static void settle_files(struct json_reader *reader, struct infer_input *input)
-{
-    opd_tensor given = input->tensor;
-
-    reader->status = opd_tensor_init(&input->tensor, NULL, OPD_UINT8, given.rank, given.shape,
-                                     OPD_CONTIGUOUS, reader->error);
-    size_t count = reader->status == OPD_OK ? opd_tensor_bytes(&input->tensor) : 0;
-    if (count > PICTURE_MAX_FILES) {
-        reader_fail(reader, OPD_TOO_LARGE, "it has %zu files; the limit is %d", count,
-                    PICTURE_MAX_FILES);
-    }
-    input->files = new_array(reader, "BYTES", count, sizeof *input->files);
-    if (input->files) {
-        input->file_count = count;
-        reader->status = (input->is_json ? files_find_json : files_find_binary)(
-            input->source, input->files, count, reader->error);
-    }
-}
-
-/* The tensor has its dtype, and its shape in the model's order. */
-static void describe_tensor(struct json_reader *reader, opd_tensor *tensor,
-                            const struct infer_layout *layout)
-{
-    opd_tensor given = *tensor;
-    opd_format format = layout->rank == given.rank ? layout->format : OPD_CONTIGUOUS;
-
-    if (reader->status == OPD_OK) {
-        reader->status = opd_tensor_init(tensor, NULL, given.dtype, given.rank, given.shape, format,
-                                         reader->error);
-    }
-}
-
-static void settle_tensor(struct json_reader *reader, struct infer_input *input,
-                          const struct infer_layout *layout)
-{
-    opd_tensor *tensor = &input->tensor;
-
-    if (layout->rank > 0 && layout->rank == tensor->rank) {
-        int64_t channels = tensor->shape[tensor->rank - 1];
-
-        memmove(tensor->shape + 2, tensor->shape + 1, (size_t)(tensor->rank - 2) * sizeof channels);
-        tensor->shape[1] = channels;
-    } else if (layout->rank >= 4 && tensor->rank >= 4) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "layout %s has %d axes, but the shape has %d",
-                    layout->name, layout->rank, tensor->rank);
-    }
-    describe_tensor(reader, tensor, layout);
-    if (reader->status != OPD_OK) {
-        return;
-    }
-    size_t count = (size_t)opd_shape_count(tensor->rank, tensor->shape);
-    if (!input->is_json && input->source.size != opd_tensor_bytes(tensor)) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT,
-                    "binary_data_size is %zu, but the shape and datatype make %zu bytes",
-                    input->source.size, opd_tensor_bytes(tensor));
-    } else if (input->is_json && !datatype_fits_json(tensor->dtype)) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "JSON cannot carry %s; send it as binary data",
-                    datatype_name(tensor->dtype));
-    } else if (input->is_json && count > input->source.size / 2) {
-        /* Known before any memory is set aside for them. */
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "data has fewer elements than the shape's %zu",
-                    count);
+        input->source = (struct byte_span){binary->data, (size_t)size};
+        *binary = (struct byte_span){binary->data + size, binary->size - (size_t)size};
     }
 }
 
 static void read_input(struct json_reader *reader, const struct inference *inference,
-                       const json_t *item, struct http_span *binary, struct infer_input *input)
+                       const json_t *item, struct byte_span *binary, struct infer_input *input)
 {
-    struct http_span json = {inference->body.data, inference->json_size};
+    struct byte_span json = {inference->body.data, inference->json_size};
 
     input->name = require_string(reader, item, "name");
     const char *datatype = require_string(reader, item, "datatype");
     const json_t *parameters = read_object(reader, item, "parameters");
-    const struct infer_layout *layout = read_layout(reader, parameters, inference->layout);
-    const char *color = read_string(reader, parameters, "color");
 
     read_shape(reader, json, item, &input->tensor);
     read_source(reader, json, item, binary, input);
-    if (reader->status != OPD_OK || !datatype) {
-        return;
-    }
-    if (strcmp(datatype, "BYTES") == 0) {
-        settle_files(reader, input);
-        return;
-    }
-    input->tensor.dtype = datatype_from_name(datatype);
-    if (input->tensor.dtype == OPD_DTYPE_NONE) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT,
-                    "datatype is \"%.100s\"; expected FP32, FP16, BF16, FP64, INT8, UINT8, INT16, "
-                    "INT32, INT64, BOOL or BYTES",
-                    datatype);
-    }
-    if (!color && input->tensor.dtype == OPD_UINT8) {
-        color = read_string(reader, inference->parameters, "color");
-    }
-    input->color = color;
-    settle_tensor(reader, input, color ? layout : reordering(inference, layout));
-}
-
-/* Left unused, it would let the client believe that its channels were put in order. */
-static void check_color_is_used(struct json_reader *reader, const struct inference *inference)
-{
-    for (size_t i = 0; i < inference->input_count; i++) {
-        if (inference->inputs[i].color || inference->inputs[i].files) {
-            return;
-        }
-    }
-    if (read_string(reader, inference->parameters, "color")) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT,
-                    "color describes pixels, which are UINT8, but no input has that datatype");
-    }
+    inference_settle_input(reader, inference, input, datatype, parameters);
 }
 
 static void read_inputs(struct json_reader *reader, struct inference *inference)
 {
     const json_t *items = read_array(reader, inference->root, "inputs");
-    struct http_span binary = {inference->body.data + inference->json_size,
+    struct byte_span binary = {inference->body.data + inference->json_size,
                                inference->body.size - inference->json_size};
 
     if (!items) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "inputs is missing");
     }
     inference->inputs =
-        new_array(reader, "inputs", json_array_size(items), sizeof(struct infer_input));
+        reader_new_array(reader, "inputs", json_array_size(items), sizeof(struct infer_input));
     for (size_t i = 0; reader->status == OPD_OK && i < json_array_size(items); i++) {
         struct infer_input *input = &inference->inputs[inference->input_count++];
 
         read_input(reader, inference, json_array_get(items, i), &binary, input);
-        prefix_error(reader, "input", i, input->name);
+        reader_blame(reader, "input", i, input->name);
     }
     if (binary.size > 0) {
         reader_fail(reader, OPD_INVALID_ARGUMENT, "%zu bytes after the JSON belong to no input",
@@ -293,7 +112,7 @@ static void read_outputs(struct json_reader *reader, struct inference *inference
     const json_t *items = read_array(reader, inference->root, "outputs");
 
     inference->outputs =
-        new_array(reader, "outputs", json_array_size(items), sizeof(struct infer_output));
+        reader_new_array(reader, "outputs", json_array_size(items), sizeof(struct infer_output));
     for (size_t i = 0; reader->status == OPD_OK && i < json_array_size(items); i++) {
         struct infer_output *output = &inference->outputs[inference->output_count++];
         const json_t *item = json_array_get(items, i);
@@ -301,15 +120,14 @@ static void read_outputs(struct json_reader *reader, struct inference *inference
         output->name = require_string(reader, item, "name");
         const json_t *parameters = read_object(reader, item, "parameters");
         output->binary = read_flag(reader, parameters, "binary_data", inference->binary);
-        output->classes = read_count(reader, parameters, "classification", 0);
-        refuse_extension(reader, parameters, "shared_memory_region", "shared memory");
-        prefix_error(reader, "output", i, output->name);
+        inference_settle_output(reader, output, parameters);
+        reader_blame(reader, "output", i, output->name);
     }
 }
 
 opd_status inference_decode(struct inference *inference, opd_error *error)
 {
-    struct http_span json = {inference->body.data, inference->json_size};
+    struct byte_span json = {inference->body.data, inference->json_size};
     struct json_reader reader = {envelope_parse(json, &inference->root, error), error};
 
     if (reader.status != OPD_OK) {
@@ -323,9 +141,9 @@ opd_status inference_decode(struct inference *inference, opd_error *error)
         reader_fail(&reader, OPD_OVERLOADED, "out of memory");
     }
     inference->id = read_string(&reader, inference->root, "id");
-    read_options(&reader, inference);
+    inference_read_options(&reader, inference);
     read_inputs(&reader, inference);
-    check_color_is_used(&reader, inference);
+    inference_check_color(&reader, inference);
     read_outputs(&reader, inference);
     return reader.status;
 }
@@ -334,13 +152,13 @@ opd_status inference_decode(struct inference *inference, opd_error *error)
 static struct infer_input *sole_input(struct json_reader *reader, struct inference *inference,
                                       const struct interface *interface)
 {
-    read_options(reader, inference);
+    inference_read_options(reader, inference);
     if (interface->input_count != 1) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "a body without JSON is one input, but the model has %zu",
                     interface->input_count);
     }
-    inference->inputs = new_array(reader, "inputs", 1, sizeof(struct infer_input));
+    inference->inputs = reader_new_array(reader, "inputs", 1, sizeof(struct infer_input));
     if (!inference->inputs) {
         return NULL;
     }
@@ -468,7 +286,7 @@ static void settle_raw_pixels(struct json_reader *reader, const struct inference
                   size[AXIS_X] ? size[AXIS_X] : PORT_FREE},
     };
     deduce_shape(reader, &pixels, input->source.size, &input->tensor);
-    describe_tensor(reader, &input->tensor, layout);
+    inference_describe_tensor(reader, &input->tensor, layout);
 }
 
 opd_status inference_decode_raw(struct inference *inference, const struct interface *interface,
@@ -487,7 +305,7 @@ opd_status inference_decode_raw(struct inference *inference, const struct interf
     } else {
         check_raw_layout(&reader, inference, interface->inputs);
         deduce_shape(&reader, interface->inputs, input->source.size, &input->tensor);
-        describe_tensor(&reader, &input->tensor, inference->reorder);
+        inference_describe_tensor(&reader, &input->tensor, inference->reorder);
     }
     return reader.status;
 }
@@ -503,9 +321,9 @@ opd_status inference_decode_photograph(struct inference *inference,
         reader_fail(&reader, OPD_INVALID_ARGUMENT, "top_k: expected a positive number");
     }
     const char *output = read_string(&reader, inference->parameters, "output");
-    inference->outputs = new_array(&reader, "outputs", 1, sizeof(struct infer_output));
+    inference->outputs = reader_new_array(&reader, "outputs", 1, sizeof(struct infer_output));
     struct image_file *file =
-        input && inference->outputs ? new_array(&reader, "files", 1, sizeof *file) : NULL;
+        input && inference->outputs ? reader_new_array(&reader, "files", 1, sizeof *file) : NULL;
     if (file) {
         *file = (struct image_file){.source = input->source, .size = input->source.size};
         input->files = file;

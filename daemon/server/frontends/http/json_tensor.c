@@ -5,24 +5,12 @@
 #include <stdlib.h>
 
 #include "daemon/base/size.h"
+#include "daemon/server/frontends/http/json_files.h"
 
-static const struct datatype {
-    const char *name;
-    size_t widest; /* element, as text */
-    int64_t least;
-    int64_t most;
-} datatypes[] = {
-    [OPD_DTYPE_NONE] = {"INVALID", 0, 0, 0},
-    [OPD_FLOAT32] = {"FP32", 15, 0, 0},
-    [OPD_FLOAT16] = {"FP16", 0, 0, 0},
-    [OPD_BFLOAT16] = {"BF16", 0, 0, 0},
-    [OPD_FLOAT64] = {"FP64", 24, 0, 0},
-    [OPD_INT8] = {"INT8", 4, INT8_MIN, INT8_MAX},
-    [OPD_UINT8] = {"UINT8", 3, 0, UINT8_MAX},
-    [OPD_INT16] = {"INT16", 6, INT16_MIN, INT16_MAX},
-    [OPD_INT32] = {"INT32", 11, INT32_MIN, INT32_MAX},
-    [OPD_INT64] = {"INT64", 20, INT64_MIN, INT64_MAX},
-    [OPD_BOOL] = {"BOOL", 5, 0, 0},
+/* The most that an element takes as text. */
+static const size_t widest[] = {
+    [OPD_FLOAT32] = 15, [OPD_FLOAT64] = 24, [OPD_INT8] = 4,   [OPD_UINT8] = 3,
+    [OPD_INT16] = 6,    [OPD_INT32] = 11,   [OPD_INT64] = 20, [OPD_BOOL] = 5,
 };
 
 /* The machine is little-endian, so a narrow integer is the start of a wide one. */
@@ -32,21 +20,6 @@ union element {
     uint8_t u8;
     int64_t i64;
 };
-
-const char *datatype_name(opd_dtype dtype)
-{
-    return datatypes[dtype].name;
-}
-
-opd_dtype datatype_from_name(const char *name)
-{
-    for (size_t dtype = 0; dtype < COUNT_OF(datatypes); dtype++) {
-        if (strcmp(datatypes[dtype].name, name) == 0) {
-            return (opd_dtype)dtype;
-        }
-    }
-    return OPD_DTYPE_NONE;
-}
 
 /* The text is not terminated, but it ends in a bracket, at which every scan below stops. Each
  * returns the position past what it took, or NULL. */
@@ -134,7 +107,7 @@ static const char *scan_integer(const char *at, opd_dtype dtype, union element *
         }
     }
     element->i64 = value;
-    return value >= datatypes[dtype].least && value <= datatypes[dtype].most ? end : NULL;
+    return datatype_holds(dtype, value) ? end : NULL;
 }
 
 static bool is_space(char character)
@@ -173,7 +146,7 @@ static opd_status bad_element(const char *at, size_t index, opd_dtype dtype, opd
                     size, at, datatype_name(dtype));
 }
 
-opd_status elements_read(struct http_span array, opd_dtype dtype, void *to, size_t capacity,
+opd_status elements_read(struct byte_span array, opd_dtype dtype, void *to, size_t capacity,
                          size_t *count, opd_error *error)
 {
     enum {
@@ -254,7 +227,7 @@ void elements_write(struct json_writer *writer, opd_dtype dtype, const char *fro
 
     write_text(writer, "[");
     if (!writer->data) {
-        writer->size = size_add(writer->size, size_multiply(count, datatypes[dtype].widest + 1));
+        writer->size = size_add(writer->size, size_multiply(count, widest[dtype] + 1));
     }
     for (size_t i = 0; i < count && !writer_is_full(writer); i++) {
         union element element = {.i64 = 0};
@@ -265,3 +238,18 @@ void elements_write(struct json_writer *writer, opd_dtype dtype, const char *fro
     }
     write_text(writer, "]");
 }
+
+static opd_status check(struct byte_span array, opd_dtype dtype, size_t count, opd_error *error)
+{
+    if (!datatype_has_elements(dtype)) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "JSON cannot carry %s; send it as binary data",
+                        datatype_name(dtype));
+    }
+    if (count > array.size / 2) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "data has fewer elements than the shape's %zu",
+                        count);
+    }
+    return OPD_OK;
+}
+
+const struct element_codec json_codec = {"data", check, elements_read, files_find_json};

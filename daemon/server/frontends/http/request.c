@@ -6,41 +6,20 @@
 #include "daemon/server/api/admission.h"
 #include "daemon/server/frontends/http/origin_check.h"
 #include "daemon/server/frontends/http/router.h"
+#include "daemon/server/frontends/oip/fields.h"
 #include "proto/util/text.h"
-
-#define BEARER "Bearer "
 
 enum {
     LONG_BODY = 64 << 10,
 };
-
-/* One that is too long to be the daemon's may be meant for a proxy, and counts as none. */
-static opd_status read_token(struct http_exchange *exchange, opd_error *error)
-{
-    const char *header = exchange_header(exchange, "Authorization");
-
-    if (!header || strncasecmp(header, BEARER, strlen(BEARER)) != 0) {
-        return OPD_OK;
-    }
-    const char *token = header + strlen(BEARER);
-    token += strspn(token, " ");
-    size_t size = strlen(token);
-    while (size > 0 && (token[size - 1] == ' ' || token[size - 1] == '\t')) {
-        size--;
-    }
-    if (size == 0 || size > REQUEST_MAX_TEXT) {
-        return OPD_OK;
-    }
-    exchange->token = strndup(token, size);
-    return exchange->token ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
-}
 
 static opd_status check_caller(struct http_exchange *exchange, opd_error *error)
 {
     const struct api *api = exchange->api;
     struct rpc_caller *caller = &exchange->peer->caller;
     enum access_right right = exchange->target.route->right;
-    opd_status status = read_token(exchange, error);
+    opd_status status =
+        bearer_token_read(exchange_header(exchange, "Authorization"), &exchange->token, error);
 
     if (status == OPD_OK && exchange->peer->surplus && right != RIGHT_NONE) {
         return OPD_FAIL(error, OPD_OVERLOADED,
@@ -70,9 +49,10 @@ static opd_status check_body(struct http_exchange *exchange, opd_error *error)
                         "the body has %zu bytes; the limit is %zu (--max-message-bytes)",
                         exchange->length, limit);
     }
-    return status ? status
-                  : coding_of_body(exchange_header(exchange, "Content-Encoding"), &exchange->coding,
-                                   error);
+    return status
+               ? status
+               : coding_of_body("Content-Encoding", exchange_header(exchange, "Content-Encoding"),
+                                &exchange->coding, error);
 }
 
 /* A full queue is no reason to take in a big body. */

@@ -1,9 +1,8 @@
 #include "daemon/server/frontends/http/response.h"
 
-#include <inttypes.h>
 #include <opd/tensor.h>
 
-#include "daemon/server/frontends/http/json_writer.h"
+#include "daemon/server/frontends/oip/json_writer.h"
 
 void response_fini(struct http_response *response)
 {
@@ -14,7 +13,7 @@ void response_fini(struct http_response *response)
     *response = (struct http_response){0};
 }
 
-const struct MHD_IoVec *response_body(const struct http_response *response, size_t *count)
+const struct byte_span *response_body(const struct http_response *response, size_t *count)
 {
     *count = response->parts ? response->part_count : 1;
     return response->parts ? response->parts : &response->whole;
@@ -25,8 +24,8 @@ size_t response_size(const struct http_response *response)
     size_t count;
     size_t size = 0;
 
-    for (const struct MHD_IoVec *parts = response_body(response, &count); count > 0; count--) {
-        size += parts[count - 1].iov_len;
+    for (const struct byte_span *parts = response_body(response, &count); count > 0; count--) {
+        size += parts[count - 1].size;
     }
     return size;
 }
@@ -47,20 +46,12 @@ opd_status response_with_document(struct http_response *response, struct pack *p
         write_object(&writer, &unpacked.data);
         write_text(&writer, "\n");
         response->heap = writer.data;
-        response->whole = (struct MHD_IoVec){writer.data, writer.size};
+        response->whole = (struct byte_span){writer.data, writer.size};
         response->type = TYPE_JSON;
     }
     msgpack_unpacked_destroy(&unpacked);
     pack_fini(pack);
     return writer.data ? OPD_OK : OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
-}
-
-void pack_version(struct pack *pack, const char *key, int64_t version)
-{
-    char text[24];
-
-    (void)snprintf(text, sizeof text, "%" PRId64, version);
-    pack_string(pack, key, text);
 }
 
 /* As Triton has them. Any other is 500. */
@@ -91,14 +82,29 @@ static bool add_header(struct MHD_Response *response, const char *name, const ch
     return !value || MHD_add_response_header(response, name, value) == MHD_YES;
 }
 
+/* libmicrohttpd copies the list, but not the bytes. */
+static struct MHD_Response *create_response(const struct byte_span *parts, size_t count)
+{
+    struct MHD_IoVec *list = calloc(count, sizeof *list);
+
+    if (!list) {
+        return NULL;
+    }
+    for (size_t i = 0; i < count; i++) {
+        list[i] = (struct MHD_IoVec){parts[i].data, parts[i].size};
+    }
+    struct MHD_Response *built = MHD_create_response_from_iovec(list, (unsigned)count, NULL, NULL);
+    free(list);
+    return built;
+}
+
 enum MHD_Result response_queue(const struct http_response *response,
                                struct MHD_Connection *connection, bool last)
 {
-    struct MHD_IoVec compressed = {response->compressed.data, response->compressed.size};
+    struct byte_span compressed = {response->compressed.data, response->compressed.size};
     size_t count = 1;
-    const struct MHD_IoVec *parts =
-        compressed.iov_len ? &compressed : response_body(response, &count);
-    struct MHD_Response *built = MHD_create_response_from_iovec(parts, (unsigned)count, NULL, NULL);
+    const struct byte_span *parts = compressed.size ? &compressed : response_body(response, &count);
+    struct MHD_Response *built = create_response(parts, count);
     unsigned code = response->code ? response->code : MHD_HTTP_OK;
     char json_size[24];
 
@@ -108,7 +114,7 @@ enum MHD_Result response_queue(const struct http_response *response,
     (void)snprintf(json_size, sizeof json_size, "%zu", response->json_size);
     bool queued = add_header(built, "Content-Type", response->type) &&
                   add_header(built, "Content-Encoding",
-                             compressed.iov_len ? coding_name(response->coding) : NULL) &&
+                             compressed.size ? coding_name(response->coding) : NULL) &&
                   add_header(built, HEADER_JSON_SIZE, response->json_size ? json_size : NULL) &&
                   add_header(built, "Allow", response->allow) &&
                   add_header(built, "WWW-Authenticate", code == 401 ? "Bearer" : NULL) &&

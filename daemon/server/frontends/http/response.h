@@ -2,8 +2,10 @@
 #ifndef SERVER_FRONTENDS_HTTP_RESPONSE_H
 #define SERVER_FRONTENDS_HTTP_RESPONSE_H
 
-#include "daemon/server/frontends/http/body_buffer.h"
-#include "daemon/server/frontends/http/compression.h"
+#include <microhttpd.h>
+
+#include "daemon/server/frontends/oip/body_buffer.h"
+#include "daemon/server/frontends/oip/compression.h"
 #include "proto/msgpack/pack.h"
 
 #define HEADER_JSON_SIZE "Inference-Header-Content-Length"
@@ -16,8 +18,8 @@ struct http_response {
     const char *allow; /* for a wrong method */
     size_t json_size;  /* if binary tensors follow the JSON */
 
-    struct MHD_IoVec whole;  /* the body; */
-    struct MHD_IoVec *parts; /* or these are, which are on the heap */
+    struct byte_span whole;  /* the body; */
+    struct byte_span *parts; /* or these are, which are on the heap */
     size_t part_count;
 
     char *heap; /* what the body points into, besides a native reply */
@@ -30,15 +32,12 @@ struct http_response {
 void response_fini(struct http_response *response);
 
 /* The body before compression. */
-const struct MHD_IoVec *response_body(const struct http_response *response, size_t *count);
+const struct byte_span *response_body(const struct http_response *response, size_t *count);
 size_t response_size(const struct http_response *response);
 
 /* Makes the body the JSON for a pack's one item, and finishes the pack.  */
 opd_status response_with_document(struct http_response *response, struct pack *pack,
                                   opd_error *error);
-
-/* For a document: the protocol's versions are strings. */
-void pack_version(struct pack *pack, const char *key, int64_t version);
 
 /* Replaces the response. */
 void response_with_error(struct http_response *response, const opd_error *error);

@@ -8,6 +8,6 @@ exchange_step serve_live, serve_ready, serve_model_ready;          /* route_heal
 exchange_step serve_infer, serve_classify;                         /* route_infer.c */
 exchange_step serve_server_metadata, serve_metadata, serve_config; /* route_metadata.c */
 exchange_step serve_index, serve_load, serve_unload;               /* route_repository.c */
-exchange_step serve_statistics, serve_metrics;                     /* route_statistics.c */
+exchange_step serve_statistics, serve_metrics;                     /* route_metadata.c */
 
 #endif

@@ -1,6 +1,6 @@
 /* The steps of an inference: decode, translate, call, measure, encode. */
 #include "daemon/base/size.h"
-#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/http/inference_body.h"
 #include "daemon/server/frontends/http/route_handlers.h"
 #include "proto/util/text.h"
 
@@ -88,46 +88,15 @@ static opd_status translate(struct http_exchange *exchange, opd_error *error)
     return status;
 }
 
-/* The message takes the body's place if it can, so that the last tensor need not move. Sets *moved
- * to about the bytes that must. */
-static opd_status place_message(struct http_exchange *exchange, size_t *moved, opd_error *error)
-{
-    const struct inference *inference = exchange->inference;
-    size_t limit = exchange->api->config->max_message_bytes;
-    struct body_buffer *body = &exchange->body;
-    size_t size = exchange->spare.size;
-
-    *moved = size;
-    if (size > limit) {
-        return OPD_FAIL(error, OPD_TOO_LARGE,
-                        "the inputs make a message of %zu bytes; the limit is %zu "
-                        "(--max-message-bytes)",
-                        size, limit);
-    }
-    if (body->block && size <= BUFFER_LEAD + body->size && inference_packs_in_place(inference)) {
-        exchange->spare = (struct body_buffer){
-            .data = body->data + body->size - size,
-            .capacity = size,
-            .block = body->block,
-        };
-        *body = (struct body_buffer){0};
-        *moved -= inference->inputs[inference->input_count - 1].source.size;
-        return OPD_OK;
-    }
-    opd_status status =
-        buffer_new(&exchange->spare, exchange->api->memory, FOR_REQUEST, size, error);
-    return status || exchange->spare.block ? status
-                                           : budget_exhausted(exchange->api->memory, error);
-}
-
 static opd_status after_decoding(struct http_exchange *exchange, opd_error *error)
 {
-    size_t moved = 0;
+    bool heavy = false;
 
-    if (translate(exchange, error) || place_message(exchange, &moved, error)) {
+    if (translate(exchange, error) ||
+        native_place_message(exchange->inference, exchange->api->memory, &exchange->body,
+                             &exchange->spare, &heavy, error)) {
         return error->status;
     }
-    bool heavy = moved > LIGHT_COPY || inference_text_size(exchange->inference) > LIGHT_TEXT;
     return exchange_work(exchange, heavy, translate, after_translating, error);
 }
 
@@ -158,10 +127,10 @@ static opd_status read_query(const struct http_exchange *exchange, json_t *param
 static opd_status begin(struct http_exchange *exchange, struct served_model **model,
                         opd_error *error)
 {
-    struct inference *inference = calloc(1, sizeof *inference);
+    struct inference *inference = inference_new();
 
     exchange->inference = inference;
-    if (!inference || !(inference->parameters = json_object())) {
+    if (!inference) {
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
     opd_status status = models_find(exchange->api->models, exchange->target.model,
@@ -170,7 +139,7 @@ static opd_status begin(struct http_exchange *exchange, struct served_model **mo
         return status;
     }
     inference->body =
-        (struct http_span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
+        (struct byte_span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
     inference_note_model(inference, &(*model)->interface);
     return read_query(exchange, inference->parameters, error);
 }

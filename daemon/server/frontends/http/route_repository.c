@@ -1,14 +1,12 @@
 /* The model repository extension: the index, load and unload. */
-#include "daemon/server/core/list.h"
-#include "daemon/server/frontends/http/json_reader.h"
+#include "daemon/server/frontends/http/json_envelope.h"
 #include "daemon/server/frontends/http/route_handlers.h"
-
-#define ONLY_FROM_FOLDER "opd takes a model's files and settings from its models folder only"
+#include "daemon/server/frontends/oip/documents.h"
 
 /* The body is optional. Release *root whatever the result. */
 static opd_status read_body(const struct http_exchange *exchange, json_t **root, opd_error *error)
 {
-    struct http_span body = {exchange->body.data, exchange->body.size};
+    struct byte_span body = {exchange->body.data, exchange->body.size};
 
     *root = NULL;
     if (body.size > LIGHT_TEXT) {
@@ -19,55 +17,16 @@ static opd_status read_body(const struct http_exchange *exchange, json_t **root,
     return body.size > 0 ? envelope_parse(body, root, error) : OPD_OK;
 }
 
-/* Version 0 is left out, and stands for all. */
-static void pack_entry(struct pack *pack, const char *name, int64_t version, const char *state,
-                       const char *reason)
-{
-    pack_map(pack, NULL);
-    pack_string(pack, "name", name);
-    if (version > 0) {
-        pack_version(pack, "version", version);
-    }
-    pack_string(pack, "state", state);
-    pack_string(pack, "reason", reason);
-    pack_end(pack);
-}
-
-static void pack_listed(const struct http_exchange *exchange, struct pack *pack,
-                        struct served_model *model)
-{
-    static const char *const states[] = {
-        [MODEL_LOADING] = "LOADING",
-        [MODEL_READY] = "READY",
-        [MODEL_FAILED] = "UNAVAILABLE",
-    };
-    const struct served_model *newest = model_newest(model);
-    opd_error reason = newest->state == MODEL_FAILED ? newest->error : (opd_error){0};
-
-    api_redact(exchange->api, &exchange->peer->caller, exchange->token, &reason);
-    pack_entry(pack, model->name, model->version, states[model->state], reason.message);
-}
-
-struct index {
-    const struct models *models;
-    struct pack *pack;
-};
-
-static void pack_unloaded(void *context, const char *name, int64_t version)
-{
-    const struct index *index = context;
-
-    if (!models_get(index->models, name, version)) {
-        pack_entry(index->pack, name, version, "UNAVAILABLE", "unloaded");
-    }
-}
-
 opd_status serve_index(struct http_exchange *exchange, opd_error *error)
 {
-    const struct models *models = exchange->api->models;
     json_auto_t *root = NULL;
     struct json_reader reader = {read_body(exchange, &root, error), error};
-    bool only_ready = read_flag(&reader, root, "ready", false);
+    struct document_query query = {
+        .api = exchange->api,
+        .caller = &exchange->peer->caller,
+        .token = exchange->token,
+        .only_ready = read_flag(&reader, root, "ready", false),
+    };
     struct pack pack;
 
     if (reader.status != OPD_OK) {
@@ -75,14 +34,7 @@ opd_status serve_index(struct http_exchange *exchange, opd_error *error)
     }
     pack_init(&pack);
     pack_array(&pack, NULL);
-    FOR_EACH_IN_TAILQ (model, &models->all, link) {
-        if (!only_ready || model->state == MODEL_READY) {
-            pack_listed(exchange, &pack, model);
-        }
-    }
-    if (!only_ready) {
-        unloaded_each(&models->unloaded, pack_unloaded, &(struct index){models, &pack});
-    }
+    document_index(&query, &pack);
     pack_end(&pack);
     return exchange_send_document(exchange, &pack, error);
 }
@@ -99,10 +51,8 @@ static opd_status change(struct http_exchange *exchange, const char *method, opd
     json_t *parameters = read_object(&reader, root, "parameters");
 
     for (void *at = json_object_iter(parameters); at; at = json_object_iter_next(parameters, at)) {
-        const char *key = json_object_iter_key(at);
-
-        if (strcmp(key, "config") == 0 || strncmp(key, "file:", strlen("file:")) == 0) {
-            reader_fail(&reader, OPD_UNSUPPORTED, "%.200s: " ONLY_FROM_FOLDER, key);
+        if (repository_check_parameter(json_object_iter_key(at), error) != OPD_OK) {
+            return error->status;
         }
     }
     return reader.status ? reader.status

@@ -5,6 +5,7 @@
 
 #include "daemon/base/size.h"
 #include "daemon/server/frontends/http/route_handlers.h"
+#include "daemon/server/frontends/oip/fields.h"
 
 #define VERSIONS "/versions/"
 
@@ -132,17 +133,9 @@ opd_status route_find(const char *method, const char *path, struct http_target *
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "this route takes %s, not %.20s",
                         target->route->method, method);
     }
-    if (capture.version) {
-        size_t digits = strspn(capture.version, "0123456789");
-
-        if (digits == capture.version_size && digits <= 18) {
-            target->version = strtoll(capture.version, NULL, 10);
-        }
-        if (target->version == 0) {
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "the version is \"%.*s\"; expected a positive integer",
-                            (int)size_min(capture.version_size, 100), capture.version);
-        }
+    if (capture.version && version_read((struct byte_span){capture.version, capture.version_size},
+                                        &target->version, error)) {
+        return error->status;
     }
     if (capture.name) {
         target->model = strndup(capture.name, capture.name_size);

@@ -1,44 +1,16 @@
-#include "daemon/server/frontends/http/image_files.h"
+#include "daemon/server/frontends/http/json_files.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    LENGTH_PREFIX = 4,
     ESCAPE_DIGITS = 4,
 };
 
-static opd_status wrong_count(size_t count, opd_error *error)
-{
-    return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                    "the data is not the shape's %zu BYTES element%s, each a JPEG or PNG file",
-                    count, count == 1 ? "" : "s");
-}
-
-opd_status files_find_binary(struct http_span data, struct image_file *files, size_t count,
-                             opd_error *error)
-{
-    for (size_t i = 0; i < count; i++) {
-        uint32_t size;
-
-        if (data.size < LENGTH_PREFIX) {
-            return wrong_count(count, error);
-        }
-        memcpy(&size, data.data, LENGTH_PREFIX);
-        if (size > data.size - LENGTH_PREFIX) {
-            return wrong_count(count, error);
-        }
-        files[i] = (struct image_file){{data.data + LENGTH_PREFIX, size}, size, false};
-        data =
-            (struct http_span){data.data + LENGTH_PREFIX + size, data.size - LENGTH_PREFIX - size};
-    }
-    return data.size == 0 ? OPD_OK : wrong_count(count, error);
-}
-
 /* The character at *at, which moves past it. Common JSON writers escape `/`, `+` and `=`. Gives 0
  * for an escape that base64 has no use for. */
-static long next_character(struct http_span text, size_t *at)
+static long next_character(struct byte_span text, size_t *at)
 {
     char digits[ESCAPE_DIGITS + 1] = "";
     char first = text.data[(*at)++];
@@ -68,7 +40,7 @@ static int base64_value(long character)
 
 /* Reads the text where it lies, escapes and all, so a file takes no memory outside the budget.
  * Returns the size, or SIZE_MAX if it is not base64. `to` may be NULL. */
-static size_t decode_base64(struct http_span text, char *to)
+static size_t decode_base64(struct byte_span text, char *to)
 {
     size_t size = 0;
     unsigned bits = 0;
@@ -99,7 +71,7 @@ static size_t decode_base64(struct http_span text, char *to)
     return size;
 }
 
-opd_status files_find_json(struct http_span array, struct image_file *files, size_t count,
+opd_status files_find_json(struct byte_span array, struct image_file *files, size_t count,
                            opd_error *error)
 {
     size_t found = 0;
@@ -112,7 +84,7 @@ opd_status files_find_json(struct http_span array, struct image_file *files, siz
             continue;
         }
         if (next != (after_value ? ',' : '"') || found == count) {
-            return wrong_count(count, error);
+            return files_wrong_count(count, error);
         }
         after_value = !after_value;
         if (next == ',') {
@@ -121,24 +93,15 @@ opd_status files_find_json(struct http_span array, struct image_file *files, siz
         /* An escaped quote ends it early, but leaves a backslash, which is no base64. */
         const char *start = array.data + at + 1;
         const char *end = memchr(start, '"', array.size - at - 1);
-        struct http_span text = {start, end ? (size_t)(end - start) : 0};
+        struct byte_span text = {start, end ? (size_t)(end - start) : 0};
         size_t size = end ? decode_base64(text, NULL) : SIZE_MAX;
 
         if (size == SIZE_MAX) {
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                             "element %zu is not base64, which a file in JSON must be", found);
         }
-        files[found++] = (struct image_file){text, size, true};
+        files[found++] = (struct image_file){text, size, decode_base64};
         at += text.size + 1;
     }
-    return found == count ? OPD_OK : wrong_count(count, error);
-}
-
-void file_read(const struct image_file *file, char *to)
-{
-    if (file->base64) {
-        (void)decode_base64(file->source, to);
-    } else if (to != file->source.data && file->size > 0) {
-        memmove(to, file->source.data, file->size);
-    }
+    return found == count ? OPD_OK : files_wrong_count(count, error);
 }

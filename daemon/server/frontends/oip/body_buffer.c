@@ -1,4 +1,4 @@
-#include "daemon/server/frontends/http/body_buffer.h"
+#include "daemon/server/frontends/oip/body_buffer.h"
 
 #include <stdlib.h>
 #include <string.h>

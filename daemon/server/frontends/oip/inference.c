@@ -1,8 +1,24 @@
-#include "daemon/server/frontends/http/inference.h"
+#include "daemon/server/frontends/oip/inference.h"
 
-#include "daemon/server/frontends/http/json_tensor.h"
+#include <stdlib.h>
+
 #include "proto/messages/preprocess.h"
 #include "proto/util/text.h"
+
+enum {
+    WIDEST_GAP = 6, /* between raw inputs; the message has more than that before each */
+};
+
+struct inference *inference_new(void)
+{
+    struct inference *inference = calloc(1, sizeof *inference);
+
+    if (inference && !(inference->parameters = json_object())) {
+        free(inference);
+        return NULL;
+    }
+    return inference;
+}
 
 void inference_free(struct inference *inference)
 {
@@ -28,26 +44,31 @@ void inference_note_model(struct inference *inference, const struct interface *i
     }
 }
 
-/* Between two files the message may have fewer bytes than the body, so one would overwrite the
- * next. */
+/* No input may have to move towards the end, where it would overwrite the next. So they must follow
+ * each other closely, which several files in one input do not. */
 bool inference_packs_in_place(const struct inference *inference)
 {
-    for (size_t i = 0; i < inference->input_count; i++) {
-        const struct infer_input *input = &inference->inputs[i];
+    const char *next = inference->body.data + inference->body.size;
 
-        if (input->is_json || (input->files && input->file_count != 1)) {
+    for (size_t i = inference->input_count; i-- > 0;) {
+        const struct infer_input *input = &inference->inputs[i];
+        size_t allowed = i + 1 < inference->input_count ? WIDEST_GAP : 0;
+
+        if (input->codec || (input->files && input->file_count != 1) ||
+            (size_t)(next - (input->source.data + input->source.size)) > allowed) {
             return false;
         }
+        next = input->source.data;
     }
     return inference->input_count > 0;
 }
 
-size_t inference_text_size(const struct inference *inference)
+size_t inference_coded_size(const struct inference *inference)
 {
     size_t size = 0;
 
     for (size_t i = 0; i < inference->input_count; i++) {
-        size += inference->inputs[i].is_json ? inference->inputs[i].source.size : 0;
+        size += inference->inputs[i].codec ? inference->inputs[i].source.size : 0;
     }
     return size;
 }
@@ -101,13 +122,14 @@ static opd_status pack_elements(struct pack *pack, const struct infer_input *inp
     void *to = pack_bin(pack, "data", opd_tensor_bytes(tensor));
     size_t count = expected;
 
-    if (to && elements_read(input->source, tensor->dtype, to, expected, &count, error) != OPD_OK) {
-        return error_prefix(error, "input \"%.200s\": data: ", input->name);
+    if (to &&
+        input->codec->read(input->source, tensor->dtype, to, expected, &count, error) != OPD_OK) {
+        return error_prefix(error, "input \"%.200s\": %s: ", input->name, input->codec->field);
     }
     if (count != expected) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "input \"%.200s\": data has %zu elements, but the shape has %zu",
-                        input->name, count, expected);
+                        "input \"%.200s\": %s has %zu elements, but the shape has %zu", input->name,
+                        input->codec->field, count, expected);
     }
     return OPD_OK;
 }
@@ -135,10 +157,10 @@ static opd_status pack_input(struct pack *pack, const struct infer_input *input,
     pack_string(pack, "dtype", opd_dtype_name(tensor->dtype));
     pack_ints(pack, "shape", (size_t)tensor->rank, tensor->shape);
     pack_string(pack, "format", opd_format_name(tensor->format));
-    if (input->is_json) {
+    if (input->codec) {
         status = pack_elements(pack, input, error);
     } else {
-        pack_file(pack, "data", &(struct image_file){input->source, input->source.size, false});
+        pack_file(pack, "data", &(struct image_file){input->source, input->source.size, NULL});
     }
     if (input->color) {
         pack_end(pack);

@@ -1,8 +1,8 @@
-/* /metrics, and the statistics extension. perf_analyzer reads the keys of that without looking
- * whether they are there, so what opd does not measure is given as zero. */
-#include "daemon/server/api/metrics.h"
+/* The statistics extension. perf_analyzer reads its keys without looking whether they are there, so
+ * what opd does not measure is given as zero. */
 #include "daemon/server/core/list.h"
-#include "daemon/server/frontends/http/route_handlers.h"
+#include "daemon/server/frontends/oip/documents.h"
+#include "daemon/server/frontends/oip/fields.h"
 
 static void pack_duration(struct pack *pack, const char *key, int64_t count, int64_t total_us)
 {
@@ -60,41 +60,25 @@ static void pack_model(struct pack *pack, const struct served_model *model)
     pack_end(pack);
 }
 
-opd_status serve_statistics(struct http_exchange *exchange, opd_error *error)
+opd_status document_statistics(const struct document_query *query, struct pack *pack,
+                               opd_error *error)
 {
-    const struct models *models = exchange->api->models;
-    const struct http_target *target = &exchange->target;
+    const struct models *models = query->api->models;
     struct served_model *named = NULL;
-    struct pack pack;
 
-    if (target->model &&
-        models_find(models, target->model, target->version, &named, error) != OPD_OK) {
+    if (query->model &&
+        models_find(models, query->model, query->version, &named, error) != OPD_OK) {
         return error->status;
     }
-    pack_init(&pack);
-    pack_map(&pack, NULL);
-    pack_array(&pack, "model_stats");
+    pack_array(pack, "model_stats");
     FOR_EACH_IN_TAILQ (model, &models->all, link) {
         bool wanted =
-            !named || (target->version ? model == named : strcmp(model->name, named->name) == 0);
+            !named || (query->version ? model == named : strcmp(model->name, named->name) == 0);
 
         if (wanted && model->state == MODEL_READY) {
-            pack_model(&pack, model);
+            pack_model(pack, model);
         }
     }
-    pack_end(&pack);
-    pack_end(&pack);
-    return exchange_send_document(exchange, &pack, error);
-}
-
-opd_status serve_metrics(struct http_exchange *exchange, opd_error *error)
-{
-    struct http_response *response = &exchange->response;
-
-    if (metrics_write(exchange->api, &response->heap, &response->whole.iov_len, error)) {
-        return error->status;
-    }
-    response->whole.iov_base = response->heap;
-    response->type = "text/plain; version=0.0.4; charset=utf-8";
-    return exchange_send(exchange, error);
+    pack_end(pack);
+    return OPD_OK;
 }

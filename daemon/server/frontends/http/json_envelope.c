@@ -1,9 +1,9 @@
-#include "daemon/server/frontends/http/json_reader.h"
+#include "daemon/server/frontends/http/json_envelope.h"
 
 #include <stdlib.h>
 
 #include "daemon/base/size.h"
-#include "daemon/server/frontends/http/json_writer.h"
+#include "daemon/server/frontends/oip/json_writer.h"
 
 enum {
     ARRAY_DEPTH = 3,
@@ -12,7 +12,7 @@ enum {
 };
 
 /* These return the position past the end of what starts at `at`, or SIZE_MAX if it has none. */
-static size_t skip_string(struct http_span text, size_t at)
+static size_t skip_string(struct byte_span text, size_t at)
 {
     for (at++; at < text.size; at += text.data[at] == '\\' ? 2 : 1) {
         if (text.data[at] == '"') {
@@ -22,7 +22,7 @@ static size_t skip_string(struct http_span text, size_t at)
     return SIZE_MAX;
 }
 
-static size_t skip_array(struct http_span text, size_t at)
+static size_t skip_array(struct byte_span text, size_t at)
 {
     for (size_t depth = 0; at < text.size;) {
         char next = text.data[at];
@@ -37,7 +37,7 @@ static size_t skip_array(struct http_span text, size_t at)
 }
 
 /* Copies the text, with [offset,size] for each deep array. False if something is left open. */
-static bool cut_arrays(struct http_span text, struct json_writer *envelope)
+static bool cut_arrays(struct byte_span text, struct json_writer *envelope)
 {
     int64_t depth = 0;
 
@@ -59,7 +59,7 @@ static bool cut_arrays(struct http_span text, struct json_writer *envelope)
     return true;
 }
 
-static opd_status load(struct http_span text, struct json_writer *envelope, json_t **root,
+static opd_status load(struct byte_span text, struct json_writer *envelope, json_t **root,
                        opd_error *error)
 {
     json_error_t fault;
@@ -80,7 +80,7 @@ static opd_status load(struct http_span text, struct json_writer *envelope, json
     return OPD_OK;
 }
 
-opd_status envelope_parse(struct http_span text, json_t **root, opd_error *error)
+opd_status envelope_parse(struct byte_span text, json_t **root, opd_error *error)
 {
     struct json_writer envelope = {.capacity = size_min(MOST_GROWTH * text.size, LONGEST_ENVELOPE)};
     size_t start = 0;
@@ -101,7 +101,7 @@ opd_status envelope_parse(struct http_span text, json_t **root, opd_error *error
     return status;
 }
 
-bool envelope_array(struct http_span text, const json_t *value, struct http_span *array)
+bool envelope_array(struct byte_span text, const json_t *value, struct byte_span *array)
 {
     size_t offset = (size_t)json_integer_value(json_array_get(value, 0));
     size_t size = (size_t)json_integer_value(json_array_get(value, 1));
@@ -109,68 +109,6 @@ bool envelope_array(struct http_span text, const json_t *value, struct http_span
     if (size == 0 || size_add(offset, size) > text.size) {
         return false;
     }
-    *array = (struct http_span){text.data + offset, size};
+    *array = (struct byte_span){text.data + offset, size};
     return true;
-}
-
-void reader_fail(struct json_reader *reader, opd_status status, const char *format, ...)
-{
-    va_list arguments;
-
-    if (reader->status != OPD_OK) {
-        return;
-    }
-    reader->status = status;
-    reader->error->status = status;
-    va_start(arguments, format);
-    (void)vsnprintf(reader->error->message, sizeof reader->error->message, format, arguments);
-    va_end(arguments);
-}
-
-/* `types` is a set of json_types. */
-static json_t *read_value(struct json_reader *reader, const json_t *object, const char *key,
-                          unsigned types, const char *expected)
-{
-    json_t *value = json_object_get(object, key);
-
-    if (value && !json_is_null(value) && !(types >> json_typeof(value) & 1)) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "%s: expected %s", key, expected);
-    }
-    return reader->status == OPD_OK && !json_is_null(value) ? value : NULL;
-}
-
-json_t *read_object(struct json_reader *reader, const json_t *object, const char *key)
-{
-    return read_value(reader, object, key, 1U << JSON_OBJECT, "an object");
-}
-
-json_t *read_array(struct json_reader *reader, const json_t *object, const char *key)
-{
-    return read_value(reader, object, key, 1U << JSON_ARRAY, "an array");
-}
-
-const char *read_string(struct json_reader *reader, const json_t *object, const char *key)
-{
-    return json_string_value(read_value(reader, object, key, 1U << JSON_STRING, "a string"));
-}
-
-bool read_flag(struct json_reader *reader, const json_t *object, const char *key, bool fallback)
-{
-    const json_t *value =
-        read_value(reader, object, key, 1U << JSON_TRUE | 1U << JSON_FALSE, "true or false");
-
-    return value ? json_is_true(value) : fallback;
-}
-
-int64_t read_count(struct json_reader *reader, const json_t *object, const char *key,
-                   int64_t fallback)
-{
-    const json_t *value = read_value(reader, object, key, 1U << JSON_INTEGER, "a whole number");
-
-    if (json_integer_value(value) < 0) {
-        reader_fail(reader, OPD_INVALID_ARGUMENT, "%s: expected a number that is not negative",
-                    key);
-        return fallback;
-    }
-    return value ? json_integer_value(value) : fallback;
 }

@@ -1,7 +1,7 @@
 /* Writes JSON into fixed memory. The size keeps counting when that is full, so a run with a zeroed
  * writer tells how much is needed. */
-#ifndef SERVER_FRONTENDS_HTTP_JSON_WRITER_H
-#define SERVER_FRONTENDS_HTTP_JSON_WRITER_H
+#ifndef SERVER_FRONTENDS_OIP_JSON_WRITER_H
+#define SERVER_FRONTENDS_OIP_JSON_WRITER_H
 
 #include <msgpack.h>
 

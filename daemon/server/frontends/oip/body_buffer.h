@@ -1,7 +1,7 @@
 /* Memory for a body, out of the daemon's budget. It lies where workers can read it, so a request's
  * body can become its native message without moving. Only the loop's thread may call these. */
-#ifndef SERVER_FRONTENDS_HTTP_BODY_BUFFER_H
-#define SERVER_FRONTENDS_HTTP_BODY_BUFFER_H
+#ifndef SERVER_FRONTENDS_OIP_BODY_BUFFER_H
+#define SERVER_FRONTENDS_OIP_BODY_BUFFER_H
 
 #include "daemon/server/api/api_state.h"
 

@@ -1,24 +1,10 @@
-/* Parses a request's JSON, except for its tensors' arrays.
- *
- * jansson would make a heap object of each element, and refuses the NaN and Infinity that clients
- * of this protocol send. So each array that lies three containers deep, as an input's `shape` and
- * `data` do, is left in the text for json_tensor.h to read. Any thread may call these. */
-#ifndef SERVER_FRONTENDS_HTTP_JSON_READER_H
-#define SERVER_FRONTENDS_HTTP_JSON_READER_H
+/* Reads typed values from JSON objects, in which both protocols keep a request's parameters. Any
+ * thread may call these. */
+#ifndef SERVER_FRONTENDS_OIP_JSON_READER_H
+#define SERVER_FRONTENDS_OIP_JSON_READER_H
 
 #include <jansson.h>
 #include <opd/types.h>
-
-struct http_span {
-    const char *data;
-    size_t size;
-};
-
-/* *root is an object, or NULL after failure. */
-opd_status envelope_parse(struct http_span text, json_t **root, opd_error *error);
-
-/* The text of such an array, with its brackets. False if the value, which may be NULL, is none. */
-bool envelope_array(struct http_span text, const json_t *value, struct http_span *array);
 
 /* Failure is sticky: after the first, the readers below find nothing. */
 struct json_reader {

@@ -1,6 +1,7 @@
-#include "daemon/server/frontends/http/certificate.h"
+#include "daemon/server/frontends/common/certificate.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,14 +40,14 @@ static void pem_free(gnutls_datum_t *pem)
     }
 }
 
-static opd_status read_files(struct certificate *certificate, const struct config *config,
-                             opd_error *error)
+static opd_status read_files(struct certificate *certificate, const char *chain_path,
+                             const char *key_path, opd_error *error)
 {
     gnutls_datum_t chain = {0};
     gnutls_datum_t key = {0};
-    opd_status status = pem_read(config->http_cert, &chain, error);
+    opd_status status = pem_read(chain_path, &chain, error);
 
-    status = status ? status : pem_read(config->http_key, &key, error);
+    status = status ? status : pem_read(key_path, &key, error);
     int result = status ? 0
                         : gnutls_certificate_set_x509_key_mem(certificate->credentials, &chain,
                                                               &key, GNUTLS_X509_FMT_PEM);
@@ -54,22 +55,21 @@ static opd_status read_files(struct certificate *certificate, const struct confi
     pem_free(&key);
     if (result == GNUTLS_E_CERTIFICATE_KEY_MISMATCH) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "%s is not the key of the first certificate in %s", config->http_key,
-                        config->http_cert);
+                        "%s is not the key of the first certificate in %s", key_path, chain_path);
     }
     if (result < 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "for HTTPS, %s must be a certificate and %s its key, both in PEM and with "
+                        "for TLS, %s must be a certificate and %s its key, both in PEM and with "
                         "no passphrase (%s)",
-                        config->http_cert, config->http_key, gnutls_strerror(result));
+                        chain_path, key_path, gnutls_strerror(result));
     }
     return status;
 }
 
-opd_status certificate_load(struct certificate **certificate, const struct config *config,
-                            opd_error *error)
+opd_status certificate_load(struct certificate **certificate, const char *chain_path,
+                            const char *key_path, opd_error *error)
 {
-    if (!config->http_cert) {
+    if (!chain_path) {
         return OPD_OK;
     }
     struct certificate *next = malloc(sizeof *next);
@@ -78,18 +78,14 @@ opd_status certificate_load(struct certificate **certificate, const struct confi
         return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
     }
     next->holders = 1;
-    opd_status status = read_files(next, config, error);
+    opd_status status = read_files(next, chain_path, key_path, error);
     certificate_release(status ? next : *certificate);
     *certificate = status ? *certificate : next;
     return status;
 }
 
-struct certificate *certificate_present(struct certificate *certificate,
-                                        struct MHD_Connection *connection)
+struct certificate *certificate_present(struct certificate *certificate, gnutls_session_t session)
 {
-    gnutls_session_t session =
-        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session;
-
     if (gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, certificate->credentials) != 0) {
         return NULL;
     }
@@ -103,20 +99,4 @@ void certificate_release(struct certificate *certificate)
         gnutls_certificate_free_credentials(certificate->credentials);
         free(certificate);
     }
-}
-
-int certificate_on_fallback(gnutls_session_t session, const gnutls_datum_t *authorities,
-                            int authority_count, const gnutls_pk_algorithm_t *algorithms,
-                            int algorithm_count, gnutls_pcert_st **chain, unsigned *length,
-                            gnutls_privkey_t *key)
-{
-    (void)session;
-    (void)authorities;
-    (void)authority_count;
-    (void)algorithms;
-    (void)algorithm_count;
-    *chain = NULL;
-    *length = 0;
-    *key = NULL;
-    return -1;
 }

@@ -1,4 +1,4 @@
-#include "daemon/server/frontends/http/compression.h"
+#include "daemon/server/frontends/oip/compression.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,12 +43,13 @@ static bool find_coding(const char *name, size_t size, enum coding *coding)
     return is_word(name, size, "x-gzip");
 }
 
-opd_status coding_of_body(const char *header, enum coding *coding, opd_error *error)
+opd_status coding_of_body(const char *name, const char *header, enum coding *coding,
+                          opd_error *error)
 {
     *coding = CODING_IDENTITY;
     if (header && header[0] && !find_coding(header, strlen(header), coding)) {
-        return OPD_FAIL(error, OPD_UNSUPPORTED,
-                        "Content-Encoding is \"%.100s\"; expected gzip or deflate", header);
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "%s is \"%.100s\"; expected gzip or deflate", name,
+                        header);
     }
     return OPD_OK;
 }
@@ -114,12 +115,12 @@ opd_status coding_expand(enum coding coding, const char *from, size_t from_size,
     return OPD_OK;
 }
 
-static int compress_part(z_stream *stream, const struct MHD_IoVec *part, const char *end, int flush)
+static int compress_part(z_stream *stream, const struct byte_span *part, const char *end, int flush)
 {
-    size_t left = part->iov_len;
+    size_t left = part->size;
     int result = Z_OK;
 
-    stream->next_in = part->iov_base;
+    stream->next_in = (const Bytef *)part->data;
     while (result == Z_OK && (left > 0 || flush == Z_FINISH)) {
         uInt step = (uInt)size_min(left, LONGEST_STEP);
 
@@ -131,7 +132,7 @@ static int compress_part(z_stream *stream, const struct MHD_IoVec *part, const c
     return result;
 }
 
-size_t coding_compress(enum coding coding, const struct MHD_IoVec *parts, size_t count, char *to,
+size_t coding_compress(enum coding coding, const struct byte_span *parts, size_t count, char *to,
                        size_t capacity)
 {
     z_stream stream = {.next_out = (Bytef *)to};
@@ -142,25 +143,25 @@ size_t coding_compress(enum coding coding, const struct MHD_IoVec *parts, size_t
         result = compress_part(&stream, &parts[i], to + capacity, Z_NO_FLUSH);
     }
     if (result == Z_OK) {
-        result = compress_part(&stream, &(struct MHD_IoVec){0}, to + capacity, Z_FINISH);
+        result = compress_part(&stream, &(struct byte_span){0}, to + capacity, Z_FINISH);
     }
     (void)deflateEnd(&stream);
     return result == Z_STREAM_END ? (size_t)((char *)stream.next_out - to) : 0;
 }
 
-bool coding_pays(enum coding coding, const struct MHD_IoVec *parts, size_t count)
+bool coding_pays(enum coding coding, const struct byte_span *parts, size_t count)
 {
-    struct MHD_IoVec largest = {0};
+    struct byte_span largest = {0};
     char shrunk[SAMPLE_SIZE * 4 / 5];
 
     for (size_t i = 0; i < count; i++) {
-        largest = parts[i].iov_len > largest.iov_len ? parts[i] : largest;
+        largest = parts[i].size > largest.size ? parts[i] : largest;
     }
-    if (largest.iov_len <= SAMPLE_SIZE) {
+    if (largest.size <= SAMPLE_SIZE) {
         return true;
     }
-    struct MHD_IoVec middle = {
-        (const char *)largest.iov_base + (largest.iov_len - SAMPLE_SIZE) / 2,
+    struct byte_span middle = {
+        largest.data + (largest.size - SAMPLE_SIZE) / 2,
         SAMPLE_SIZE,
     };
     return coding_compress(coding, &middle, 1, shrunk, sizeof shrunk) > 0;

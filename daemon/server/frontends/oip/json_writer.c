@@ -1,4 +1,4 @@
-#include "daemon/server/frontends/http/json_writer.h"
+#include "daemon/server/frontends/oip/json_writer.h"
 
 #include <inttypes.h>
 #include <math.h>

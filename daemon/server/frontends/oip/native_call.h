@@ -1,0 +1,32 @@
+/* The native requests that the protocol's calls become, and their replies. */
+#ifndef SERVER_FRONTENDS_OIP_NATIVE_CALL_H
+#define SERVER_FRONTENDS_OIP_NATIVE_CALL_H
+
+#include "daemon/server/frontends/oip/body_buffer.h"
+#include "daemon/server/frontends/oip/inference.h"
+
+enum {
+    /* More than this is a task for the thread pool; either takes about 0.1 ms. */
+    LIGHT_TEXT = 8 << 10,
+    LIGHT_COPY = 512 << 10,
+};
+
+/* Opens a request's map. The token and the model may be NULL, and the version 0. */
+void native_begin_request(struct pack *pack, const char *method, const char *token,
+                          const char *model, int64_t version);
+
+/* A call, ready to submit, of a method that takes no more than that. NULL on failure. */
+struct rpc_call *native_call_new(struct rpc_caller *caller, const char *method, const char *token,
+                                 const char *model, int64_t version, opd_error *error);
+
+/* Gives memory to a message that has only its size, and says whether filling it is a task for the
+ * thread pool. It takes over the body's if it can, so that the last tensor need not move. */
+opd_status native_place_message(const struct inference *inference, struct memory_budget *memory,
+                                struct body_buffer *body, struct body_buffer *message, bool *heavy,
+                                opd_error *error);
+
+/* Fails if the reply is a failure. Any thread may call it. */
+opd_status native_read_reply(const struct rpc_reply *reply, msgpack_unpacked *unpacked,
+                             opd_error *error);
+
+#endif

@@ -1,6 +1,7 @@
 /* The order of nodes, and the inlining of functions. */
 
 #include "daemon/base/size.h"
+#include "daemon/engine/onnx/expand.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 
@@ -61,6 +62,35 @@ static size_t count_outputs(const Onnx__Node *proto, const opd_operator *table)
     return count;
 }
 
+/* The names of the node's outputs pass to other values, so it ends up unused. */
+static opd_status expand(struct onnx_reader *reader, struct scope *scope, const Onnx__Node *proto,
+                         const struct node *node, const struct expander *expander)
+{
+    struct graph *graph = reader->graph;
+    struct expansion expansion = {
+        .node = node, .graph = graph, .registry = reader->registry, .error = reader->error};
+    size_t first_new = graph->value_count;
+
+    expander->expand(&expansion);
+    for (size_t i = 0; !expansion.failed && i < node->base.output_count; i++) {
+        struct value *output = expansion.outputs[i];
+
+        if (!proto->outputs[i][0]) {
+            continue;
+        }
+        if (!output) {
+            expansion_fail(&expansion, OPD_UNSUPPORTED, "output %zu is not supported", i);
+        } else if (output->id >= first_new) {
+            output->base.name = node_out(node, i)->base.name;
+        }
+        scope_set(scope, proto->outputs[i], output);
+    }
+    if (expansion.failed) {
+        return node_prefix_error(node, reader->error);
+    }
+    return scope_count_bytes(reader, scope, 2 * (graph->value_count - first_new) * BYTES_PER_NAME);
+}
+
 static opd_status read_operator(struct onnx_reader *reader, struct scope *scope,
                                 const Onnx__Node *proto, const struct resolved_op *resolved)
 {
@@ -93,7 +123,10 @@ static opd_status read_operator(struct onnx_reader *reader, struct scope *scope,
     if (attributes_read(reader, scope, proto, node)) {
         return node_prefix_error(node, reader->error);
     }
-    return node_check(node, reader->error);
+    if (node_check(node, reader->error)) {
+        return reader->error->status;
+    }
+    return resolved->expander ? expand(reader, scope, proto, node, resolved->expander) : OPD_OK;
 }
 
 static size_t function_bytes(const Onnx__Function *function)

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "daemon/engine/onnx/expand.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 
@@ -22,6 +23,7 @@ struct survey {
     opd_error list; /* of the names in `reported` */
     bool quantised;
     bool control_flow;
+    bool blocked;
     bool out_of_memory;
 };
 
@@ -64,6 +66,8 @@ struct resolved_op operators_resolve(const struct onnx_reader *reader, const Onn
 
         make_key(&key, domain, node->op, node->overload);
         resolved.function = map_find(&reader->functions, key.text, key.size);
+        resolved.expander = resolved.function ? NULL : expander_find(domain, node->op);
+        resolved.declaration = resolved.expander ? &resolved.expander->declaration : NULL;
     }
     return resolved;
 }
@@ -107,6 +111,7 @@ static void report(struct survey *survey, const Onnx__Node *node, int32_t opset)
     char version[32] = "";
     char name[256];
 
+    survey->blocked |= strcmp(domain, "com.microsoft.nchwc") == 0;
     if (family && family->declarations) {
         (void)snprintf(version, sizeof version, " (at opset %" PRId32 ")", opset);
     }
@@ -199,6 +204,12 @@ opd_status operators_check(struct onnx_reader *reader)
     map_fini(&survey.reported);
     if (survey.out_of_memory) {
         return FAIL_NO_MEMORY(error);
+    }
+    if (survey.blocked) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED,
+                        "ONNX Runtime saved the model in a blocked layout for one kind of CPU "
+                        "(com.microsoft.nchwc); serve the original file, or save it again with "
+                        "graph_optimization_level set to ORT_ENABLE_EXTENDED or lower");
     }
     if (missing == 0) {
         return OPD_OK;

@@ -42,6 +42,7 @@ struct resolved_op {
     bool constant;
     const struct declaration *declaration;
     struct function *function;
+    const struct expander *expander; /* whose declaration that is */
 };
 
 /* ---- operators.c ---- */

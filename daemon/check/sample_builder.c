@@ -55,7 +55,7 @@ struct shape shape_like(const struct value *value)
 void pick_dtype(struct sample *sample)
 {
     sample->dtype =
-        one_in(sample, 4) ? (opd_dtype)pick(sample, OPD_FLOAT32, OPD_BOOL) : OPD_FLOAT32;
+        one_in(sample, 4) ? (opd_dtype)pick(sample, OPD_FLOAT32, OPD_UINT64) : OPD_FLOAT32;
 }
 
 /* ---- Values ---- */

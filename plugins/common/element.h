@@ -25,6 +25,21 @@ static inline int64_t real_to_int(double value, int64_t least, int64_t most)
     return value >= (double)most ? most : (int64_t)value;
 }
 
+static inline uint64_t real_to_uint64(double value)
+{
+    if (value >= 0x1p64) {
+        return UINT64_MAX;
+    }
+    return value > 0 ? (uint64_t)value : 0;
+}
+
+/* A uint64 is seen as the int64_t of the same bits. This gives an integer that sorts as the element
+ * does, and from that the element again. */
+static inline int64_t int_sort_key(opd_dtype dtype, int64_t value)
+{
+    return dtype == OPD_UINT64 ? value ^ INT64_MIN : value;
+}
+
 /* X(dtype, its C type, an element `e` as a number, that of a double `v`, that of an int64_t `v`) */
 #define ELEMENT_FLOAT_LIST(X)                                                                      \
     X(OPD_FLOAT32, float, e, v, v)                                                                 \
@@ -39,6 +54,9 @@ static inline int64_t real_to_int(double value, int64_t least, int64_t most)
     X(OPD_INT16, int16_t, e, real_to_int(v, INT16_MIN, INT16_MAX), v)                              \
     X(OPD_INT32, int32_t, e, real_to_int(v, INT32_MIN, INT32_MAX), v)                              \
     X(OPD_INT64, int64_t, e, real_to_int(v, INT64_MIN, INT64_MAX), v)                              \
+    X(OPD_UINT16, uint16_t, e, real_to_int(v, 0, UINT16_MAX), v)                                   \
+    X(OPD_UINT32, uint32_t, e, real_to_int(v, 0, UINT32_MAX), v)                                   \
+    X(OPD_UINT64, uint64_t, e, real_to_uint64(v), v)                                               \
     X(OPD_BOOL, uint8_t, e != 0, v != 0, v != 0)
 #define ELEMENT_LIST(X) ELEMENT_FLOAT_LIST(X) ELEMENT_INTEGER_LIST(X)
 

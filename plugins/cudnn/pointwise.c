@@ -147,8 +147,10 @@ static opd_status run_norm(const opd_call *call, opd_error *error)
 static const opd_signature plain[] = {{INPUTS(OVERWRITTEN), OUTPUTS(ANY_VIEW(0))}};
 static const opd_signature norm[] = {{INPUTS(OVERWRITTEN, PACKED), OUTPUTS(ANY_VIEW(0))}};
 static const opd_signature cast[] = {{
-    INPUTS(
-        {.dtypes = OPD_ALL_DTYPES & ~OPD_BIT(OPD_FLOAT64), .density = OPD_STRIDED, .held = FLOATS}),
+    INPUTS({.dtypes = OPD_ALL_DTYPES & ~(OPD_BIT(OPD_FLOAT64) | OPD_BIT(OPD_UINT16) |
+                                         OPD_BIT(OPD_UINT32) | OPD_BIT(OPD_UINT64)),
+            .density = OPD_STRIDED,
+            .held = FLOATS}),
     OUTPUTS(ANY_VIEW(0)),
 }};
 

@@ -26,6 +26,7 @@ from support.images import noise, save
 from support.web import FLAGS, JSON_SIZE, Web, head, read_answer
 
 DTYPES = ["float32", "float64", "float16", "int8", "uint8", "int16", "int32", "int64", "bool"]
+DTYPES += ["uint16", "uint32", "uint64"]
 ODD_NAME = 'a "b" \\ é+%'
 INFER = "/v2/models/echo/infer"
 
@@ -316,7 +317,7 @@ def test_raw_request(web):
             assert_close(scores.reshape(samples, 4), expected)
     assert web.post("/v2/models/conv/infer", bytes(7), raw).refused(400, "a multiple of 360")
     assert web.post(INFER, bytes(48), raw).refused(400, "several free axes")
-    assert web.post("/v2/models/types/infer", bytes(48), raw).refused(400, "the model has 9")
+    assert web.post("/v2/models/types/infer", bytes(48), raw).refused(400, "the model has 12")
 
 
 def post_raw(web, model, query, array):
@@ -522,7 +523,7 @@ BAD_BODIES = [
     (with_data("[9223372036854775808,0]", "INT64"), "INT64 cannot hold"),
     (with_data("[1,0]", "BOOL"), "BOOL cannot hold"),
     (with_data("[1,2]", "FP16"), "JSON cannot carry FP16"),
-    (with_data("[1,2]", "UINT32"), 'datatype is "UINT32"'),
+    (with_data("[1,2]", "UINT4"), 'datatype is "UINT4"'),
     (with_data('["YQ==","b*"]', "BYTES"), "element 1 is not base64"),
     (with_data('["YQ=="]', "BYTES"), "not the shape's 2 BYTES elements"),
     (with_data("[1,2]", "BYTES"), "not the shape's 2 BYTES elements"),

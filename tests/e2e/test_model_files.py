@@ -82,7 +82,7 @@ def initializers_listed_as_inputs(path):
 
 def add_typed_cases():
     floats = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
-    for dtype in map(np.dtype, [*floats, np.int8, np.uint8, np.int16, np.int32, np.int64, bool]):
+    for dtype in map(np.dtype, [*floats, *"bBhHiIlL?"]):
         for count in (0, 5, 3000):
             values = (np.arange(count) % 200 - (0 if dtype == np.uint8 else 100)).astype(dtype)
             code = helper.np_dtype_to_tensor_dtype(dtype)
@@ -423,9 +423,9 @@ def missing_operators(path):
     )
 
 
-@broken('tensor "c" has the dtype uint64')
+@broken('tensor "c" has the dtype complex64')
 def weights_of_another_dtype(path):
-    return with_initializer(numpy_helper.from_array(np.uint64([1]), "c"))
+    return with_initializer(numpy_helper.from_array(np.complex64([1]), "c"))
 
 
 @broken('input "x" has the dtype complex64')

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 NAN, INF = np.nan, np.inf
 LEAST, MOST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-ONNX_TYPE = dict(zip(DTYPES, [1, 10, 16, 11, 3, 2, 5, 6, 7, 9], strict=True))
+ONNX_TYPE = dict(zip(DTYPES, [1, 10, 16, 11, 3, 2, 5, 4, 6, 12, 7, 13, 9], strict=True))
 
 erf = np.vectorize(math.erf)
 
@@ -223,3 +223,16 @@ def test_dropout_passes_its_input_on(client):
     check(client, "Dropout", [x], [x, np.ones_like(x)], opset=7)
     check(client, "Dropout", [x, np.float32(0.5), np.False_], [x, np.ones(x.shape, bool)])
     check(client, "Dropout", [x, np.float32(0), np.True_], x)
+
+
+def test_uint64_keeps_its_order_past_the_sign_bit(client):
+    x, y = np.uint64([2**64 - 1, 2**63, 5]), np.uint64([3, 2**63 + 1, 2**63])
+    for op, want in [("Div", x // y), ("Mod", x % y), ("Less", x < y), ("Max", np.maximum(x, y))]:
+        check(client, op, [x, y], want)
+    check(client, "Abs", [x], x)
+    check(client, "Clip", [x, np.uint64(6)], np.maximum(x, 6))
+    check(client, "Cast", [x], x.astype(np.float32), to=1)
+    check(client, "Cast", [np.float32([-1, 2.0**63, 1e30])], np.uint64([0, 2**63, x[0]]), to=13)
+    check(client, "ReduceMax", [x], x[:1])
+    check(client, "ReduceMin", [x], x[2:])
+    check(client, "ArgMax", [y], np.int64([1]))

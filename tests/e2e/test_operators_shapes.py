@@ -184,7 +184,8 @@ def test_accumulators_are_wide(client):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 def test_ranking_breaks_ties_by_position(client, dtype):
-    x = (sample(2, 9, 4, 3) * 2).astype(np.int8).astype(dtype)
+    x = (sample(2, 9, 4, 3) * 2).astype(np.int8).astype(np.uint8 if dtype == np.uint64 else dtype)
+    x = x.astype(dtype)
     wide = x.astype(np.float64)
     for op, find in [("ArgMax", np.argmax), ("ArgMin", np.argmin)]:
         check(client, op, [x], find(wide, 1, keepdims=True), axis=1)

@@ -26,6 +26,9 @@ DTYPES = [
     "int8",
     "uint8",
     "int16",
+    "uint16",
+    "uint32",
+    "uint64",
     "int32",
     "int64",
     "bool",
@@ -236,7 +239,7 @@ def test_every_method(daemon, asynchronous):
     [
         (lambda c: c.infer("pair", random(1, 3, 4, 4)), "expected a mapping"),
         (lambda c: c.infer("pair", {"x": "cat.jpg"}), "input 'x'.*opd.Image"),
-        (lambda c: c.infer("pair", {"x": np.zeros(2, np.uint16)}), "uint16 cannot be sent"),
+        (lambda c: c.infer("pair", {"x": np.zeros(2, np.complex64)}), "complex64 cannot be sent"),
         (lambda c: c.infer("pair", {"x": np.zeros((1, 3, 4, 4))}), "float64"),
         (lambda c: c.infer("pair", {"x": opd.Outline([1])}), "no elements"),
         (lambda c: c.infer("pair", {"x": opd.Tensor([1], "channels_last")}), "does not fit 1 axes"),

@@ -77,7 +77,7 @@ static void change_text(struct mutation *mutation, msgpack_object_str *text)
 {
     /* A word is replaced by another of its line. */
     static const char *const families[] = {
-        " float32 float16 bfloat16 float64 int8 uint8 int16 int32 int64 bool ",
+        " float32 float16 bfloat16 float64 int8 uint8 int16 int32 int64 bool uint16 uint32 uint64 ",
         " contiguous column_major channels_last_1d channels_last channels_last_3d preserve any ",
         " reference simd xnnpack ",
         " NOTSET VALID SAME_UPPER SAME_LOWER ",

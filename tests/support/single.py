@@ -12,7 +12,7 @@ from support.client import CHANNELS_LAST, Array, Client, lay_out
 from support.graphs import make_model, node
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
-INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.int64]
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 DTYPES = [*FLOATS, *INTEGERS, np.bool_]
 
 Inputs = Sequence[Array | None]

@@ -17,7 +17,7 @@ static void names_go_both_ways(void **state)
     for (opd_format format = OPD_FORMAT_NONE; format <= OPD_CHANNELS_LAST_3D; format++) {
         assert_int_equal(opd_format_from_name(opd_format_name(format)), format);
     }
-    for (opd_dtype dtype = OPD_FLOAT32; dtype <= OPD_BOOL; dtype++) {
+    for (opd_dtype dtype = OPD_FLOAT32; dtype <= OPD_UINT64; dtype++) {
         assert_int_equal(opd_dtype_from_name(opd_dtype_name(dtype)), dtype);
     }
     assert_int_equal(opd_status_from_name("newer"), OPD_INTERNAL);

@@ -21,9 +21,9 @@ enum {
 };
 
 static const char *const type_codes[] = {
-    [OPD_FLOAT32] = "f4", [OPD_FLOAT16] = "f2", [OPD_FLOAT64] = "f8",
-    [OPD_INT8] = "i1",    [OPD_UINT8] = "u1",   [OPD_INT16] = "i2",
-    [OPD_INT32] = "i4",   [OPD_INT64] = "i8",   [OPD_BOOL] = "b1",
+    [OPD_FLOAT32] = "f4", [OPD_FLOAT16] = "f2", [OPD_FLOAT64] = "f8", [OPD_INT8] = "i1",
+    [OPD_UINT8] = "u1",   [OPD_INT16] = "i2",   [OPD_INT32] = "i4",   [OPD_INT64] = "i8",
+    [OPD_BOOL] = "b1",    [OPD_UINT16] = "u2",  [OPD_UINT32] = "u4",  [OPD_UINT64] = "u8",
 };
 
 struct header {
@@ -196,8 +196,8 @@ static opd_status find_dtype(const char *descr, opd_dtype *dtype, opd_error *err
         }
     }
     return OPD_FAIL(error, OPD_UNSUPPORTED,
-                    "its dtype is '%s'; use astype() to make it float16, float32, float64, int8, "
-                    "uint8, int16, int32, int64 or bool",
+                    "its dtype is '%s'; use astype() to make it float16, float32, float64, "
+                    "an integer type or bool",
                     descr);
 }
 

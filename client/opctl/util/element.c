@@ -43,6 +43,12 @@ double element_at(const opd_tensor *tensor, int64_t offset)
         return ((const int32_t *)tensor->data)[offset];
     case OPD_INT64:
         return (double)((const int64_t *)tensor->data)[offset];
+    case OPD_UINT16:
+        return ((const uint16_t *)tensor->data)[offset];
+    case OPD_UINT32:
+        return ((const uint32_t *)tensor->data)[offset];
+    case OPD_UINT64:
+        return (double)((const uint64_t *)tensor->data)[offset];
     default:
         return ((const uint8_t *)tensor->data)[offset];
     }
@@ -58,6 +64,12 @@ json_t *element_json(const opd_tensor *tensor, int64_t offset)
         return json_from_double(element_at(tensor, offset));
     case OPD_INT64:
         return json_integer(((const int64_t *)tensor->data)[offset]);
+    case OPD_UINT64: {
+        int64_t bits = ((const int64_t *)tensor->data)[offset];
+
+        /* Jansson has no integers from 2^63 on. */
+        return bits >= 0 ? json_integer(bits) : json_from_double(element_at(tensor, offset));
+    }
     case OPD_BOOL:
         return json_boolean(element_at(tensor, offset) != 0);
     default:

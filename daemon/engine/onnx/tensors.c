@@ -18,9 +18,9 @@ opd_status tensor_dtype(int32_t type, const char *what, const char *name, opd_dt
         const char *lacking;
     } types[] = {
         {0, "undefined"},      {OPD_FLOAT32, NULL}, {OPD_UINT8, NULL},     {OPD_INT8, NULL},
-        {0, "uint16"},         {OPD_INT16, NULL},   {OPD_INT32, NULL},     {OPD_INT64, NULL},
+        {OPD_UINT16, NULL},    {OPD_INT16, NULL},   {OPD_INT32, NULL},     {OPD_INT64, NULL},
         {0, "string"},         {OPD_BOOL, NULL},    {OPD_FLOAT16, NULL},   {OPD_FLOAT64, NULL},
-        {0, "uint32"},         {0, "uint64"},       {0, "complex64"},      {0, "complex128"},
+        {OPD_UINT32, NULL},    {OPD_UINT64, NULL},  {0, "complex64"},      {0, "complex128"},
         {OPD_BFLOAT16, NULL},  {0, "float8e4m3fn"}, {0, "float8e4m3fnuz"}, {0, "float8e5m2"},
         {0, "float8e5m2fnuz"}, {0, "uint4"},        {0, "int4"},           {0, "float4e2m1"},
     };
@@ -166,6 +166,12 @@ static opd_status read_typed(const Onnx__Tensor *tensor, struct value *value, op
     case OPD_INT64:
         items = tensor->int64_data;
         count = tensor->n_int64_data;
+        break;
+    case OPD_UINT32:
+    case OPD_UINT64:
+        items = tensor->uint64_data;
+        count = tensor->n_uint64_data;
+        step = sizeof(uint64_t);
         break;
     default: /* narrower types lie in the low bits */
         items = tensor->int32_data;

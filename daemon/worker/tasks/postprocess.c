@@ -162,8 +162,8 @@ opd_status port_check_labels(const struct port *port, int64_t classes, opd_error
 
 static bool holds_scores(const struct port *port)
 {
-    return port->dtype != OPD_INT64 && port->dtype != OPD_INT32 &&
-           shape_has_classes(port->rank, port->shape);
+    return port->dtype != OPD_INT64 && port->dtype != OPD_INT32 && port->dtype != OPD_UINT64 &&
+           port->dtype != OPD_UINT32 && shape_has_classes(port->rank, port->shape);
 }
 
 opd_status postprocess_add(struct model *model, size_t index, const msgpack_object *section,

@@ -107,8 +107,10 @@ static opd_status check_range(const struct preprocess *preprocess, opd_dtype dty
                               opd_error *error)
 {
     double span = ldexp(1, 8 * (int)opd_dtype_size(dtype));
-    double end = dtype == OPD_UINT8 ? span : dtype == OPD_FLOAT16 ? 65505 : span / 2;
-    double least = dtype == OPD_UINT8 ? 0 : -end;
+    bool is_unsigned =
+        dtype == OPD_UINT8 || dtype == OPD_UINT16 || dtype == OPD_UINT32 || dtype == OPD_UINT64;
+    double end = is_unsigned ? span : dtype == OPD_FLOAT16 ? 65505 : span / 2;
+    double least = is_unsigned ? 0 : -end;
 
     for (int channel = 0; channel < 3; channel++) {
         for (int pixel = 0; pixel <= 255; pixel += 255) {

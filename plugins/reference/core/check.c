@@ -97,17 +97,17 @@ opd_status check_axis(const opd_node *node, int64_t fallback, int *axis, opd_err
 opd_status dtype_from_onnx(int64_t code, opd_dtype *dtype, opd_error *error)
 {
     static const opd_dtype dtypes[] = {
-        [1] = OPD_FLOAT32,  [2] = OPD_UINT8,     [3] = OPD_INT8, [5] = OPD_INT16,
-        [6] = OPD_INT32,    [7] = OPD_INT64,     [9] = OPD_BOOL, [10] = OPD_FLOAT16,
-        [11] = OPD_FLOAT64, [16] = OPD_BFLOAT16,
+        [1] = OPD_FLOAT32,   [2] = OPD_UINT8,  [3] = OPD_INT8,    [5] = OPD_INT16,
+        [6] = OPD_INT32,     [7] = OPD_INT64,  [9] = OPD_BOOL,    [10] = OPD_FLOAT16,
+        [11] = OPD_FLOAT64,  [4] = OPD_UINT16, [12] = OPD_UINT32, [13] = OPD_UINT64,
+        [16] = OPD_BFLOAT16,
     };
 
     *dtype = (uint64_t)code < COUNT_OF(dtypes) ? dtypes[code] : OPD_DTYPE_NONE;
     if (*dtype == OPD_DTYPE_NONE) {
         return OPD_FAIL(error, code > 0 ? OPD_UNSUPPORTED : OPD_INVALID_ARGUMENT,
-                        "ONNX data type %" PRId64 " has no dtype here; expected 1 (float32), "
-                        "2 (uint8), 3 (int8), 5 (int16), 6 (int32), 7 (int64), 9 (bool), "
-                        "10 (float16), 11 (float64) or 16 (bfloat16)",
+                        "ONNX data type %" PRId64 " has no dtype here; expected bool, an integer "
+                        "of 8 to 64 bits or a float of 16 to 64 bits",
                         code);
     }
     return OPD_OK;

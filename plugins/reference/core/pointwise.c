@@ -74,6 +74,7 @@ struct application {
     const struct formula *formula;
     size_t count;
     const double *constants;
+    bool is_uint64;
 };
 
 static void apply_reals(void *context, const struct row *rows)
@@ -96,14 +97,20 @@ static void apply_ints(void *context, const struct row *rows)
     for (size_t i = 0; i < application->count; i++) {
         row_load_ints(&rows[i + 1], values[i]);
     }
-    application->formula->ints(values, rows->length, application->constants);
+    if (application->is_uint64 && application->formula->uints) {
+        application->formula->uints((uint64_t(*)[ROW_MAX])values, rows->length,
+                                    application->constants);
+    } else {
+        application->formula->ints(values, rows->length, application->constants);
+    }
     row_store_ints(rows, values[0]);
 }
 
 void pointwise_apply(const opd_call *call, const opd_tensor *const *tensors, size_t count,
                      const double *constants)
 {
-    struct application application = {formula_of(call->node), count, constants};
+    struct application application = {formula_of(call->node), count, constants,
+                                      call->inputs[0]->dtype == OPD_UINT64};
     bool exact = application.formula->ints != NULL;
 
     for (size_t i = 0; i < call->input_count; i++) {

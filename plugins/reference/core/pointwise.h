@@ -11,13 +11,15 @@
 /* The result replaces the first row. */
 typedef void real_formula(double (*rows)[ROW_MAX], int64_t length, const double *constants);
 typedef void int_formula(int64_t (*rows)[ROW_MAX], int64_t length, const double *constants);
+typedef void uint_formula(uint64_t (*rows)[ROW_MAX], int64_t length, const double *constants);
 
 /* What opd_operator.data points to. */
 struct formula {
     uint32_t dtypes;
     real_formula *reals;
-    int_formula *ints; /* used if there is one and no input is floating */
-    bool predicate;    /* the result is bool */
+    int_formula *ints;   /* used if there is one and no input is floating */
+    uint_formula *uints; /* for uint64, if `ints` looks at signs */
+    bool predicate;      /* the result is bool */
     /* The constants are the operator's first attributes, in the order of their rules. */
     double defaults[FORMULA_MAX_CONSTANTS];
     const char *const *choices; /* a string attribute counts as its place in here */
@@ -39,8 +41,10 @@ struct formula {
     }
 #define REALS(name, expression) FORMULA(double, name##_reals, expression)
 #define INTEGERS(name, expression) FORMULA(int64_t, name##_ints, expression)
+#define UNSIGNED(name, expression) FORMULA(uint64_t, name##_uints, expression)
 #define NUMBERS(name, expression) REALS(name, expression) INTEGERS(name, expression)
 #define BOTH(name) .reals = name##_reals, .ints = name##_ints
+#define ALL(name) BOTH(name), .uints = name##_uints
 
 #define RULES(...) ((const opd_attribute_rule[]){__VA_ARGS__, {0}})
 

@@ -106,7 +106,8 @@ void row_copy(const struct row *to, const struct row *from)
 {
     if (to->dtype == from->dtype) {
         row_move(to, from);
-    } else if (dtype_is_float(from->dtype)) {
+    } else if (dtype_is_float(from->dtype) ||
+               (from->dtype == OPD_UINT64 && dtype_is_float(to->dtype))) {
         double values[ROW_MAX] = {0};
 
         row_load(from, values);

@@ -88,14 +88,18 @@ REALS(multiply, X * Y)
 INTEGERS(multiply, wrapping_multiply(X, Y))
 REALS(divide, X / Y)
 INTEGERS(divide, int_divide(X, Y))
+UNSIGNED(divide, Y == 0 ? 0 : X / Y)
 REALS(modulo, real_modulo(X, Y, A != 0))
 INTEGERS(modulo, int_modulo(X, Y, A != 0))
+UNSIGNED(modulo, Y == 0 ? 0 : X % Y)
 REALS(power, Y == 2 ? X * X : pow(X, Y))
 INTEGERS(power, int_power(X, Y))
 REALS(maximum, real_maximum(X, Y))
 INTEGERS(maximum, int_maximum(X, Y))
+UNSIGNED(maximum, X > Y ? X : Y)
 REALS(minimum, real_minimum(X, Y))
 INTEGERS(minimum, int_minimum(X, Y))
+UNSIGNED(minimum, X < Y ? X : Y)
 REALS(mean, (X + Y) / A)
 
 #define FOLD_OPERATOR(op, allowed, ...) \
@@ -110,14 +114,14 @@ static const opd_operator operators[] = {
     LEGACY_OPERATORS("Add", 6, pointwise_infer, NUMERIC_DTYPES, BOTH(add))
     LEGACY_OPERATORS("Sub", 6, pointwise_infer, NUMERIC_DTYPES, BOTH(subtract))
     LEGACY_OPERATORS("Mul", 6, pointwise_infer, NUMERIC_DTYPES, BOTH(multiply))
-    LEGACY_OPERATORS("Div", 6, pointwise_infer, NUMERIC_DTYPES, BOTH(divide))
+    LEGACY_OPERATORS("Div", 6, pointwise_infer, NUMERIC_DTYPES, ALL(divide))
     FLAGGED_LEGACY_OPERATORS(OPD_OPERATOR_SENSITIVE, "Pow", 1, infer_power, NUMERIC_DTYPES,
                              BOTH(power))
-    SENSITIVE_OPERATOR("Mod", 10, 2, RULES(INT("fmod")), NUMERIC_DTYPES, BOTH(modulo))
+    SENSITIVE_OPERATOR("Mod", 10, 2, RULES(INT("fmod")), NUMERIC_DTYPES, ALL(modulo))
     FOLD_OPERATOR("Sum", NUMERIC_DTYPES, BOTH(add)),
     FOLD_OPERATOR("Mean", OPD_FLOAT_DTYPES, .reals = mean_reals),
-    FOLD_OPERATOR("Max", NUMERIC_DTYPES, BOTH(maximum)),
-    FOLD_OPERATOR("Min", NUMERIC_DTYPES, BOTH(minimum)),
+    FOLD_OPERATOR("Max", NUMERIC_DTYPES, ALL(maximum)),
+    FOLD_OPERATOR("Min", NUMERIC_DTYPES, ALL(minimum)),
 };
 
 static const opd_kernel kernels[] = {

@@ -22,11 +22,13 @@ static opd_status infer_where(const opd_node *node, opd_value *const *outputs, o
 static const char *const directions[] = {"LEFT", "RIGHT", NULL};
 
 /* clang-format off */
+#define ORDERED(name, expression) NUMBERS(name, expression) UNSIGNED(name, expression)
+
 NUMBERS(equal, X == Y)
-NUMBERS(less, X < Y)
-NUMBERS(greater, X > Y)
-NUMBERS(at_most, X <= Y)
-NUMBERS(at_least, X >= Y)
+ORDERED(less, X < Y)
+ORDERED(greater, X > Y)
+ORDERED(at_most, X <= Y)
+ORDERED(at_least, X >= Y)
 REALS(is_nan, isnan(X) != 0)
 REALS(is_infinite, isinf(X) && (X < 0 ? A : B) != 0)
 INTEGERS(not, !X)
@@ -35,11 +37,12 @@ INTEGERS(and, X & Y)
 INTEGERS(or, X | Y)
 INTEGERS(xor, X ^ Y)
 INTEGERS(shift, shift(X, Y, A != 0))
+UNSIGNED(shift, Y > 63 ? 0 : A != 0 ? X >> Y : X << Y)
 NUMBERS(where, X != 0 ? Y : Z)
 
 #define PREDICATES(ENTRY) \
-    ENTRY("LessOrEqual", 12, 2, NULL, NUMERIC_DTYPES, BOTH(at_most), .predicate = true) \
-    ENTRY("GreaterOrEqual", 12, 2, NULL, NUMERIC_DTYPES, BOTH(at_least), .predicate = true) \
+    ENTRY("LessOrEqual", 12, 2, NULL, NUMERIC_DTYPES, ALL(at_most), .predicate = true) \
+    ENTRY("GreaterOrEqual", 12, 2, NULL, NUMERIC_DTYPES, ALL(at_least), .predicate = true) \
     ENTRY("IsNaN", 9, 1, NULL, OPD_FLOAT_DTYPES, .reals = is_nan_reals, .predicate = true) \
     ENTRY("IsInf", 10, 1, RULES(INT("detect_negative"), INT("detect_positive")), OPD_FLOAT_DTYPES, \
           .reals = is_infinite_reals, .predicate = true, .defaults = {1, 1}) \
@@ -47,8 +50,8 @@ NUMBERS(where, X != 0 ? Y : Z)
 
 #define LEGACY_PREDICATES(ENTRY) \
     ENTRY("Equal", 1, pointwise_infer, OPD_ALL_DTYPES, BOTH(equal), .predicate = true) \
-    ENTRY("Less", 1, pointwise_infer, NUMERIC_DTYPES, BOTH(less), .predicate = true) \
-    ENTRY("Greater", 1, pointwise_infer, NUMERIC_DTYPES, BOTH(greater), .predicate = true) \
+    ENTRY("Less", 1, pointwise_infer, NUMERIC_DTYPES, ALL(less), .predicate = true) \
+    ENTRY("Greater", 1, pointwise_infer, NUMERIC_DTYPES, ALL(greater), .predicate = true) \
     ENTRY("And", 1, pointwise_infer, BOOLEAN, .ints = and_ints) \
     ENTRY("Or", 1, pointwise_infer, BOOLEAN, .ints = or_ints) \
     ENTRY("Xor", 1, pointwise_infer, BOOLEAN, .ints = xor_ints)
@@ -59,7 +62,7 @@ NUMBERS(where, X != 0 ? Y : Z)
     ENTRY("BitwiseOr", 18, 2, NULL, OPD_INTEGER_DTYPES, .ints = or_ints) \
     ENTRY("BitwiseXor", 18, 2, NULL, OPD_INTEGER_DTYPES, .ints = xor_ints) \
     ENTRY("BitShift", 11, 2, RULES(REQUIRED(STRING, "direction")), OPD_INTEGER_DTYPES, \
-          .ints = shift_ints, .choices = directions)
+          .ints = shift_ints, .uints = shift_uints, .choices = directions)
 
 #define PREDICATE_KERNEL(op, first, count, rules, allowed, ...) \
     {POINTWISE_KERNEL(op, allowed, BOOLEAN), .run = pointwise_run},

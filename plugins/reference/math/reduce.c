@@ -72,19 +72,20 @@ struct reduction {
     }
 #define REALS(name, expression) ACCUMULATOR(name##_reals, double, row_load, expression)
 #define INTEGERS(name, expression) ACCUMULATOR(name##_ints, int64_t, row_load_ints, expression)
+#define KEY(value) int_sort_key(rows->dtype, value)
 
 REALS(sum, total + x)
 INTEGERS(sum, wrapping_add(total, x))
 REALS(magnitude, total + fabs(x))
-INTEGERS(magnitude, wrapping_add(total, wrapping_absolute(x)))
+INTEGERS(magnitude, wrapping_add(total, KEY(x) < KEY(0) ? wrapping_subtract(0, x) : x))
 REALS(square, total + x * x)
 INTEGERS(square, wrapping_add(total, wrapping_multiply(x, x)))
 REALS(product, total * x)
 INTEGERS(product, wrapping_multiply(total, x))
 REALS(maximum, real_maximum(total, x))
-INTEGERS(maximum, int_maximum(total, x))
+INTEGERS(maximum, KEY(x) > KEY(total) ? x : total)
 REALS(minimum, real_minimum(total, x))
-INTEGERS(minimum, int_minimum(total, x))
+INTEGERS(minimum, KEY(x) < KEY(total) ? x : total)
 REALS(log_add, real_log_add(total, x))
 /* clang-format on */
 
@@ -97,10 +98,15 @@ static void reduce_part(void *context, const opd_tensor *parts, const int64_t *i
     (void)index;
     (void)thread;
     if (reduction->ints && !dtype_is_float(input->dtype) && count > 0) {
-        int64_t total = real_to_int(reduction->start, INT64_MIN, INT64_MAX);
+        bool is_uint64 = input->dtype == OPD_UINT64;
+        int64_t total = is_uint64 ? (int64_t)real_to_uint64(reduction->start)
+                                  : real_to_int(reduction->start, INT64_MIN, INT64_MAX);
 
         for_each_row(NULL, &input, 1, reduction->ints, &total);
-        tensor_set_int(parts, 0, reduction->mean ? total / count : total);
+        if (reduction->mean) {
+            total = is_uint64 ? (int64_t)((uint64_t)total / (uint64_t)count) : total / count;
+        }
+        tensor_set_int(parts, 0, total);
         return;
     }
     /* Over nothing, an infinite start saturates to the end of the dtype's range. */

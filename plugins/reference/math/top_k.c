@@ -9,7 +9,7 @@
 static int64_t sort_key(const opd_tensor *tensor, int64_t offset)
 {
     if (!dtype_is_float(tensor->dtype)) {
-        return tensor_get_int(tensor, offset);
+        return int_sort_key(tensor->dtype, tensor_get_int(tensor, offset));
     }
     double value = tensor_get(tensor, offset);
     double magnitude = fabs(value);

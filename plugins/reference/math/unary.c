@@ -5,6 +5,7 @@
 /* clang-format off */
 REALS(absolute, fabs(X))
 INTEGERS(absolute, wrapping_absolute(X))
+UNSIGNED(absolute, X)
 REALS(negate, -X)
 INTEGERS(negate, wrapping_subtract(0, X))
 REALS(sign, isnan(X) ? X : (X > 0) - (X < 0))
@@ -32,7 +33,7 @@ REALS(acosh, acosh(X))
 REALS(atanh, atanh(X))
 
 #define FUNCTIONS(ENTRY) \
-    ENTRY("Abs", 6, 1, NULL, NUMERIC_DTYPES, BOTH(absolute)) \
+    ENTRY("Abs", 6, 1, NULL, NUMERIC_DTYPES, ALL(absolute)) \
     ENTRY("Neg", 6, 1, NULL, NUMERIC_DTYPES, BOTH(negate)) \
     ENTRY("Sign", 9, 1, NULL, NUMERIC_DTYPES, .reals = sign_reals) \
     ENTRY("Erf", 9, 1, NULL, NUMERIC_DTYPES, .reals = erf_reals) \

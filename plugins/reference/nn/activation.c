@@ -46,7 +46,9 @@ static opd_status infer_clip(const opd_node *node, opd_value *const *outputs, op
 static opd_status run_clip(const opd_call *call, opd_error *error)
 {
     double bounds[2];
+    union element elements[2];
     opd_tensor scalars[2];
+    opd_dtype dtype = dtype_is_float(call->inputs[0]->dtype) ? OPD_FLOAT64 : call->inputs[0]->dtype;
     const opd_tensor *tensors[4] = {call->outputs[0], call->inputs[0]};
 
     (void)error;
@@ -54,7 +56,8 @@ static opd_status run_clip(const opd_call *call, opd_error *error)
     for (size_t i = 0; i < 2; i++) {
         const opd_tensor *input = call_input(call, i + 1);
 
-        scalars[i] = tensor_contiguous(&bounds[i], OPD_FLOAT64, 0, NULL);
+        scalars[i] = tensor_contiguous(&elements[i], dtype, 0, NULL);
+        tensor_set(&scalars[i], 0, bounds[i]);
         tensors[i + 2] = input ? input : &scalars[i];
     }
     pointwise_apply(call, tensors, 3, NULL);
@@ -70,9 +73,11 @@ NUMBERS(relu, X < 0 ? 0 : X)
 REALS(leaky_relu, X < 0 ? A * X : X)
 REALS(prelu, X < 0 ? X * Y : X)
 INTEGERS(prelu, X < 0 ? wrapping_multiply(X, Y) : X)
+UNSIGNED(prelu, X)
 REALS(thresholded_relu, X <= A ? 0 : X)
 REALS(clip, real_clamp(X, Y, Z))
 INTEGERS(clip, int_clamp(X, Y, Z))
+UNSIGNED(clip, X > Z || Y > Z ? Z : X < Y ? Y : X)
 REALS(elu, X < 0 ? A * expm1(X) : X)
 REALS(celu, X < 0 ? A * expm1(X / A) : X)
 REALS(selu, B * (X < 0 ? A * expm1(X) : X))
@@ -114,11 +119,11 @@ REALS(shrink, shrink(X, A, B))
 
 static const opd_operator operators[] = {
     ACTIVATIONS(PLAIN_OPERATOR)
-    {POINTWISE("PRelu", 6, 0, NULL, NUMERIC_DTYPES, BOTH(prelu)), ARITY(2, 2, 1, 1),
+    {POINTWISE("PRelu", 6, 0, NULL, NUMERIC_DTYPES, ALL(prelu)), ARITY(2, 2, 1, 1),
      .infer = infer_prelu},
-    {POINTWISE("Clip", 6, 10, RULES(FLOAT("min"), FLOAT("max")), NUMERIC_DTYPES, BOTH(clip)),
+    {POINTWISE("Clip", 6, 10, RULES(FLOAT("min"), FLOAT("max")), NUMERIC_DTYPES, ALL(clip)),
      ARITY(1, 1, 1, 1), .infer = infer_clip},
-    {POINTWISE("Clip", 11, 0, NULL, NUMERIC_DTYPES, BOTH(clip)), ARITY(1, 3, 1, 1),
+    {POINTWISE("Clip", 11, 0, NULL, NUMERIC_DTYPES, ALL(clip)), ARITY(1, 3, 1, 1),
      .infer = infer_clip},
 };
 

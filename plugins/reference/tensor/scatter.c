@@ -82,9 +82,9 @@ static void scatter_element(const struct scatter *scatter, int64_t to, int64_t f
     } else {
         int64_t x = tensor_get_int(target, to);
         int64_t y = tensor_get_int(scatter->updates, from);
+        bool less = int_sort_key(target->dtype, x) < int_sort_key(target->dtype, y);
         int64_t sum = wrapping_add(x, y);
-        int64_t results[] = {y,  sum, wrapping_multiply(x, y), int_maximum(x, y), int_minimum(x, y),
-                             sum};
+        int64_t results[] = {y, sum, wrapping_multiply(x, y), less ? y : x, less ? x : y, sum};
 
         tensor_set_int(target, to, results[scatter->combination]);
     }

@@ -310,7 +310,7 @@ enum {
     (OPD_BIT(OPD_FLOAT32) | OPD_BIT(OPD_FLOAT16) | OPD_BIT(OPD_BFLOAT16) | OPD_BIT(OPD_FLOAT64))
 #define OPD_INTEGER_DTYPES                                                                         \
     (OPD_BIT(OPD_INT8) | OPD_BIT(OPD_UINT8) | OPD_BIT(OPD_INT16) | OPD_BIT(OPD_INT32) |            \
-     OPD_BIT(OPD_INT64))
+     OPD_BIT(OPD_INT64) | OPD_BIT(OPD_UINT16) | OPD_BIT(OPD_UINT32) | OPD_BIT(OPD_UINT64))
 #define OPD_ALL_DTYPES (OPD_FLOAT_DTYPES | OPD_INTEGER_DTYPES | OPD_BIT(OPD_BOOL))
 
 typedef struct opd_operand {

@@ -50,7 +50,10 @@ typedef enum opd_status {
     X(OPD_INT16, "int16", 2)                                                                       \
     X(OPD_INT32, "int32", 4)                                                                       \
     X(OPD_INT64, "int64", 8)                                                                       \
-    X(OPD_BOOL, "bool", 1)
+    X(OPD_BOOL, "bool", 1)                                                                         \
+    X(OPD_UINT16, "uint16", 2)                                                                     \
+    X(OPD_UINT32, "uint32", 4)                                                                     \
+    X(OPD_UINT64, "uint64", 8)
 
 typedef enum opd_dtype {
     OPD_DTYPE_NONE,

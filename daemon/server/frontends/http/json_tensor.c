@@ -9,8 +9,9 @@
 
 /* The most that an element takes as text. */
 static const size_t widest[] = {
-    [OPD_FLOAT32] = 15, [OPD_FLOAT64] = 24, [OPD_INT8] = 4,   [OPD_UINT8] = 3,
-    [OPD_INT16] = 6,    [OPD_INT32] = 11,   [OPD_INT64] = 20, [OPD_BOOL] = 5,
+    [OPD_FLOAT32] = 15, [OPD_FLOAT64] = 24, [OPD_INT8] = 4,    [OPD_UINT8] = 3,
+    [OPD_INT16] = 6,    [OPD_INT32] = 11,   [OPD_INT64] = 20,  [OPD_BOOL] = 5,
+    [OPD_UINT16] = 5,   [OPD_UINT32] = 10,  [OPD_UINT64] = 20,
 };
 
 /* The machine is little-endian, so a narrow integer is the start of a wide one. */
@@ -18,7 +19,7 @@ union element {
     float f32;
     double f64;
     uint8_t u8;
-    int64_t i64;
+    uint64_t u64;
 };
 
 /* The text is not terminated, but it ends in a bracket, at which every scan below stops. Each
@@ -97,17 +98,20 @@ static const char *scan_float(const char *at, opd_dtype dtype, union element *el
 static const char *scan_integer(const char *at, opd_dtype dtype, union element *element)
 {
     const char *end = skip_integer(at);
-    int sign = *at == '-' ? -1 : 1;
-    int64_t value = 0;
+    bool negative = *at == '-';
+    uint64_t magnitude = 0;
 
-    for (at += sign < 0; end && at < end; at++) {
-        if (__builtin_mul_overflow(value, 10, &value) ||
-            __builtin_add_overflow(value, sign * (*at - '0'), &value)) {
+    for (at += negative; end && at < end; at++) {
+        if (__builtin_mul_overflow(magnitude, 10, &magnitude) ||
+            __builtin_add_overflow(magnitude, *at - '0', &magnitude)) {
             return NULL;
         }
     }
-    element->i64 = value;
-    return datatype_holds(dtype, value) ? end : NULL;
+    element->u64 = negative ? -magnitude : magnitude;
+    if (magnitude > (uint64_t)INT64_MAX + negative) {
+        return dtype == OPD_UINT64 && !negative ? end : NULL;
+    }
+    return datatype_holds(dtype, (int64_t)element->u64) ? end : NULL;
 }
 
 static bool is_space(char character)
@@ -212,11 +216,13 @@ static void write_element(struct json_writer *writer, opd_dtype dtype, union ele
         write_text(writer, element.u8 ? "true" : "false");
         break;
     case OPD_UINT8:
-        write_format(writer, "%d", element.u8);
+    case OPD_UINT16:
+    case OPD_UINT32:
+    case OPD_UINT64:
+        write_format(writer, "%" PRIu64, element.u64);
         break;
     default: /* signed, so the top bit of its own width is extended */
-        write_format(writer, "%" PRId64,
-                     (int64_t)((uint64_t)element.i64 << spare_bits) >> spare_bits);
+        write_format(writer, "%" PRId64, (int64_t)(element.u64 << spare_bits) >> spare_bits);
         break;
     }
 }
@@ -230,7 +236,7 @@ void elements_write(struct json_writer *writer, opd_dtype dtype, const char *fro
         writer->size = size_add(writer->size, size_multiply(count, widest[dtype] + 1));
     }
     for (size_t i = 0; i < count && !writer_is_full(writer); i++) {
-        union element element = {.i64 = 0};
+        union element element = {.u64 = 0};
 
         memcpy(&element, from + i * size, size);
         write_text(writer, i > 0 ? "," : "");

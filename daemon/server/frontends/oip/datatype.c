@@ -20,6 +20,9 @@ static const struct datatype {
     [OPD_INT32] = {"INT32", INT32_MIN, INT32_MAX},
     [OPD_INT64] = {"INT64", INT64_MIN, INT64_MAX},
     [OPD_BOOL] = {"BOOL", 0, 1},
+    [OPD_UINT16] = {"UINT16", 0, UINT16_MAX},
+    [OPD_UINT32] = {"UINT32", 0, UINT32_MAX},
+    [OPD_UINT64] = {"UINT64", 0, INT64_MAX}, /* and whatever is larger */
 };
 
 const char *datatype_name(opd_dtype dtype)

@@ -171,7 +171,7 @@ void inference_settle_input(struct json_reader *reader, const struct inference *
     if (input->tensor.dtype == OPD_DTYPE_NONE) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "datatype is \"%.100s\"; expected FP32, FP16, BF16, FP64, INT8, UINT8, INT16, "
-                    "INT32, INT64, BOOL or BYTES",
+                    "UINT16, INT32, UINT32, INT64, UINT64, BOOL or BYTES",
                     datatype);
     }
     if (!color && input->tensor.dtype == OPD_UINT8) {

@@ -32,6 +32,7 @@ include daemon/worker/Makemodule.am
 include daemon/server/Makemodule.am
 include daemon/server/frontends/oip/Makemodule.am
 include daemon/server/frontends/http/Makemodule.am
+include daemon/server/frontends/grpc/Makemodule.am
 include daemon/relay/Makemodule.am
 include plugins/common/Makemodule.am
 include plugins/reference/Makemodule.am

@@ -3,10 +3,12 @@
 #include <stdlib.h>
 
 #include "daemon/base/size.h"
+#include "daemon/server/frontends/grpc/frontend.h"
 #include "daemon/server/frontends/http/frontend.h"
 #include "daemon/server/frontends/native/frontend.h"
 
-const struct frontend_methods *const frontend_table[] = {&native_frontend, &http_frontend, NULL};
+const struct frontend_methods *const frontend_table[] = {&native_frontend, &http_frontend,
+                                                         &metrics_frontend, &grpc_frontend, NULL};
 
 opd_status frontends_start(struct frontend_list *list, const struct frontend *shared,
                            opd_error *error)

@@ -42,7 +42,8 @@ opd_status secrets_watch(struct secret_watch *secrets, uv_loop_t *loop, opd_erro
     const struct config *config = secrets->config;
 
     const char *paths[COUNT_OF(secrets->polls)] = {config->token_file, config->admin_token_file,
-                                                   config->http_cert, config->http_key};
+                                                   config->http_cert,  config->http_key,
+                                                   config->grpc_cert,  config->grpc_key};
 
     (void)uv_timer_init(loop, &secrets->settle);
     secrets->settle.data = secrets;

@@ -1,4 +1,4 @@
-/* Follows the token files and the HTTPS certificate and key. They are polled, which sees any way of
+/* Follows the token files and the TLS certificates and keys. They are polled, which sees any way of
  * replacing them: in place, by a rename, or by a swapped link as in a Kubernetes Secret. */
 #ifndef SERVER_SECRET_WATCH_H
 #define SERVER_SECRET_WATCH_H
@@ -12,7 +12,7 @@ struct secret_watch {
     struct access *access;
     struct frontend_list *frontends;
 
-    uv_fs_poll_t polls[4];
+    uv_fs_poll_t polls[6];
     uv_timer_t settle;
 };
 

@@ -188,6 +188,70 @@ static void describe(struct series *series, const struct models *models,
                    quoted(item->name).text, item->version);
 }
 
+static void put_zero(const struct page *page, const char *labels, const void *value)
+{
+    (void)value;
+    put(page, "", labels, 0);
+}
+
+static void put_reasons(const struct page *page, const char *labels, const void *value)
+{
+    static const char *const reasons[] = {"REJECTED", "CANCELED", "BACKEND", "OTHER"};
+    const struct counters *counters = value;
+    const int64_t *outcomes = counters->outcomes;
+    int64_t rejected = outcomes[OPD_OVERLOADED] + outcomes[OPD_DEADLINE_EXCEEDED];
+    int64_t broken = outcomes[OPD_WORKER_CRASHED] + outcomes[OPD_INTERNAL];
+    int64_t counts[] = {rejected, outcomes[OPD_CANCELLED] + outcomes[OUTCOME_ABANDONED], broken,
+                        counters_failures(counters) - rejected - broken};
+
+    for (size_t i = 0; i < COUNT_OF(reasons); i++) {
+        (void)fprintf(page->file, "%s{%s,reason=\"%s\"} %" PRId64 "\n", page->name, labels,
+                      reasons[i], counts[i]);
+    }
+}
+
+/* Under Triton's names, for dashboards that were made for it. */
+static const struct model_metric triton_metrics[] = {
+    {"nv_inference_request_success", "counter", put_count, AT(counters.latency.count),
+     "Requests that succeeded."},
+    {"nv_inference_request_failure", "counter", put_reasons, AT(counters),
+     "Requests that failed, by reason."},
+    {"nv_inference_count", "counter", put_count, AT(counters.samples), "Samples computed."},
+    {"nv_inference_exec_count", "counter", put_count, AT(counters.compute.count), "Runs."},
+    {"nv_inference_request_duration_us", "counter", put_count, AT(counters.latency.sum_us),
+     "From arrival to answer, summed over successful requests."},
+    {"nv_inference_queue_duration_us", "counter", put_count, AT(counters.queue.sum_us),
+     "From arrival until a worker took them, summed over requests."},
+    {"nv_inference_compute_input_duration_us", "counter", put_zero, 0,
+     "Zero, since gathering the inputs is part of a run."},
+    {"nv_inference_compute_infer_duration_us", "counter", put_count,
+     AT(counters.request_compute_us), "The time of their runs, summed over requests."},
+    {"nv_inference_compute_output_duration_us", "counter", put_zero, 0,
+     "Zero, since scattering the outputs is part of a run."},
+    {"nv_inference_pending_request_count", "gauge", put_count, AT(queued), "Requests that wait."},
+};
+
+static void put_versions(struct page *page, const struct api *api,
+                         const struct model_metric *metric)
+{
+    struct series series;
+
+    declare(page, metric->name, metric->type, metric->help);
+    FOR_EACH_IN_TAILQ (item, &api->scheduler->counters.items, link) {
+        if (item->users > 0) {
+            describe(&series, api->models, item);
+            metric->put(page, series.labels, (const char *)&series + metric->offset);
+        }
+    }
+}
+
+static void put_triton(struct page *page, const struct api *api)
+{
+    for (size_t i = 0; i < COUNT_OF(triton_metrics); i++) {
+        put_versions(page, api, &triton_metrics[i]);
+    }
+}
+
 static void put_models(struct page *page, const struct api *api)
 {
     const struct counter_table *table = &api->scheduler->counters;
@@ -199,18 +263,11 @@ static void put_models(struct page *page, const struct api *api)
     bool has_operators =
         operators.counters.outcomes[OPD_OK] + counters_failures(&operators.counters) > 0 ||
         operators.queued > 0;
-    struct series series;
 
     for (size_t i = 0; i < COUNT_OF(model_metrics); i++) {
         const struct model_metric *metric = &model_metrics[i];
 
-        declare(page, metric->name, metric->type, metric->help);
-        FOR_EACH_IN_TAILQ (item, &table->items, link) {
-            if (item->users > 0) {
-                describe(&series, api->models, item);
-                metric->put(page, series.labels, (const char *)&series + metric->offset);
-            }
-        }
+        put_versions(page, api, metric);
         if (has_operators && strncmp(metric->name, "opd_model_", strlen("opd_model_")) != 0) {
             metric->put(page, operators.labels, (const char *)&operators + metric->offset);
         }
@@ -273,11 +330,15 @@ static void put_daemon(struct page *page, const struct api *api)
     put(page, "", "version=\"" PACKAGE_VERSION "\"", 1);
 }
 
-opd_status metrics_write(const struct api *api, char **text, size_t *size, opd_error *error)
+opd_status metrics_write(const struct api *api, bool with_triton, char **text, size_t *size,
+                         opd_error *error)
 {
     struct page page = {.file = open_memstream(text, size)};
 
     if (page.file) {
+        if (with_triton) {
+            put_triton(&page, api);
+        }
         put_models(&page, api);
         put_workers(&page, &api->supervisor->pool);
         put_daemon(&page, api);

@@ -5,7 +5,8 @@
 
 #include "daemon/server/api/api_state.h"
 
-/* After a success the caller frees *text. */
-opd_status metrics_write(const struct api *api, char **text, size_t *size, opd_error *error);
+/* `with_triton` adds Triton's nv_inference_* counters. After a success the caller frees *text. */
+opd_status metrics_write(const struct api *api, bool with_triton, char **text, size_t *size,
+                         opd_error *error);
 
 #endif

@@ -122,6 +122,7 @@ static opd_status check_files(const struct config *config, opd_error *error)
     } files[] = {
         {"token-file", &config->token_file},   {"admin-token-file", &config->admin_token_file},
         {"http-cert", &config->http_cert},     {"http-key", &config->http_key},
+        {"grpc-cert", &config->grpc_cert},     {"grpc-key", &config->grpc_key},
         {"remote-cert", &config->remote_cert}, {"remote-key", &config->remote_key},
         {"remote-ca", &config->remote_ca},
     };
@@ -144,15 +145,27 @@ static opd_status conflict(const struct config *config, const void *member, cons
     return config_error_at(config, member, NULL, error);
 }
 
+/* For the flags --NAME, --NAME-cert and --NAME-key. */
+static opd_status check_tls(const struct config *config, const char *name, const char *place,
+                            const char *const *cert, const char *const *key, opd_error *error)
+{
+    if (!*cert != !*key) {
+        opd_error_set(error, OPD_INVALID_ARGUMENT, "--%s-cert and --%s-key go together", name,
+                      name);
+    } else if (*cert && !place) {
+        opd_error_set(error, OPD_INVALID_ARGUMENT,
+                      "--%s-cert needs --%s; it does not protect --listen", name, name);
+    } else {
+        return OPD_OK;
+    }
+    return config_error_at(config, *cert ? cert : key, NULL, error);
+}
+
 static opd_status check_certificates(const struct config *config, opd_error *error)
 {
-    if (!config->http_cert != !config->http_key) {
-        return conflict(config, config->http_cert ? &config->http_cert : &config->http_key,
-                        "--http-cert and --http-key go together", error);
-    }
-    if (config->http_cert && !config->http) {
-        return conflict(config, &config->http_cert,
-                        "--http-cert needs --http; it does not protect --listen", error);
+    if (check_tls(config, "http", config->http, &config->http_cert, &config->http_key, error) ||
+        check_tls(config, "grpc", config->grpc, &config->grpc_cert, &config->grpc_key, error)) {
+        return error->status;
     }
     if (config->remote_workers.count > 0 &&
         !(config->remote_cert && config->remote_key && config->remote_ca)) {

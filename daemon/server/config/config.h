@@ -36,6 +36,10 @@ struct config {
     const char *http;
     const char *http_cert;
     const char *http_key;
+    const char *grpc;
+    const char *grpc_cert;
+    const char *grpc_key;
+    const char *metrics;
     const char *token_file;
     const char *admin_token_file;
     bool allow_anonymous;

@@ -320,6 +320,24 @@ void caller_fail(struct rpc_caller *caller, const opd_error *error)
     }
 }
 
+void caller_cancel(struct rpc_caller *caller, const struct reply_address *address,
+                   opd_status reason)
+{
+    opd_error error;
+
+    FOR_EACH_IN_TAILQ (call, &caller->calls, link) {
+        if (call->address.size == address->size &&
+            memcmp(call->address.bytes, address->bytes, address->size) == 0) {
+            if (call->queue && reason == OPD_DEADLINE_EXCEEDED) {
+                call->queue->missed_ns = clock_ns();
+            }
+            opd_error_set(&error, reason, "the client no longer waits for the request");
+            call_fail(call, &error);
+            return;
+        }
+    }
+}
+
 static bool is_named(const struct rpc_call *call, const struct rpc_call *cancel)
 {
     const struct reply_address *address = &call->address;

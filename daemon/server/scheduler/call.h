@@ -79,6 +79,11 @@ void caller_leave(struct rpc_caller *caller);
 /* Answers them all. */
 void caller_fail(struct rpc_caller *caller, const opd_error *error);
 
+/* Answers the call that has this address, if there is one, and stops its work. The reason is
+ * OPD_DEADLINE_EXCEEDED if the client's own time is up. */
+void caller_cancel(struct rpc_caller *caller, const struct reply_address *address,
+                   opd_status reason);
+
 /* Refuses a message that never became a call. */
 void caller_refuse(struct rpc_caller *caller, const struct reply_address *address,
                    const opd_error *error);

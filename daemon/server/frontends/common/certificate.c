@@ -84,6 +84,15 @@ opd_status certificate_load(struct certificate **certificate, const char *chain_
     return status;
 }
 
+opd_status certificate_check(const char *chain_path, const char *key_path, opd_error *error)
+{
+    struct certificate *certificate = NULL;
+    opd_status status = certificate_load(&certificate, chain_path, key_path, error);
+
+    certificate_release(certificate);
+    return status;
+}
+
 struct certificate *certificate_present(struct certificate *certificate, gnutls_session_t session)
 {
     if (gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, certificate->credentials) != 0) {

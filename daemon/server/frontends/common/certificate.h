@@ -16,6 +16,9 @@ struct certificate;
 opd_status certificate_load(struct certificate **certificate, const char *chain_path,
                             const char *key_path, opd_error *error);
 
+/* Only reads them. */
+opd_status certificate_check(const char *chain_path, const char *key_path, opd_error *error);
+
 /* For a connection whose handshake has not begun. Release the result once that is closed. NULL if
  * memory is short, and the handshake then fails. */
 struct certificate *certificate_present(struct certificate *certificate, gnutls_session_t session);

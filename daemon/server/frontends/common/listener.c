@@ -1,6 +1,7 @@
 #include "daemon/server/frontends/common/listener.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libgen.h>
 #include <netdb.h>
 #include <stdlib.h>
@@ -61,6 +62,34 @@ static void on_client(uv_stream_t *stream, int status)
         log_error("%s while accepting a client", error.message);
         ((struct listeners *)stream->data)->failed = true;
     }
+}
+
+static void free_client(uv_handle_t *handle)
+{
+    free(handle);
+}
+
+/* libuv gives a socket only inside a handle, and closes it with that. */
+opd_status listener_take_socket(uv_stream_t *listener, int *descriptor, opd_error *error)
+{
+    union uv_any_handle *handle = malloc(sizeof *handle);
+    bool ipc = listener->type == UV_NAMED_PIPE;
+    int owned = -1;
+
+    if (!handle) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    }
+    (void)(ipc ? uv_pipe_init(listener->loop, &handle->pipe, 0)
+               : uv_tcp_init(listener->loop, &handle->tcp));
+    if (uv_accept(listener, &handle->stream) == 0 && uv_fileno(&handle->handle, &owned) == 0) {
+        if (!ipc) {
+            (void)uv_tcp_keepalive(&handle->tcp, 1, 60);
+            (void)uv_tcp_nodelay(&handle->tcp, 1);
+        }
+        *descriptor = fcntl(owned, F_DUPFD_CLOEXEC, 0);
+    }
+    uv_close(&handle->handle, free_client);
+    return OPD_OK;
 }
 
 bool listener_address(const uv_stream_t *listener, struct listen_address *address)

@@ -41,6 +41,9 @@ opd_status listener_inherit(struct listeners *listeners, int descriptor, opd_err
 bool listeners_claim_rest(struct listeners *listeners, const struct listener_owner *owner);
 void listeners_start_inherited(struct listeners *listeners);
 
+/* For an owner's `accept` that wants a bare socket. *descriptor stays as it is if there is none. */
+opd_status listener_take_socket(uv_stream_t *listener, int *descriptor, opd_error *error);
+
 /* Of the handle that an owner's `accept` is given. */
 bool listener_address(const uv_stream_t *listener, struct listen_address *address);
 /* Where an owner's first listener is. False if it has none. */

@@ -1,7 +1,6 @@
 /* libmicrohttpd owns the socket. To close a client is to shut that down, which it then notices. */
 #include "daemon/server/frontends/http/connection.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -197,42 +196,16 @@ void *peer_on_request_line(void *unused, const char *uri, struct MHD_Connection 
     return NULL;
 }
 
-static void free_handle(uv_handle_t *handle)
-{
-    free(handle);
-}
-
-/* libuv gives a socket only inside a handle, and closes it with that. Returns -1 on failure. */
-static int take_socket(union uv_any_handle *handle, uv_stream_t *listener)
-{
-    bool ipc = listener->type == UV_NAMED_PIPE;
-    int descriptor = -1;
-
-    (void)(ipc ? uv_pipe_init(listener->loop, &handle->pipe, 0)
-               : uv_tcp_init(listener->loop, &handle->tcp));
-    if (uv_accept(listener, &handle->stream) == 0 && uv_fileno(&handle->handle, &descriptor) == 0) {
-        if (!ipc) {
-            (void)uv_tcp_keepalive(&handle->tcp, 1, 60);
-        }
-        descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-    }
-    uv_close(&handle->handle, free_handle);
-    return descriptor;
-}
-
 opd_status peer_accept(void *context, uv_stream_t *listener, opd_error *error)
 {
     struct http *http = context;
-    union uv_any_handle *handle = malloc(sizeof *handle);
     struct sockaddr_storage address = {0};
     socklen_t size = sizeof address;
+    int descriptor = -1;
+    opd_status status = listener_take_socket(listener, &descriptor, error);
 
-    if (!handle) {
-        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
-    }
-    int descriptor = take_socket(handle, listener);
     if (descriptor < 0) {
-        return OPD_OK;
+        return status;
     }
     if ((!connection_limit_has_room(http->base.limit) && http->surplus == MOST_SURPLUS) ||
         getpeername(descriptor, (struct sockaddr *)&address, &size) != 0) {

@@ -49,6 +49,7 @@ struct http {
     void (*wake)(struct http *http); /* has libmicrohttpd run before the loop next sleeps */
     void (*abandon)(void *exchange); /* its client has left */
     caller_deliver *deliver;
+    bool only_metrics;
 
     LIST_HEAD(, http_peer) peers;
     size_t surplus;       /* of them, past the limit on connections */

@@ -149,23 +149,26 @@ static struct frontend_addresses addresses(const struct config *config)
     return (struct frontend_addresses){"http", &config->http, config->http != NULL, false};
 }
 
+static struct frontend_addresses metrics_addresses(const struct config *config)
+{
+    return (struct frontend_addresses){"metrics", &config->metrics, config->metrics != NULL, false};
+}
+
 static opd_status check(const struct config *config, opd_error *error)
 {
-    struct certificate *certificate = NULL;
-    opd_status status = certificate_load(&certificate, config->http_cert, config->http_key, error);
-
-    certificate_release(certificate);
-    return status;
+    return certificate_check(config->http_cert, config->http_key, error);
 }
 
 static opd_status start(struct frontend *frontend, opd_error *error)
 {
     const struct config *config = frontend->api->config;
     struct http *http = (struct http *)frontend;
+    struct frontend_addresses place = frontend->methods->addresses(config);
 
-    if (!config->http) {
+    if (place.count == 0) {
         return OPD_OK;
     }
+    http->only_metrics = frontend->methods == &metrics_frontend;
     http->wake = wake;
     http->abandon = exchange_abandon;
     http->deliver = exchange_deliver;
@@ -196,8 +199,8 @@ static opd_status start(struct frontend *frontend, opd_error *error)
     json_object_seed(0); /* before the pool's threads race to do it */
     frontend->owner =
         (struct listener_owner){http->certificate ? "https://" : "http://", peer_accept, http};
-    if (listener_open_tcp(frontend->listeners, config->http, &frontend->owner, error)) {
-        return config_error_at(config, &config->http, NULL, error);
+    if (listener_open_tcp(frontend->listeners, *place.items, &frontend->owner, error)) {
+        return config_error_at(config, place.items, NULL, error);
     }
     return OPD_OK;
 }
@@ -266,6 +269,15 @@ const struct frontend_methods http_frontend = {
     .start = start,
     .close = close_all,
     .check = check,
+    .reload = reload,
+    .is_idle = is_idle,
+};
+
+const struct frontend_methods metrics_frontend = {
+    .size = sizeof(struct http),
+    .addresses = metrics_addresses,
+    .start = start,
+    .close = close_all,
     .reload = reload,
     .is_idle = is_idle,
 };

@@ -11,4 +11,7 @@
 
 extern const struct frontend_methods http_frontend;
 
+/* A second one, with /metrics for its only route (--metrics). */
+extern const struct frontend_methods metrics_frontend;
+
 #endif

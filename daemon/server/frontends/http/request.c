@@ -5,6 +5,7 @@
 #include "daemon/base/size.h"
 #include "daemon/server/api/admission.h"
 #include "daemon/server/frontends/http/origin_check.h"
+#include "daemon/server/frontends/http/route_handlers.h"
 #include "daemon/server/frontends/http/router.h"
 #include "daemon/server/frontends/oip/fields.h"
 #include "proto/util/text.h"
@@ -85,6 +86,10 @@ static void receive_headers(struct http_exchange *exchange, const char *method, 
     opd_status status = route_find(method, path, &exchange->target, error);
     const struct http_route *route = exchange->target.route;
 
+    if (exchange->peer->http->only_metrics && !(route && route->serve == serve_metrics)) {
+        route = exchange->target.route = NULL;
+        status = OPD_FAIL(error, OPD_NOT_FOUND, "this port serves only /metrics (--metrics)");
+    }
     if (check_origin(exchange, error) != OPD_OK) {
         exchange_fail(exchange);
         return;

@@ -47,9 +47,7 @@ static opd_status measure(struct http_exchange *exchange, opd_error *error)
 
     /* The native advice is to send a `format`, which this protocol lacks. */
     if (status != OPD_OK && exchange->reply.fault == REQUEST_FAULT_CHANNELS_LAST) {
-        error_append(error,
-                     "; over HTTP, keep your shape and set the parameter \"layout\" to NHWC, "
-                     "or NDHWC for volumes");
+        error_append(error, "; over HTTP, " LAYOUT_ADVICE);
     }
     return status ? status : encode(exchange, error);
 }

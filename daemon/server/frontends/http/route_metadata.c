@@ -44,7 +44,8 @@ opd_status serve_metrics(struct http_exchange *exchange, opd_error *error)
 {
     struct http_response *response = &exchange->response;
 
-    if (metrics_write(exchange->api, &response->heap, &response->whole.size, error)) {
+    if (metrics_write(exchange->api, exchange->peer->http->only_metrics, &response->heap,
+                      &response->whole.size, error)) {
         return error->status;
     }
     response->whole.data = response->heap;

@@ -41,6 +41,12 @@ opd_status version_read(struct byte_span text, int64_t *version, opd_error *erro
     return OPD_OK;
 }
 
+opd_status version_read_optional(const char *text, int64_t *version, opd_error *error)
+{
+    *version = 0;
+    return text[0] ? version_read((struct byte_span){text, strlen(text)}, version, error) : OPD_OK;
+}
+
 void pack_version(struct pack *pack, const char *key, int64_t version)
 {
     char text[24];

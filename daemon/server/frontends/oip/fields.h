@@ -13,6 +13,9 @@ opd_status bearer_token_read(const char *header, char **token, opd_error *error)
 /* No digit may follow the text. */
 opd_status version_read(struct byte_span text, int64_t *version, opd_error *error);
 
+/* Empty text stands for no version, which is 0. */
+opd_status version_read_optional(const char *text, int64_t *version, opd_error *error);
+
 /* For a document: the protocol's versions are strings. */
 void pack_version(struct pack *pack, const char *key, int64_t version);
 

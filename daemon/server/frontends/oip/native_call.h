@@ -5,6 +5,10 @@
 #include "daemon/server/frontends/oip/body_buffer.h"
 #include "daemon/server/frontends/oip/inference.h"
 
+/* For a refusal whose fault is REQUEST_FAULT_CHANNELS_LAST. */
+#define LAYOUT_ADVICE                                                                              \
+    "keep your shape and set the parameter \"layout\" to NHWC, or NDHWC for volumes"
+
 enum {
     /* More than this is a task for the thread pool; either takes about 0.1 ms. */
     LIGHT_TEXT = 8 << 10,

@@ -29,7 +29,7 @@ static void accept_offer(opd_offer *offer, const opd_region *region)
 {
     struct instance_list *list = (struct instance_list *)offer;
 
-    if (!region_is_valid(region, list->sample->graph.nodes[list->test->node])) {
+    if (!region_is_valid_for(region, list->sample->graph.nodes[list->test->node])) {
         return;
     }
     const struct node *last = region_last(region);

@@ -76,6 +76,7 @@ void instance_lay_out(struct kernel_instance *instance, struct random random, bo
         }
         *layout = value_tensor(value_of(value), NULL);
         if (is_packed(instance, i)) {
+            layout->dtype = contents_of(instance, i)->dtype;
             continue;
         }
         const opd_operand *operand = operand_of(instance, i);

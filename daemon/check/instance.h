@@ -55,7 +55,11 @@ static inline const opd_operand *operand_of(const struct kernel_instance *instan
 
 static inline const opd_tensor *contents_of(const struct kernel_instance *instance, size_t operand)
 {
-    return &instance->sample->contents[value_of(instance->values[operand])->id];
+    const opd_value *value = instance->values[operand];
+    const struct sample *sample = instance->sample;
+    bool integers = operand_takes_integers(operand_of(instance, operand), value);
+
+    return &(integers ? sample->integers : sample->contents)[value_of(value)->id];
 }
 
 static inline size_t contents_bytes(const opd_tensor *tensor)

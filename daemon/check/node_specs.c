@@ -53,6 +53,8 @@ const char *const node_specs[] = {
     "Cast " TENSORS " to=1|1|2|3|5|6|7|9|10|11|16",
     "Cast +100|+60000|! [N,C,H,W]|[N,3,9H,9W] to=1|2|10|16",
     "CastLike " TENSORS " f1|i1|b1",
+    "QuantizeLinear [N,C,H,W] f0.03125|f0.5|p[C] output_dtype=2|3|4|5|21|22",
+    "DequantizeLinear [N,C,H,W] f0.01|f{0.5} axis=1|-1",
     "Dropout " TENSORS " >1|>2",
 
     "ConvTranspose [N,A,1,W] c[A,C,5,3] strides=3,1 pads=2,0,2,0", /* fewer rows than the stride */

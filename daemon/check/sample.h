@@ -24,6 +24,13 @@ enum specials {
     SPECIALS_MANY,
 };
 
+/* What a sample that is quantised asks of a kernel. */
+enum rounding {
+    ROUNDING_NONE,  /* it is not quantised */
+    ROUNDING_EXACT, /* float32 holds every number on the way exactly, so no bit may differ */
+    ROUNDING_CLOSE, /* only its last node rounds, and may land on a neighbouring integer */
+};
+
 /* What became of a given case. */
 struct case_outcome {
     size_t runs;
@@ -53,6 +60,7 @@ struct sample {
     double mean;      /* of new inputs */
     double outlier;   /* unless 0, one element of each new input, and then there are no specials */
     enum specials specials;
+    enum rounding rounding;
 
     /* For the next node alone. */
     const char *domain;
@@ -62,6 +70,7 @@ struct sample {
 
     /* By value id. */
     opd_tensor contents[SAMPLE_MAX_VALUES]; /* contiguous, and of the real shape */
+    opd_tensor integers[SAMPLE_MAX_VALUES]; /* of quantised weights; their constant owns the data */
     uint32_t repeats[SAMPLE_MAX_VALUES];    /* the axes along which nothing changes */
 };
 

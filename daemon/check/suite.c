@@ -9,7 +9,9 @@
 #include "daemon/check/layer_generators.h"
 #include "daemon/check/node_generators.h"
 #include "daemon/check/node_specs.h"
+#include "daemon/check/quantized_generators.h"
 #include "daemon/check/report.h"
+#include "daemon/engine/graph/kernel_call.h"
 #include "daemon/registry/thread_pool.h"
 
 #define MAX_DRAWS 2000 /* of a sample that its operators accept */
@@ -122,6 +124,9 @@ static void list_sources(struct suite *suite)
     for (const struct generator *generator = layer_generators; generator->name; generator++) {
         add_source(suite, *generator);
     }
+    for (const struct generator *generator = quantized_generators; generator->name; generator++) {
+        add_source(suite, *generator);
+    }
     for (const struct generator *generator = fusion_generators; generator->name; generator++) {
         add_source(suite, *generator);
     }
@@ -130,9 +135,19 @@ static void list_sources(struct suite *suite)
             add_source(suite, (struct generator){*spec, build_from_spec, *spec, 1});
         }
     }
+    for (const struct source *source = suite->sources; source; source = source->next) {
+        if (has_quantized_form(&source->generator)) {
+            struct generator generator = source->generator;
+
+            generator.build = build_quantized_form;
+            generator.recipe = &source->generator;
+            add_source(suite, generator);
+        }
+    }
     for (const struct family *family = suite->registry->families; family; family = family->next) {
         if (!family->kernels || is_other_operator(suite, family->name, strlen(family->name)) ||
-            (!family->domain[0] && has_generator(suite, family->name))) {
+            ((!family->domain[0] || strcmp(family->domain, OPD_DOMAIN) == 0) &&
+             has_generator(suite, family->name))) {
             continue;
         }
         for (const struct declaration *each = family->declarations; each; each = each->next) {
@@ -167,22 +182,27 @@ static uint32_t gaps_of(const struct suite *suite, const struct subject *subject
     return gaps;
 }
 
+static uint32_t leading_dtype(const struct node *node)
+{
+    const opd_node *base = &node->base;
+
+    return OPD_BIT((base->input_count && base->inputs[0] ? base->inputs : base->outputs)[0]->dtype);
+}
+
 /* Unless `gaps` is 0, the subject must have a gap in one of those dtypes. */
 static bool applies(const struct suite *suite, const struct subject *subject,
                     const struct node *node, uint32_t gaps)
 {
     const opd_kernel *kernel = &subject->kernel->table;
 
-    return strcmp(kernel->op, node->base.op) == 0 &&
+    /* The floats of a quantised sample are there for the oracle. */
+    bool in_float =
+        suite->pair[0].rounding && !kernel_is_quantized(kernel) &&
+        !((leading_dtype(node) | OPD_BIT(node_out(node, 0)->base.dtype)) & OPD_BIT(OPD_UINT8));
+
+    return !in_float && strcmp(kernel->op, node->base.op) == 0 &&
            strcmp(kernel->domain, node->base.domain) == 0 &&
            (!gaps || (gaps_of(suite, subject) & gaps));
-}
-
-static uint32_t leading_dtype(const struct node *node)
-{
-    const opd_node *base = &node->base;
-
-    return OPD_BIT((base->input_count && base->inputs[0] ? base->inputs : base->outputs)[0]->dtype);
 }
 
 /* With `as_drawn`, a gap must be one that this very sample could fill. */

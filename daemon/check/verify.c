@@ -18,6 +18,12 @@ static double tolerance_of(const struct kernel_instance *instance, opd_dtype dty
 {
     const opd_call *call = &instance->call;
 
+    if (!dtype_is_float(dtype)) {
+        return instance->sample->rounding == ROUNDING_CLOSE;
+    }
+    if (instance->sample->rounding == ROUNDING_EXACT && call->precision == OPD_FLOAT32) {
+        return 0;
+    }
     if (dtype == OPD_FLOAT32) {
         dtype = call->options & OPD_CALL_TF32 ? OPD_FLOAT16 : call->precision;
     }
@@ -37,7 +43,8 @@ opd_status compare_contents(const opd_tensor *got, const opd_tensor *wanted, dou
         double a = tensor_get(got, i);
         double b = tensor_get(wanted, i);
         bool right = !dtype_is_float(got->dtype)
-                         ? tensor_get_int(got, i) == tensor_get_int(wanted, i)
+                         ? tensor_get_int(got, i) == tensor_get_int(wanted, i) ||
+                               (tolerance >= 1 && fabs(a - b) <= 1)
                      : isfinite(b) ? fabs(a - b) <= tolerance * (1 + fabs(b))
                                    : a == b || (isnan(a) && isnan(b));
         if (!right) {

@@ -6,6 +6,11 @@
 
 #define TAG(takes, axis) ((uint64_t)(takes) | (uint64_t)(axis) << 32)
 
+enum {
+    ONNX_FLOAT = 1,
+    ONNX_UINT8 = 2,
+};
+
 struct walk {
     opd_offer *offer; /* NULL when reading */
     size_t limit;     /* of nodes */
@@ -27,9 +32,14 @@ static bool is_per_tensor(const opd_node *node)
     }
     const opd_value *real = quantizes ? node->inputs[0] : node->outputs[0];
     const opd_value *integer = quantizes ? node->outputs[0] : node->inputs[0];
+    const opd_value *zero_point = node_input(node, 2);
 
-    return real->dtype == OPD_FLOAT32 && integer->dtype == OPD_UINT8 &&
-           node->inputs[1]->dtype == OPD_FLOAT32 && value_count(node->inputs[1]) == 1;
+    /* Beyond these, the attributes name fewer bits than uint8's, or than float32's. */
+    return node_int(node, "output_dtype", 0) <= ONNX_UINT8 &&
+           node_int(node, "precision", 0) <= ONNX_FLOAT && real->dtype == OPD_FLOAT32 &&
+           integer->dtype == OPD_UINT8 && node->inputs[1]->dtype == OPD_FLOAT32 &&
+           value_count(node->inputs[1]) == 1 &&
+           (!zero_point || (zero_point->dtype == OPD_UINT8 && value_count(zero_point) == 1));
 }
 
 bool quantization_read(struct quantization *quantization, const opd_node *node)

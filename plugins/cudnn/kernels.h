@@ -49,6 +49,7 @@ enum operation {
     OPERATION_RECIPROCAL,
     OPERATION_EXP,
     OPERATION_LOG,
+    OPERATION_ROUND,
     OPERATION_ERF,
 };
 

@@ -193,6 +193,7 @@ static const opd_kernel kernels[] = {
     UNARY(Log, OPERATION_LOG),
     UNARY(Neg, OPERATION_NEG),
     UNARY(Reciprocal, OPERATION_RECIPROCAL),
+    UNARY(Round, OPERATION_ROUND),
     UNARY(Sqrt, OPERATION_SQRT),
     BINARY(Add, OPERATION_ADD),
     BINARY(Div, OPERATION_DIV),

@@ -20,6 +20,7 @@ extern const opd_table gemm_table;
 extern const opd_table normalization_table;
 extern const opd_table pad_table;
 extern const opd_table pool_table;
+extern const opd_table quantize_table;
 extern const opd_table top_k_table;
 extern const opd_table reduce_table;
 extern const opd_table repeat_table;
@@ -52,6 +53,7 @@ static const opd_table *const tables[] = {
     &normalization_table,
     &pad_table,
     &pool_table,
+    &quantize_table,
     &top_k_table,
     &reduce_table,
     &repeat_table,

@@ -399,16 +399,15 @@ def external_pipe(path):
 
 @broken(
     "needs 6 operators",
-    "QuantizeLinear, If, example::InBranch, Gelu (at opset 17), example::Twice",
+    "StringConcat, If, example::InBranch, Gelu (at opset 17), example::Twice",
     "InFunction",
-    "quantised",
     "control flow",
 )
 def missing_operators(path):
     branch = helper.make_graph([node("InBranch", "x", "t", domain="example")], "branch", [], [])
     model = model_of(
         node("Relu", "x", "r", no_such_attribute=1),
-        node("QuantizeLinear", "r text", "q"),
+        node("StringConcat", "r text", "q"),
         node("If", "q", "i", then_branch=branch, else_branch=branch),
         node("Gelu", "i", "g"),
         node("Twice", "g", "t1", domain="example"),

@@ -121,8 +121,13 @@ static void print_support(const json_t *rows)
     say("native: as it lies.  strided: as it lies, on the slow path.  converts: copied first.");
 }
 
-static const char *dtypes_text(const json_t *dtypes)
+static const char *dtypes_text(const json_t *kernel)
 {
+    const json_t *dtypes = json_object_get(kernel, "dtypes");
+
+    if (field_is_true(kernel, "quantized")) {
+        return arena_text("%s, quantised", json_text(dtypes));
+    }
     return opd_dtype_size((opd_dtype)(json_array_size(dtypes) + 1)) == 0 ? "all"
                                                                          : json_text(dtypes);
 }
@@ -133,8 +138,8 @@ static void print_kernels(const json_t *kernels)
 
     FOR_EACH_JSON (kernel, index, kernels) {
         TABLE_ROW(&table, operator_name(kernel), field_text(kernel, "plugin"),
-                  field_text(kernel, "kernel"), field_text(kernel, "device"),
-                  dtypes_text(json_object_get(kernel, "dtypes")), field_text(kernel, "fuses"));
+                  field_text(kernel, "kernel"), field_text(kernel, "device"), dtypes_text(kernel),
+                  field_text(kernel, "fuses"));
     }
     table_print(&table);
 }

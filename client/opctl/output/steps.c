@@ -72,9 +72,17 @@ const char *step_device(const json_t *steps, const json_t *step)
 
 const char *step_dtype(const json_t *steps, const json_t *step)
 {
+    const char *from = field_text(step_tensor(step, "inputs"), "dtype");
+    const char *to = field_text(step_tensor(step, "outputs"), "dtype");
+
+    if (field_is_true(step, "quantized")) {
+        return strcmp(from, to) == 0 ? to : arena_join(from, " -> ", to);
+    }
     FOR_EACH_JSON (other, index, steps) {
-        if (strstr(field_text(step_tensor(other, "outputs"), "dtype"), "float16")) {
-            return field_text(step_tensor(step, "outputs"), "dtype");
+        const char *dtype = field_text(step_tensor(other, "outputs"), "dtype");
+
+        if (strstr(dtype, "float16") || strstr(dtype, "int8")) {
+            return to;
         }
     }
     return "";

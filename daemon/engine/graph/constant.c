@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -65,9 +66,9 @@ struct constant *constant_new_stored(struct store *store, uint64_t offset, size_
     return constant;
 }
 
-struct constant *constant_new_scaled(struct constant *source, struct constant *factors)
+static struct constant *new_derived(size_t bytes, struct constant *source, struct constant *factors)
 {
-    struct constant *constant = factors ? new_empty(source->bytes) : NULL;
+    struct constant *constant = factors ? new_empty(bytes) : NULL;
 
     if (!constant) {
         constant_release(factors);
@@ -75,6 +76,60 @@ struct constant *constant_new_scaled(struct constant *source, struct constant *f
     }
     constant->source = constant_retain(source);
     constant->factors = factors;
+    return constant;
+}
+
+struct constant *constant_new_quantized(struct constant *integers, int64_t count, int64_t inner)
+{
+    struct constant *constant = new_derived(integers->bytes * sizeof(float), integers,
+                                            constant_new((size_t)count * (sizeof(float) + 1)));
+
+    if (constant) {
+        const float *scales = constant->factors->data;
+
+        constant->quantization =
+            (opd_quantization){count, inner, scales, (const int8_t *)(scales + count)};
+    }
+    return constant;
+}
+
+void constant_set_channel(struct constant *constant, int64_t channel, float scale,
+                          int8_t zero_point)
+{
+    ((float *)constant->quantization.scales)[channel] = scale;
+    ((int8_t *)constant->quantization.zero_points)[channel] = zero_point;
+}
+
+/* Whether the factors can join the scales of quantised weights, which then stay quantised. */
+static bool can_rescale(const struct constant *source, const double *factors, int64_t count)
+{
+    const opd_quantization *old = &source->quantization;
+    bool can = old->count == 1 ||
+               (old->count == count && (size_t)(count * old->inner) == source->source->bytes);
+
+    for (int64_t i = 0; can && i < count; i++) {
+        can = isfinite((float)(old->scales[i % old->count] * factors[i]));
+    }
+    return can;
+}
+
+struct constant *constant_new_scaled(struct constant *source, struct constant *factors)
+{
+    int64_t count = factors ? (int64_t)(factors->bytes / sizeof(double)) : 0;
+
+    if (count == 0 || !can_rescale(source, factors->data, count)) {
+        return new_derived(source->bytes, source, factors);
+    }
+    const opd_quantization *old = &source->quantization;
+    struct constant *constant =
+        constant_new_quantized(source->source, count, (int64_t)source->source->bytes / count);
+
+    for (int64_t i = 0; constant && i < count; i++) {
+        double product = old->scales[i % old->count] * ((const double *)factors->data)[i];
+
+        constant_set_channel(constant, i, (float)product, old->zero_points[i % old->count]);
+    }
+    constant_release(factors);
     return constant;
 }
 
@@ -122,22 +177,42 @@ static opd_status read_stored(const struct constant *constant, char *data, opd_e
                    : OPD_OK;
 }
 
-static opd_status compute_scaled(const struct constant *constant, float *to, opd_error *error)
+static void scale(const struct constant *constant, float *to)
 {
     const double *factors = constant->factors->data;
+    const float *from = constant->source->data;
     size_t count = constant->factors->bytes / sizeof *factors;
     size_t run = constant->bytes / sizeof *to / count;
-    opd_status status = constant_pin(constant->source, error);
 
-    if (status) {
-        return status;
-    }
-    const float *from = constant->source->data;
     for (size_t i = 0; i < count; i++) {
         for (size_t j = 0; j < run; j++) {
             *to++ = (float)(*from++ * factors[i]);
         }
     }
+}
+
+static void dequantize(const struct constant *constant, float *to)
+{
+    opd_quantization channels = constant->quantization;
+    const int8_t *from = constant->source->data;
+
+    for (const int8_t *end = from + constant->source->bytes; from < end;) {
+        for (int64_t i = 0; i < channels.count; i++) {
+            for (int64_t j = 0; j < channels.inner; j++) {
+                *to++ = (float)(*from++ - channels.zero_points[i]) * channels.scales[i];
+            }
+        }
+    }
+}
+
+static opd_status compute_derived(const struct constant *constant, float *to, opd_error *error)
+{
+    opd_status status = constant_pin(constant->source, error);
+
+    if (status) {
+        return status;
+    }
+    (constant->quantization.count ? dequantize : scale)(constant, to);
     constant_unpin(constant->source);
     return OPD_OK;
 }
@@ -150,7 +225,7 @@ opd_status constant_pin(struct constant *constant, opd_error *error)
         if (!data) {
             return FAIL_NO_MEMORY(error);
         }
-        opd_status status = constant->source ? compute_scaled(constant, data, error)
+        opd_status status = constant->source ? compute_derived(constant, data, error)
                                              : read_stored(constant, data, error);
         if (status) {
             memory_free(data);
@@ -180,6 +255,7 @@ static bool find_digest(struct constant *constant, struct digest *digest)
         bool found = constant_digest(constant->source, digest);
 
         digest_add(digest, constant->factors->data, constant->factors->bytes);
+        digest_add_number(digest, (uint64_t)constant->quantization.inner);
         return found;
     }
     if (store && !store->grows) {

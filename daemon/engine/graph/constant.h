@@ -5,7 +5,7 @@
 #ifndef ENGINE_GRAPH_CONSTANT_H
 #define ENGINE_GRAPH_CONSTANT_H
 
-#include <opd/types.h>
+#include <opd/plugin.h>
 
 #include "daemon/registry/digest.h"
 
@@ -29,9 +29,10 @@ struct constant {
     struct constant *wide; /* of half floats: the same in float32, once someone has made it */
     struct digest digest;  /* once someone has asked for it */
 
-    /* Of a scaled one. */
+    /* Of a scaled or a quantised one. */
     struct constant *source;
     struct constant *factors;
+    opd_quantization quantization; /* its arrays lie in `factors`; the count is 0 if it is scaled */
 };
 
 /* Takes the descriptor, even on failure. NULL: out of memory, or the file has no size. */
@@ -47,6 +48,12 @@ struct constant *constant_new_stored(struct store *store, uint64_t offset, size_
 /* The floats of `source`, in as many equal runs as `factors` has doubles, each times its factor.
  * They are computed only while pinned. Takes the reference to `factors`, which may be NULL. */
 struct constant *constant_new_scaled(struct constant *source, struct constant *factors);
+
+/* The floats that the int8 elements of `integers` stand for, computed only while pinned. The caller
+ * sets each of the `count` channels. */
+struct constant *constant_new_quantized(struct constant *integers, int64_t count, int64_t inner);
+void constant_set_channel(struct constant *constant, int64_t channel, float scale,
+                          int8_t zero_point);
 
 struct constant *constant_retain(struct constant *constant);
 void constant_release(struct constant *constant);

@@ -16,6 +16,7 @@ static void drop_constant(struct value *value)
     value->constant = NULL;
     value->pinned = false;
     value->base.data = NULL;
+    value->base.quantization = NULL;
     value->base.flags &= ~(uint32_t)OPD_VALUE_CONSTANT;
 }
 
@@ -278,6 +279,7 @@ opd_status value_set_constant(struct value *value, struct constant *constant, op
     value->constant = constant;
     value->base.flags |= OPD_VALUE_CONSTANT;
     value->base.producer = NULL;
+    value->base.quantization = constant->quantization.count ? &constant->quantization : NULL;
     if (opd_shape_count(value->base.rank, value->base.shape) > OPD_SMALL_CONSTANT) {
         return OPD_OK;
     }

@@ -16,6 +16,7 @@ struct value {
     size_t id;                 /* its index in graph.values */
     struct constant *constant; /* set along with OPD_VALUE_CONSTANT */
     bool pinned;               /* it holds a pin, and base.data is set */
+    int32_t narrow_type;       /* ONNX's, of a constant that the file has in 4 or 2 bits */
 };
 
 struct node {
@@ -128,6 +129,7 @@ bool node_has_op(const struct node *node, const char *op);
 
 /* NULL when absent. */
 const opd_attribute *node_find_attribute(const struct node *node, const char *name);
+int64_t node_int_attribute(const struct node *node, const char *name, int64_t fallback);
 const opd_attribute_rule *declaration_rule(const struct declaration *declaration, const char *name);
 /* Fails for an attribute that has no rule, and lists those that have one. */
 opd_status declaration_refuse(const struct declaration *declaration, const char *name,

@@ -30,10 +30,39 @@ opd_call call_new(const opd_host *host, const struct kernel *kernel, const opd_s
     };
 }
 
+bool kernel_is_quantized(const opd_kernel *kernel)
+{
+    uint32_t flags = 0;
+
+    for (size_t i = 0; i < kernel->signature_count; i++) {
+        const opd_signature *signature = &kernel->signatures[i];
+
+        for (size_t j = 0; j < signature->input_count; j++) {
+            flags |= signature->inputs[j].flags;
+        }
+        flags |= signature->outputs->flags;
+    }
+    return flags & OPD_OPERAND_QUANTIZED;
+}
+
+static bool packs_variable(const opd_call *call)
+{
+    for (size_t i = 0; i < call->region->input_count; i++) {
+        if (call_packs(call, i) && !(call->region->inputs[i]->flags & OPD_VALUE_CONSTANT)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static opd_status check_operand(const opd_call *call, const opd_operand *operand,
                                 const opd_value *value, opd_error *error)
 {
-    if (!(operand->dtypes & OPD_BIT(value->dtype))) {
+    if (operand_takes_integers(operand, value) && packs_variable(call)) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "it packs an input that is no constant");
+    }
+    if (!(operand->dtypes &
+          OPD_BIT(operand_takes_integers(operand, value) ? OPD_INT8 : value->dtype))) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "it takes no %s for \"%.200s\"",
                         opd_dtype_name(value->dtype), value->name);
     }

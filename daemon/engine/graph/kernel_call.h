@@ -25,6 +25,16 @@ static inline bool call_packs(const opd_call *call, size_t input)
            (signature_input(call->signature, input)->flags & OPD_OPERAND_PACKED);
 }
 
+/* Whether the operand takes the integers of quantised weights, in place of their floats. */
+static inline bool operand_takes_integers(const opd_operand *operand, const opd_value *value)
+{
+    return (operand->flags & OPD_OPERAND_PACKED) && (operand->flags & OPD_OPERAND_QUANTIZED) &&
+           value->quantization;
+}
+
+/* Whether any operand of the kernel is quantised. */
+bool kernel_is_quantized(const opd_kernel *kernel);
+
 /* Calls one stage, if the kernel has it, and makes sure that a failure fills `error`. */
 opd_status call_stage(opd_status (*stage)(opd_call *, opd_error *), opd_call *call,
                       opd_error *error);

@@ -22,6 +22,13 @@ const opd_attribute *node_find_attribute(const struct node *node, const char *na
     return NULL;
 }
 
+int64_t node_int_attribute(const struct node *node, const char *name, int64_t fallback)
+{
+    const opd_attribute *attribute = node_find_attribute(node, name);
+
+    return attribute ? attribute->ints[0] : fallback;
+}
+
 const opd_attribute_rule *declaration_rule(const struct declaration *declaration, const char *name)
 {
     for (const opd_attribute_rule *rule = declaration->table.attributes; rule && rule->name;

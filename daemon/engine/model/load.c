@@ -32,8 +32,8 @@ static opd_status simplify(struct model *model, opd_error *error)
     for (size_t i = 0; i < graph->input_count; i++) {
         small[i] = is_small(&model->interface.inputs[i]);
     }
-    if (fold_constants(&model->folding, graph, error) || fold_affine(graph, error) ||
-        nest_concats(graph, error)) {
+    if (scale_integer_products(graph, error) || fold_constants(&model->folding, graph, error) ||
+        fold_affine(graph, error) || nest_concats(graph, error)) {
         return error->status;
     }
     return stages_cut(graph, small, &model->stages, &model->stage_count, error);

@@ -169,6 +169,8 @@ static opd_status fill_plan(const struct model *model, size_t stage, const struc
     if (stage_specialize(&plan->graph, &model->graph, &model->stages[stage], query->inputs,
                          query->wanted, &model->folding, error) ||
         (model->widens && widen_halves(&model->folding, &plan->graph, error)) ||
+        (model->widens &&
+         arrange_quantization(&model->folding, &plan->graph, model->policy.device, error)) ||
         plan_make(plan, &problem, like, hook, error)) {
         return error->status;
     }

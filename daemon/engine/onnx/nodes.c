@@ -2,6 +2,7 @@
 
 #include "daemon/base/size.h"
 #include "daemon/engine/onnx/expand.h"
+#include "daemon/engine/onnx/narrow_integers.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 
@@ -123,7 +124,8 @@ static opd_status read_operator(struct onnx_reader *reader, struct scope *scope,
     if (attributes_read(reader, scope, proto, node)) {
         return node_prefix_error(node, reader->error);
     }
-    if (node_check(node, reader->error)) {
+    if (node_check(node, reader->error) ||
+        narrow_set_output_type(reader->graph, node, reader->error)) {
         return reader->error->status;
     }
     return resolved->expander ? expand(reader, scope, proto, node, resolved->expander) : OPD_OK;

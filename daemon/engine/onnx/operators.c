@@ -21,7 +21,6 @@ struct survey {
     struct function *pending; /* used, and not yet surveyed */
     struct map reported;
     opd_error list; /* of the names in `reported` */
-    bool quantised;
     bool control_flow;
     bool blocked;
     bool out_of_memory;
@@ -93,18 +92,8 @@ static opd_status index_functions(struct onnx_reader *reader)
     return OPD_OK;
 }
 
-static bool mentions_any(const char *op, const char *const *words)
-{
-    while (*words && !strstr(op, *words)) {
-        words++;
-    }
-    return *words != NULL;
-}
-
 static void report(struct survey *survey, const Onnx__Node *node, int32_t opset)
 {
-    static const char *const quantised[] = {"uantize", "QLinear", "Integer",
-                                            "QGemm",   "NBits",   NULL};
     struct onnx_reader *reader = survey->reader;
     const char *domain = plain_domain(node->domain);
     const struct family *family = registry_family(reader->registry, domain, node->op);
@@ -123,7 +112,6 @@ static void report(struct survey *survey, const Onnx__Node *node, int32_t opset)
     error_append(&survey->list, "%s%s", survey->reported.count ? ", " : "", name);
     char *copy = pool_string(&reader->pool, name);
     survey->out_of_memory |= !copy || !map_put(&survey->reported, copy, strlen(name), copy);
-    survey->quantised |= mentions_any(node->op, quantised);
     survey->control_flow |=
         !domain[0] && (strcmp(node->op, "If") == 0 || strcmp(node->op, "Loop") == 0 ||
                        strcmp(node->op, "Scan") == 0);
@@ -217,9 +205,8 @@ opd_status operators_check(struct onnx_reader *reader)
     opd_error_set(error, OPD_UNSUPPORTED,
                   "the model needs %zu operator%s that no plugin has: ", missing,
                   missing == 1 ? "" : "s");
-    error_append(
-        error, "%s%s%s", survey.list.message,
-        survey.quantised ? "; quantised models are not supported, so export it in float" : "",
-        survey.control_flow ? "; control flow is not supported, so export it by tracing" : "");
+    error_append(error, "%s%s", survey.list.message,
+                 survey.control_flow ? "; control flow is not supported, so export it by tracing"
+                                     : "");
     return OPD_UNSUPPORTED;
 }

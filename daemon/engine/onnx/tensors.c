@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
+#include "daemon/engine/onnx/narrow_integers.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 
@@ -189,17 +190,41 @@ static opd_status read_typed(const Onnx__Tensor *tensor, struct value *value, op
     return value_set_constant(value, constant, error);
 }
 
-opd_status tensor_read(struct onnx_reader *reader, const Onnx__Tensor *tensor, struct value *value)
+static opd_status read_elements(struct onnx_reader *reader, const Onnx__Tensor *tensor,
+                                struct value *value)
 {
-    opd_dtype dtype;
-
-    if (tensor_dtype(tensor->type, "tensor", value->base.name, &dtype, reader->error) ||
-        value_set_shape(value, dtype, (int)tensor->n_dims, tensor->dims, reader->error)) {
-        return reader->error->status;
-    }
     if (tensor->data_location == LOCATION_EXTERNAL) {
         return read_external(reader, tensor, value);
     }
     return tensor->stored_bytes > 0 ? read_stored(reader, tensor, value)
                                     : read_typed(tensor, value, reader->error);
+}
+
+static opd_status read_narrow(struct onnx_reader *reader, const Onnx__Tensor *tensor,
+                              struct value *value)
+{
+    int64_t bytes = ((int64_t)value_bytes(value) * narrow_bits(tensor->type) + 7) / 8;
+    struct value *packed = graph_add_value(reader->graph, value->base.name);
+
+    if (!packed) {
+        return FAIL_NO_MEMORY(reader->error);
+    }
+    if (value_set_shape(packed, OPD_UINT8, 1, &bytes, reader->error) ||
+        read_elements(reader, tensor, packed)) {
+        return reader->error->status;
+    }
+    return narrow_unpack(value, tensor->type, packed->constant, reader->error);
+}
+
+opd_status tensor_read(struct onnx_reader *reader, const Onnx__Tensor *tensor, struct value *value)
+{
+    bool narrow = narrow_bits(tensor->type) > 0;
+    opd_dtype dtype = narrow_dtype(tensor->type);
+
+    if ((!narrow &&
+         tensor_dtype(tensor->type, "tensor", value->base.name, &dtype, reader->error)) ||
+        value_set_shape(value, dtype, (int)tensor->n_dims, tensor->dims, reader->error)) {
+        return reader->error->status;
+    }
+    return (narrow ? read_narrow : read_elements)(reader, tensor, value);
 }

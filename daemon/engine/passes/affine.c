@@ -31,13 +31,6 @@ static bool is_vector(const struct value *value, int64_t count)
     return is_floats(value, count) && value->base.rank == 1;
 }
 
-static int64_t int_attribute(const struct node *node, const char *name, int64_t fallback)
-{
-    const opd_attribute *attribute = node_find_attribute(node, name);
-
-    return attribute ? attribute->ints[0] : fallback;
-}
-
 static bool read_convolution(struct convolution *convolution, struct node *node)
 {
     struct value *weights = node_in(node, 1);
@@ -47,7 +40,7 @@ static bool read_convolution(struct convolution *convolution, struct node *node)
         weights->base.dtype != OPD_FLOAT32 || weights->base.rank < 3 || value_bytes(weights) == 0) {
         return false;
     }
-    int64_t groups = int_attribute(node, "group", 1);
+    int64_t groups = node_int_attribute(node, "group", 1);
     if (groups < 1 || weights->base.shape[0] % groups != 0) {
         return false;
     }
@@ -64,7 +57,8 @@ static bool read_convolution(struct convolution *convolution, struct node *node)
 static bool is_batch_norm(const struct convolution *convolution, const struct node *node)
 {
     bool fits = node_has_op(node, "BatchNormalization") && node->base.output_count == 1 &&
-                !int_attribute(node, "training_mode", 0) && int_attribute(node, "spatial", 1);
+                !node_int_attribute(node, "training_mode", 0) &&
+                node_int_attribute(node, "spatial", 1);
 
     for (size_t i = 1; fits && i <= 4; i++) {
         fits = is_vector(node_in(node, i), convolution->channels);

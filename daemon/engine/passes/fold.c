@@ -5,6 +5,7 @@
 #include "daemon/engine/graph/evaluate.h"
 #include "daemon/engine/graph/layout.h"
 #include "daemon/engine/passes/passes.h"
+#include "daemon/engine/passes/quantized_weights.h"
 #include "proto/util/text.h"
 
 /* Whether the one output is the input's own bytes, as after Reshape. */
@@ -79,6 +80,12 @@ opd_status fold_node(const struct folding *folding, struct node *node, opd_error
     if (only_renames(node)) {
         return value_set_constant(node_out(node, 0), constant_retain(node_in(node, 0)->constant),
                                   error);
+    }
+    if (fold_quantized_weights(folding, node, error)) {
+        return error->status;
+    }
+    if (node_out(node, 0)->constant) {
+        return OPD_OK;
     }
     void **data = calloc(node->base.input_count + node->base.output_count, sizeof *data);
     opd_status status = data ? compute(folding, node, data, error) : FAIL_NO_MEMORY(error);

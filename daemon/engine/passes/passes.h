@@ -13,6 +13,9 @@ struct folding {
 /* Makes the outputs of an inferred node constant. Inputs that are not constants are not read. */
 opd_status fold_node(const struct folding *folding, struct node *node, opd_error *error);
 
+/* At load, before folding. Gives dynamically quantised products the form of all other ones. */
+opd_status scale_integer_products(struct graph *graph, opd_error *error);
+
 /* At load. Folds every node whose inputs are constant, and bypasses Identity and Dropout. */
 opd_status fold_constants(const struct folding *folding, struct graph *graph, opd_error *error);
 
@@ -26,5 +29,10 @@ opd_status nest_concats(struct graph *graph, opd_error *error);
 /* With shapes. If a convolution or matrix product is in float16 or bfloat16, which the CPU has no
  * fast kernels for, computes the graph in float32 between casts at its edges. */
 opd_status widen_halves(const struct folding *folding, struct graph *graph, opd_error *error);
+
+/* With shapes. Gives a quantised graph the form that plugin.h promises. A plan `on_device` rounds
+ * with float32 arithmetic instead, so that it need not come back to the host for each layer. */
+opd_status arrange_quantization(const struct folding *folding, struct graph *graph, bool on_device,
+                                opd_error *error);
 
 #endif

@@ -87,6 +87,14 @@ static bool member_is_valid(const opd_region *region, size_t member)
     return valid;
 }
 
+/* The node that alone reads the result of a DequantizeLinear, or NULL. */
+static const struct node *dequantized_reader(const struct node *node)
+{
+    const opd_value *output = node_has_op(node, "DequantizeLinear") ? node->base.outputs[0] : NULL;
+
+    return output && output->consumer_count == 1 ? node_of(output->consumers[0]) : NULL;
+}
+
 bool region_is_valid(const opd_region *region, const struct node *first)
 {
     bool valid = region->size >= sizeof *region && region->heaviest < region->node_count &&
@@ -105,6 +113,16 @@ bool region_is_valid(const opd_region *region, const struct node *first)
                            region_first_use(region, input) != SIZE_MAX);
     }
     return valid;
+}
+
+bool region_is_valid_for(const opd_region *region, const struct node *claimed)
+{
+    if (region->size < sizeof *region || region->node_count == 0) {
+        return false;
+    }
+    const struct node *first = node_of(region->nodes[0]);
+
+    return region_is_valid(region, dequantized_reader(first) == claimed ? first : claimed);
 }
 
 bool regions_equal(const opd_region *a, const opd_region *b)
@@ -342,7 +360,8 @@ static void take(opd_offer *offer, const opd_region *region)
 {
     struct finder *finder = (struct finder *)offer;
 
-    if (region_is_valid(region, finder->node)) {
+    if (finder->refusal ? region_is_valid_for(region, finder->node)
+                        : region_is_valid(region, finder->node)) {
         consider(finder, region);
     }
 }
@@ -403,20 +422,33 @@ opd_status candidates_find(const opd_host *host, const struct node *node,
             ask(&finder, kernel);
         }
     }
+    /* A region starts at its earliest node, which may come before the one that is claimed. */
+    const struct node *reader = dequantized_reader(node);
+
+    for (finder.kernel = reader ? reader->declaration->family->kernels : NULL; finder.kernel;
+         finder.kernel = finder.kernel->next) {
+        const opd_kernel *table = &finder.kernel->table;
+
+        if (allows(policy, finder.kernel) && (!like || like->kernel == finder.kernel) &&
+            table->claim && kernel_is_quantized(table)) {
+            table->claim(table, &reader->base, &finder.offer);
+        }
+    }
     *list = finder.list;
     return finder.out_of_memory ? FAIL_NO_MEMORY(error) : OPD_OK;
 }
 
-void candidates_explain(const opd_host *host, const struct node *node, const struct policy *policy,
-                        opd_error *error)
+static bool list_refusals(const opd_host *host, const struct node *node,
+                          const struct policy *policy, bool only_quantized, opd_error *error)
 {
     opd_error refusal;
+    bool taken = false;
 
     for (const struct kernel *kernel = node->declaration->family->kernels; kernel;
          kernel = kernel->next) {
         struct finder finder = {{take}, host, policy, node, .refusal = &refusal};
 
-        if (!allows(policy, kernel)) {
+        if (!allows(policy, kernel) || (only_quantized && !kernel_is_quantized(&kernel->table))) {
             continue;
         }
         opd_error_set(&refusal, OPD_UNSUPPORTED, "the pattern does not match");
@@ -425,5 +457,19 @@ void candidates_explain(const opd_host *host, const struct node *node, const str
             error_append(error, "; %s %s: %s", kernel->plugin->table.name, kernel->table.name,
                          refusal.message);
         }
+        taken |= finder.taken;
     }
+    return taken;
+}
+
+void candidates_explain(const opd_host *host, const struct node *node, const struct policy *policy,
+                        opd_error *error)
+{
+    (void)list_refusals(host, node, policy, false, error);
+}
+
+bool candidates_explain_quantized(const opd_host *host, const struct node *node,
+                                  const struct policy *policy, opd_error *error)
+{
+    return list_refusals(host, node, policy, true, error);
 }

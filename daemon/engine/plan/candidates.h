@@ -29,6 +29,10 @@ opd_call candidate_call(const opd_host *host, const struct policy *policy,
 void candidates_explain(const opd_host *host, const struct node *node, const struct policy *policy,
                         opd_error *error);
 
+/* The same for the quantised kernels alone. Returns whether any takes the node. */
+bool candidates_explain_quantized(const opd_host *host, const struct node *node,
+                                  const struct policy *policy, opd_error *error);
+
 /* Whether two regions have the same nodes and inputs. */
 bool regions_equal(const opd_region *a, const opd_region *b);
 
@@ -40,5 +44,8 @@ size_t region_first_use(const opd_region *region, const opd_value *value);
 
 /* Whether an offer made at `first` keeps the rules of opd_region. */
 bool region_is_valid(const opd_region *region, const struct node *first);
+
+/* The same, but it may also start at a DequantizeLinear of an input of the claimed node. */
+bool region_is_valid_for(const opd_region *region, const struct node *claimed);
 
 #endif

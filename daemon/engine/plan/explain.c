@@ -4,6 +4,7 @@
 
 #include <opd/tensor.h>
 
+#include "daemon/engine/plan/candidates.h"
 #include "daemon/engine/plan/conversion_cause.h"
 #include "proto/util/text.h"
 
@@ -227,7 +228,12 @@ static size_t step_bytes(const struct step *step)
         bytes += step_has_in_place(step, i) ? 0 : 2 * slot_bytes(step->inputs[i].slot);
     }
     for (size_t i = 0; step->action == ACTION_KERNEL && i < step->input_count; i++) {
-        bytes += step->inputs[i].slot ? slot_bytes(step->inputs[i].slot) : 0;
+        const struct plan_slot *slot = step->inputs[i].slot;
+        bool integers =
+            slot && operand_takes_integers(signature_input(step->candidate.signature, i),
+                                           &slot->value->base);
+
+        bytes += slot ? slot_bytes(slot) / (integers ? sizeof(float) : 1) : 0;
     }
     for (size_t i = 0; step->action == ACTION_KERNEL && i < step->output_count; i++) {
         bytes += slot_bytes(step->outputs[i].slot);
@@ -265,6 +271,27 @@ static const char *kernel_name(const struct step *step)
     return step->candidate.kernel ? step->candidate.kernel->table.name : names[step->action];
 }
 
+static bool is_quantized(const struct step *step)
+{
+    return step->candidate.kernel && kernel_is_quantized(&step->candidate.kernel->table);
+}
+
+/* Why a layer that the file has quantised runs in float32. */
+static const char *find_float_reason(const struct plan *plan, const struct step *step,
+                                     opd_error *text)
+{
+    const struct node *input = node_of(step->node->inputs[0]->producer);
+
+    if (!node_has_op(input, "DequantizeLinear")) {
+        return "in float32, since its input is not quantised";
+    }
+    opd_error_set(text, OPD_OK, "in float32, since no integer kernel takes it");
+    if (candidates_explain_quantized(plan->problem.host, step->node, &plan->problem.policy, text)) {
+        return "in float32, which costs less here than integers";
+    }
+    return text->message;
+}
+
 /* A node on its operator's own kernel gets the refusals of the others, and so does one that a
  * device leaves to the host. */
 static const char *find_reason(const struct plan *plan, const struct step *step, opd_error *text)
@@ -276,6 +303,11 @@ static const char *find_reason(const struct plan *plan, const struct step *step,
     if (step->conversion) {
         explain_conversion(plan, step, text);
         return text->message;
+    }
+    if (kernel && !policy->device && !is_quantized(step) && node_in(step->node, 1) &&
+        step->node->inputs[1]->quantization && step->node->inputs[1]->rank > 1 &&
+        kernel->table.prepare) {
+        return find_float_reason(plan, step, text);
     }
     if (!kernel || (!left && kernel->plugin != step->node->declaration->plugin)) {
         return NULL;
@@ -311,6 +343,7 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
     pack_operands(plan, step, false, pack);
     pack_operands(plan, step, true, pack);
     pack_bool(pack, "conversion", step->conversion);
+    pack_bool(pack, "quantized", is_quantized(step));
     pack_string(pack, "reason", find_reason(plan, step, &reason));
     pack_double(pack, "flops", step->candidate.estimate.flops);
     pack_int(pack, "bytes", (int64_t)step_bytes(step));

@@ -48,6 +48,11 @@ opd_status program_make_call(const struct program *program, size_t index, struct
             call->tensors[i] = i < step->input_count && step_packs(step, i)
                                    ? value_tensor(operand->slot->value, NULL)
                                    : operand_tensor(operand);
+            if (i < step->input_count && step_packs(step, i) &&
+                operand_takes_integers(signature_input(step->candidate.signature, i),
+                                       &operand->slot->value->base)) {
+                call->tensors[i].dtype = OPD_INT8;
+            }
         }
     }
     call->call = program->steps[index].call;

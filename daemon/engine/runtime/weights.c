@@ -191,13 +191,22 @@ static struct weight *new_packing(const opd_call *call)
     return packing;
 }
 
+static struct constant *packed_constant(const opd_call *call, size_t input)
+{
+    const opd_value *value = call->region->inputs[input];
+    struct constant *constant = value_of(value)->constant;
+
+    return operand_takes_integers(signature_input(call->signature, input), value) ? constant->source
+                                                                                  : constant;
+}
+
 static opd_status prepare(opd_call *call, opd_tensor *tensors, opd_error *error)
 {
     opd_status status = OPD_OK;
 
     for (size_t i = 0; !status && i < call->input_count; i++) {
         if (call_packs(call, i)) {
-            struct constant *constant = value_of(call->region->inputs[i])->constant;
+            struct constant *constant = packed_constant(call, i);
 
             status = constant_pin(constant, error);
             tensors[i].data = status ? NULL : constant->data;
@@ -206,7 +215,7 @@ static opd_status prepare(opd_call *call, opd_tensor *tensors, opd_error *error)
     status = status ? status : call_stage(call->kernel->prepare, call, error);
     for (size_t i = 0; i < call->input_count; i++) {
         if (call_packs(call, i) && tensors[i].data) {
-            constant_unpin(value_of(call->region->inputs[i])->constant);
+            constant_unpin(packed_constant(call, i));
             tensors[i].data = NULL;
         }
     }

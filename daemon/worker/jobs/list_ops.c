@@ -3,6 +3,7 @@
 #include <opd/tensor.h>
 
 #include "daemon/base/size.h"
+#include "daemon/engine/graph/kernel_call.h"
 #include "daemon/engine/model/model.h"
 
 enum support {
@@ -59,6 +60,7 @@ static void pack_operands(struct pack *pack, const char *key, const opd_operand 
                     operand->density == OPD_STRIDED ? "any" : operand_layout_name(operand));
         pack_string(pack, "density", densities[operand->density]);
         pack_bool(pack, "packed", operand->flags & OPD_OPERAND_PACKED);
+        pack_bool(pack, "quantized", operand->flags & OPD_OPERAND_QUANTIZED);
         pack_array(pack, "ranks");
         for (int rank = 0; rank <= OPD_MAX_RANK; rank++) {
             if (!operand->ranks || (operand->ranks & OPD_BIT(rank))) {
@@ -107,6 +109,7 @@ static void pack_kernel(struct pack *pack, const opd_kernel *kernel, const struc
     pack_bool(pack, "available", !plugin->reason);
     pack_string(pack, "reason", plugin->reason);
     pack_string(pack, "fuses", kernel->fuses);
+    pack_bool(pack, "quantized", kernel_is_quantized(kernel));
     pack_array(pack, "signatures");
     for (size_t i = 0; i < kernel->signature_count; i++) {
         const opd_signature *signature = &kernel->signatures[i];

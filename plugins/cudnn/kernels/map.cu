@@ -27,6 +27,8 @@ NOINLINE float operate(enum operation operation, float x, float b)
         return expf(x);
     case OPERATION_LOG:
         return logf(x);
+    case OPERATION_ROUND:
+        return rintf(x);
     default:
         return erff(x);
     }

@@ -1,7 +1,27 @@
 #include "proto/messages/interface.h"
 
-#include "proto/messages/preprocess.h"
-#include "proto/msgpack/unpack.h"
+#include <string.h>
+
+#include "proto/util/text.h"
+
+const struct port *ports_find(const struct port *ports, size_t count, const char *name)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(ports[i].name, name) == 0) {
+            return &ports[i];
+        }
+    }
+    return NULL;
+}
+
+opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count)
+{
+    error_append(error, "%s", count ? "" : " none");
+    for (size_t i = 0; i < count; i++) {
+        error_append(error, "%s \"%s\"", i ? "," : "", ports[i].name);
+    }
+    return OPD_INVALID_ARGUMENT;
+}
 
 static void pack_shape(struct pack *pack, const struct port *port)
 {
@@ -27,7 +47,7 @@ static void pack_preprocess(struct pack *pack, const struct preprocess *preproce
         return;
     }
     pack_map(pack, "preprocess");
-    preprocess_pack(preprocess, pack);
+    preprocess_pack(preprocess, SETTING_ALL, pack);
     pack_end(pack);
 }
 
@@ -61,6 +81,18 @@ static void pack_ports(struct pack *pack, const struct port *ports, size_t count
     pack_end(pack);
 }
 
+static void pack_task(struct pack *pack, const struct interface *interface)
+{
+    if (!interface->task.type) {
+        pack_nil(pack, "task");
+        return;
+    }
+    pack_map(pack, "task");
+    setting_keys_pack(task_keys, SETTING_ALL, &interface->task, pack);
+    pack_preprocess(pack, interface->task_preprocess);
+    pack_end(pack);
+}
+
 void interface_pack(const struct interface *interface, struct pack *pack)
 {
     pack_ports(pack, interface->inputs, interface->input_count, true);
@@ -68,6 +100,7 @@ void interface_pack(const struct interface *interface, struct pack *pack)
     pack_bool(pack, "batchable", interface->batchable);
     pack_string(pack, "why_not", interface->why_not);
     pack_bool(pack, "any_batch", interface->any_batch);
+    pack_task(pack, interface);
 }
 
 void interface_pack_labels(const struct interface *interface, struct pack *pack)
@@ -87,6 +120,25 @@ void interface_pack_labels(const struct interface *interface, struct pack *pack)
     pack_end(pack);
 }
 
+void interface_pack_metadata(const struct interface *interface, struct pack *pack)
+{
+    pack_map(pack, "metadata");
+    for (size_t i = 0; i < interface->metadata_count; i++) {
+        pack_string(pack, interface->metadata[i].key, interface->metadata[i].value);
+    }
+    pack_end(pack);
+}
+
+const char *interface_find_metadata(const struct interface *interface, const char *key)
+{
+    for (size_t i = 0; i < interface->metadata_count; i++) {
+        if (strcmp(interface->metadata[i].key, key) == 0) {
+            return interface->metadata[i].value;
+        }
+    }
+    return NULL;
+}
+
 bool port_unpack_labels(struct port *port, const msgpack_object *array, msgpack_zone *zone)
 {
     if (!array || array->type != MSGPACK_OBJECT_ARRAY) {
@@ -103,12 +155,17 @@ bool port_unpack_labels(struct port *port, const msgpack_object *array, msgpack_
     return port->labels != NULL;
 }
 
-static bool unpack_preprocess(struct port *port, const msgpack_object *map, msgpack_zone *zone)
+static bool unpack_preprocess(const struct preprocess **result, const msgpack_object *map,
+                              msgpack_zone *zone)
 {
     struct preprocess *preprocess = map ? msgpack_zone_malloc(zone, sizeof *preprocess) : NULL;
 
-    port->preprocess = preprocess;
-    return !map || (preprocess && preprocess_unpack(preprocess, map));
+    *result = preprocess;
+    if (!preprocess) {
+        return !map;
+    }
+    *preprocess = preprocess_defaults;
+    return preprocess_unpack(preprocess, map);
 }
 
 static bool unpack_shape(struct port *port, const msgpack_object *shape, msgpack_zone *zone)
@@ -151,7 +208,7 @@ static bool unpack_port(struct port *port, const msgpack_object *map, msgpack_zo
         }
     }
     return port->name && unpack_shape(port, unpack_find(map, "shape"), zone) &&
-           unpack_preprocess(port, unpack_find(map, "preprocess"), zone);
+           unpack_preprocess(&port->preprocess, unpack_find(map, "preprocess"), zone);
 }
 
 static struct port *unpack_ports(const msgpack_object *array, msgpack_zone *zone, size_t *count)
@@ -182,6 +239,33 @@ static bool unpack_labels(struct interface *interface, const msgpack_object *map
     return true;
 }
 
+static bool unpack_metadata(struct interface *interface, const msgpack_object *map,
+                            msgpack_zone *zone)
+{
+    uint32_t count = map && map->type == MSGPACK_OBJECT_MAP ? map->via.map.size : 0;
+
+    interface->metadata = msgpack_zone_malloc(zone, (count + 1UL) * sizeof *interface->metadata);
+    for (uint32_t i = 0; interface->metadata && i < count; i++) {
+        struct metadata_entry entry = {unpack_string(&map->via.map.ptr[i].key, zone),
+                                       unpack_string(&map->via.map.ptr[i].val, zone)};
+
+        if (!entry.key || !entry.value) {
+            return false;
+        }
+        interface->metadata[interface->metadata_count++] = entry;
+    }
+    return interface->metadata != NULL;
+}
+
+static bool unpack_task(struct interface *interface, const msgpack_object *map, msgpack_zone *zone)
+{
+    if (map) {
+        interface->task = task_defaults;
+    }
+    return setting_keys_unpack(task_keys, &interface->task, map) &&
+           unpack_preprocess(&interface->task_preprocess, unpack_find(map, "preprocess"), zone);
+}
+
 opd_status interface_unpack(struct interface *interface, const msgpack_object *map,
                             msgpack_zone *zone, opd_error *error)
 {
@@ -191,6 +275,8 @@ opd_status interface_unpack(struct interface *interface, const msgpack_object *m
     (void)unpack_bool(unpack_find(map, "any_batch"), &interface->any_batch);
     if (!interface->inputs || !interface->outputs ||
         !unpack_labels(interface, unpack_find(map, "labels"), zone) ||
+        !unpack_metadata(interface, unpack_find(map, "metadata"), zone) ||
+        !unpack_task(interface, unpack_find(map, "task"), zone) ||
         !unpack_bool(unpack_find(map, "batchable"), &interface->batchable)) {
         return OPD_FAIL(error, OPD_INTERNAL, "a model's description is malformed");
     }

@@ -28,6 +28,12 @@ struct port {
     bool any_classes;    /* the labels need not match the classes in number, as in Triton */
 };
 
+/* One of the file's `metadata_props`. */
+struct metadata_entry {
+    const char *key;
+    const char *value;
+};
+
 struct interface {
     struct port *inputs;
     size_t input_count;
@@ -36,6 +42,12 @@ struct interface {
     bool batchable; /* requests may be merged and split along axis 0 of all inputs and outputs */
     const char *why_not;
     bool any_batch; /* inputs whose axis 0 the file fixes at 1 take any common size there */
+
+    struct task task; /* zeroed if the model has none */
+    /* For a task's pictures, with the defaults that metadata and decoder give; or NULL. */
+    const struct preprocess *task_preprocess;
+    struct metadata_entry *metadata;
+    size_t metadata_count;
 };
 
 static inline const char *port_axis_name(const struct port *port, int axis)
@@ -57,10 +69,22 @@ void interface_pack(const struct interface *interface, struct pack *pack);
 /* Adds `labels`, a map from the names of the outputs that have labels to all of them. */
 void interface_pack_labels(const struct interface *interface, struct pack *pack);
 
+/* Adds `metadata`, a map with the file's own strings. */
+void interface_pack_metadata(const struct interface *interface, struct pack *pack);
+
+/* The value of one of those keys, or NULL. */
+const char *interface_find_metadata(const struct interface *interface, const char *key);
+
+/* NULL if no port has the name. */
+const struct port *ports_find(const struct port *ports, size_t count, const char *name);
+
+/* Ends a message with a list of the ports' names. Returns OPD_INVALID_ARGUMENT. */
+opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count);
+
 /* Gives a port the labels in an array of strings and nils, which it copies into `zone`. */
 bool port_unpack_labels(struct port *port, const msgpack_object *array, msgpack_zone *zone);
 
-/* Reads the keys of both. The interface lives in `zone`, and does not point into `map`. */
+/* Reads the keys of all three. The interface lives in `zone`, and does not point into `map`. */
 opd_status interface_unpack(struct interface *interface, const msgpack_object *map,
                             msgpack_zone *zone, opd_error *error);
 

@@ -11,25 +11,26 @@ enum {
     REGION_COVERAGE = 16
 };
 
-#define KEY(field, kind)                                                                           \
-    .name = #field, .type = (kind), .offset = offsetof(struct preprocess, field)
+#define KEY(field, kind) SETTING_KEY(preprocess, field, kind)
 
-const struct preprocess_key preprocess_keys[PREPROCESS_KEYS] = {
-    {KEY(layout, PREPROCESS_CHOICE), .choices = {NULL, "nchw", "nhwc", "chw", "hwc", "nhw"}},
-    {KEY(color, PREPROCESS_CHOICE), .choices = {NULL, "rgb", "bgr", "gray"}},
-    {KEY(size, PREPROCESS_PAIR)},
-    {KEY(resize, PREPROCESS_PAIR)},
-    {KEY(fit, PREPROCESS_CHOICE), .choices = {NULL, "stretch", "crop", "crop_round", "letterbox"}},
-    {KEY(align, PREPROCESS_CHOICE), .choices = {"center", "center_floor", "top_left"}},
-    {KEY(multiple, PREPROCESS_COUNT)},
-    {KEY(interpolation, PREPROCESS_CHOICE),
+const struct setting_key preprocess_keys[] = {
+    {KEY(layout, SETTING_CHOICE), .choices = {NULL, "nchw", "nhwc", "chw", "hwc", "nhw"}},
+    {KEY(color, SETTING_CHOICE), .choices = {NULL, "rgb", "bgr", "gray"}},
+    {KEY(size, SETTING_PAIR)},
+    {KEY(resize, SETTING_PAIR)},
+    {KEY(max_side, SETTING_COUNT)},
+    {KEY(fit, SETTING_CHOICE), .choices = {NULL, "stretch", "crop", "crop_round", "letterbox"}},
+    {KEY(align, SETTING_CHOICE), .choices = {"center", "center_floor", "top_left"}},
+    {KEY(multiple, SETTING_COUNT)},
+    {KEY(interpolation, SETTING_CHOICE),
      .choices = {"bilinear", "bicubic", "lanczos", "area", "nearest"}},
-    {KEY(antialias, PREPROCESS_FLAG)},
-    {KEY(pad, PREPROCESS_TRIPLE)},
-    {KEY(background, PREPROCESS_TRIPLE)},
-    {KEY(scale, PREPROCESS_NUMBER)},
-    {KEY(mean, PREPROCESS_TRIPLE)},
-    {KEY(std, PREPROCESS_TRIPLE)},
+    {KEY(antialias, SETTING_FLAG)},
+    {KEY(pad, SETTING_TRIPLE)},
+    {KEY(background, SETTING_TRIPLE)},
+    {KEY(scale, SETTING_NUMBER)},
+    {KEY(mean, SETTING_TRIPLE)},
+    {KEY(std, SETTING_TRIPLE)},
+    {NULL},
 };
 
 const struct preprocess preprocess_defaults = {
@@ -39,92 +40,16 @@ const struct preprocess preprocess_defaults = {
     .std = {1, 1, 1},
 };
 
-static void pack_key(const struct preprocess_key *key, const void *field, struct pack *pack)
+void preprocess_pack(const struct preprocess *preprocess, uint32_t chosen, struct pack *pack)
 {
-    switch (key->type) {
-    case PREPROCESS_CHOICE:
-        pack_string(pack, key->name, key->choices[*(const unsigned *)field]);
-        break;
-    case PREPROCESS_FLAG:
-        pack_bool(pack, key->name, *(const bool *)field);
-        break;
-    case PREPROCESS_COUNT:
-        pack_int(pack, key->name, *(const int64_t *)field);
-        break;
-    case PREPROCESS_PAIR:
-        pack_ints(pack, key->name, 2, field);
-        break;
-    case PREPROCESS_NUMBER:
-        pack_double(pack, key->name, *(const double *)field);
-        break;
-    case PREPROCESS_TRIPLE:
-        pack_array(pack, key->name);
-        for (int i = 0; i < 3; i++) {
-            pack_double(pack, NULL, ((const double *)field)[i]);
-        }
-        pack_end(pack);
-        break;
-    }
-}
-
-void preprocess_pack(const struct preprocess *preprocess, struct pack *pack)
-{
-    for (size_t i = 0; i < PREPROCESS_KEYS; i++) {
-        pack_key(&preprocess_keys[i], (const char *)preprocess + preprocess_keys[i].offset, pack);
-    }
+    setting_keys_pack(preprocess_keys, chosen, preprocess, pack);
     pack_int(pack, "max_pixels", preprocess->max_pixels);
-}
-
-static const msgpack_object *item_at(const msgpack_object *array, uint32_t index)
-{
-    bool there = array && array->type == MSGPACK_OBJECT_ARRAY && index < array->via.array.size;
-
-    return there ? &array->via.array.ptr[index] : NULL;
-}
-
-static bool unpack_side(const msgpack_object *object, int64_t least, int64_t *side)
-{
-    return unpack_int(object, side) && *side >= least && *side <= PICTURE_MAX_SIDE;
-}
-
-static bool unpack_key(const struct preprocess_key *key, const msgpack_object *object, void *field)
-{
-    switch (key->type) {
-    case PREPROCESS_CHOICE:
-        for (unsigned i = 0; i < sizeof key->choices / sizeof *key->choices; i++) {
-            if (key->choices[i] && unpack_equals(object, key->choices[i])) {
-                *(unsigned *)field = i;
-                return true;
-            }
-        }
-        return !object;
-    case PREPROCESS_FLAG:
-        return unpack_bool(object, field);
-    case PREPROCESS_COUNT:
-        return unpack_side(object, 1, field);
-    case PREPROCESS_PAIR:
-        return unpack_side(item_at(object, 0), 0, field) &&
-               unpack_side(item_at(object, 1), 0, (int64_t *)field + 1);
-    case PREPROCESS_NUMBER:
-        return unpack_double(object, field);
-    case PREPROCESS_TRIPLE:
-        return unpack_double(item_at(object, 0), field) &&
-               unpack_double(item_at(object, 1), (double *)field + 1) &&
-               unpack_double(item_at(object, 2), (double *)field + 2);
-    }
-    return false;
 }
 
 bool preprocess_unpack(struct preprocess *preprocess, const msgpack_object *map)
 {
-    *preprocess = preprocess_defaults;
-    for (const struct preprocess_key *key = preprocess_keys;
-         key < preprocess_keys + PREPROCESS_KEYS; key++) {
-        if (!unpack_key(key, unpack_find(map, key->name), (char *)preprocess + key->offset)) {
-            return false;
-        }
-    }
-    return unpack_int(unpack_find(map, "max_pixels"), &preprocess->max_pixels);
+    return setting_keys_unpack(preprocess_keys, preprocess, map) && preprocess->multiple > 0 &&
+           unpack_int(unpack_find(map, "max_pixels"), &preprocess->max_pixels);
 }
 
 const char *layout_name(enum axes layout)
@@ -148,13 +73,12 @@ static int64_t divide_rounded(int64_t dividend, int64_t divisor)
     return quotient + (2 * (dividend % divisor) + quotient % 2 > divisor);
 }
 
-static void fit_to_box(const struct preprocess *preprocess, const int64_t *size, int64_t *resized)
+static void fit_to_box(const int64_t *box, enum fit fit, const int64_t *size, int64_t *resized)
 {
-    const int64_t *box = preprocess->resize;
-    bool crops = preprocess->fit == FIT_CROP || preprocess->fit == FIT_CROP_ROUND;
+    bool crops = fit == FIT_CROP || fit == FIT_CROP_ROUND;
     bool closed = box[AXIS_X] && box[AXIS_Y];
 
-    if (closed ? preprocess->fit == FIT_STRETCH : !box[AXIS_X] && !box[AXIS_Y]) {
+    if (closed ? fit == FIT_STRETCH : !box[AXIS_X] && !box[AXIS_Y]) {
         memcpy(resized, closed ? box : size, 2 * sizeof *resized);
         return;
     }
@@ -164,8 +88,7 @@ static void fit_to_box(const struct preprocess *preprocess, const int64_t *size,
 
     /* torchvision's Resize cuts the longer side's fraction off; other pipelines round it. */
     resized[meets] = box[meets];
-    resized[!meets] =
-        preprocess->fit == FIT_CROP ? scaled / size[meets] : divide_rounded(scaled, size[meets]);
+    resized[!meets] = fit == FIT_CROP ? scaled / size[meets] : divide_rounded(scaled, size[meets]);
     resized[!meets] += resized[!meets] == 0;
 }
 
@@ -173,8 +96,12 @@ struct fitting preprocess_place(const struct preprocess *preprocess, const int64
 {
     struct fitting fitting;
     int64_t multiple = preprocess->multiple;
+    int64_t most = preprocess->max_side;
 
-    fit_to_box(preprocess, size, fitting.resized);
+    fit_to_box(preprocess->resize, preprocess->fit, size, fitting.resized);
+    if (most && (fitting.resized[AXIS_X] > most || fitting.resized[AXIS_Y] > most)) {
+        fit_to_box((int64_t[]){most, most}, FIT_LETTERBOX, size, fitting.resized);
+    }
     for (int axis = 0; axis < 2; axis++) {
         int64_t following = (fitting.resized[axis] + multiple - 1) / multiple * multiple;
 
@@ -187,6 +114,37 @@ struct fitting preprocess_place(const struct preprocess *preprocess, const int64
         }
     }
     return fitting;
+}
+
+struct rectangle fitting_covered(const struct fitting *fitting)
+{
+    struct rectangle part;
+
+    for (int axis = 0; axis < 2; axis++) {
+        int64_t end = fitting->start[axis] + fitting->resized[axis];
+
+        part.start[axis] = fitting->start[axis] > 0 ? fitting->start[axis] : 0;
+        part.size[axis] =
+            (end < fitting->size[axis] ? end : fitting->size[axis]) - part.start[axis];
+    }
+    return part;
+}
+
+struct transform preprocess_transform(const struct preprocess *preprocess,
+                                      const struct picture *picture, int64_t sample)
+{
+    struct rectangle region = picture_region(picture, sample);
+    struct fitting fitting = preprocess_place(preprocess, region.size);
+    struct transform transform = {.region = region, .covered = fitting_covered(&fitting)};
+
+    for (int axis = 0; axis < 2; axis++) {
+        transform.size[axis] = fitting.size[axis];
+        transform.picture_size[axis] = picture_part(picture, (size_t)sample)->size[axis];
+        transform.scale[axis] = (double)region.size[axis] / (double)fitting.resized[axis];
+        transform.offset[axis] =
+            (double)region.start[axis] - (double)fitting.start[axis] * transform.scale[axis];
+    }
+    return transform;
 }
 
 static opd_status check_size(const struct preprocess *preprocess, const int64_t *size,
@@ -213,8 +171,8 @@ static const char *name_shapes(const struct picture *picture)
     return picture->files ? "files" : "regions";
 }
 
-static opd_status check_limits(const struct preprocess *preprocess, const struct picture *picture,
-                               opd_error *error)
+opd_status preprocess_check(const struct preprocess *preprocess, const struct picture *picture,
+                            opd_error *error)
 {
     int64_t area = 0;
 
@@ -239,38 +197,85 @@ static opd_status check_limits(const struct preprocess *preprocess, const struct
     return OPD_OK;
 }
 
-opd_status preprocess_shape(const struct preprocess *preprocess, const struct picture *picture,
-                            int *rank, int64_t *shape, opd_error *error)
+int64_t preprocess_largest(const struct preprocess *preprocess, const struct picture *picture,
+                           int64_t *size)
 {
-    const char *letters = layout_name(preprocess->layout);
-
-    if (check_limits(preprocess, picture, error)) {
-        return error->status;
-    }
     struct fitting first = preprocess_place(
         preprocess, picture->samples > 0 ? picture_region(picture, 0).size : picture->size);
-    for (int64_t i = 1; i < count_shapes(picture); i++) {
+    int64_t different = 0;
+
+    memcpy(size, first.size, sizeof first.size);
+    for (int64_t i = count_shapes(picture) - 1; i > 0; i--) {
         struct fitting other = preprocess_place(preprocess, picture_region(picture, i).size);
 
-        if (memcmp(first.size, other.size, sizeof first.size) != 0) {
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "%s 0 and %" PRId64 " make samples of different sizes, %s and %s; "
-                            "send them apart, or give the model's settings a size",
-                            name_shapes(picture), i, list_text(2, first.size).text,
-                            list_text(2, other.size).text);
+        for (int axis = 0; axis < 2; axis++) {
+            different = other.size[axis] != first.size[axis] ? i : different;
+            size[axis] = other.size[axis] > size[axis] ? other.size[axis] : size[axis];
         }
     }
-    if (picture->samples != 1 && !strchr(letters, 'n')) {
+    return different;
+}
+
+opd_status preprocess_check_stack(const struct preprocess *preprocess,
+                                  const struct picture *picture, opd_error *error)
+{
+    int64_t size[2];
+    int64_t different = preprocess_largest(preprocess, picture, size);
+
+    if (different) {
+        struct transform first = preprocess_transform(preprocess, picture, 0);
+        struct transform other = preprocess_transform(preprocess, picture, different);
+
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "%s 0 and %" PRId64 " make samples of different sizes, %s and %s; "
+                        "send them apart, or give the model's settings a size",
+                        name_shapes(picture), different, list_text(2, first.size).text,
+                        list_text(2, other.size).text);
+    }
+    if (picture->samples != 1 && layout_axis(preprocess->layout, 'n') < 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "the model has no batch axis, so it takes 1 sample and not %" PRId64,
                         picture->samples);
     }
-    for (*rank = 0; letters[*rank]; ++*rank) {
-        char letter = letters[*rank];
-
-        shape[*rank] = letter == 'n'   ? picture->samples
-                       : letter == 'c' ? color_channels(preprocess->color)
-                                       : first.size[letter == 'w' ? AXIS_X : AXIS_Y];
-    }
     return OPD_OK;
+}
+
+int preprocess_shape(const struct preprocess *preprocess, int64_t samples, const int64_t *size,
+                     int64_t *shape)
+{
+    const char *letters = layout_name(preprocess->layout);
+    int rank = 0;
+
+    for (; letters[rank]; rank++) {
+        shape[rank] = letters[rank] == 'n'   ? samples
+                      : letters[rank] == 'c' ? color_channels(preprocess->color)
+                                             : size[letters[rank] == 'w' ? AXIS_X : AXIS_Y];
+    }
+    return rank;
+}
+
+static bool holds_colors(const int64_t *shape, int axis)
+{
+    return shape[axis] == 1 || shape[axis] == 3;
+}
+
+enum axes layout_guess(int rank, const int64_t *shape)
+{
+    if (rank == 4 && holds_colors(shape, 1) != holds_colors(shape, 3)) {
+        return holds_colors(shape, 1) ? AXES_NCHW : AXES_NHWC;
+    }
+    if (rank == 4) {
+        return shape[1] < 0 ? AXES_NCHW : AXES_NONE;
+    }
+    if (rank == 3 && (shape[0] == 3) != holds_colors(shape, 2)) {
+        return shape[0] == 3 ? AXES_CHW : AXES_HWC;
+    }
+    return rank == 3 && (shape[0] == 1 || shape[0] < 0) ? AXES_NHW : AXES_NONE;
+}
+
+int64_t layout_size(enum axes layout, char letter, const int64_t *shape)
+{
+    int axis = layout_axis(layout, letter);
+
+    return axis < 0 ? 1 : shape[axis];
 }

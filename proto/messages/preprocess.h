@@ -3,7 +3,7 @@
 #define PROTO_MESSAGES_PREPROCESS_H
 
 #include "proto/messages/picture.h"
-#include "proto/msgpack/pack.h"
+#include "proto/messages/setting_keys.h"
 
 /* A _NONE is left for the worker to settle from the model's input, as is a scale of 0. */
 enum axes {
@@ -43,6 +43,7 @@ struct preprocess {
     enum color color;
     int64_t size[2];   /* of a sample; 0 follows the resized picture */
     int64_t resize[2]; /* the box that the picture is fitted to; 0 leaves that side open */
+    int64_t max_side;  /* of the resized picture; 0 for no limit */
     enum fit fit;
     enum align align;
     int64_t multiple; /* of a size that follows the picture */
@@ -56,37 +57,23 @@ struct preprocess {
     int64_t max_pixels;
 };
 
-enum preprocess_type {
-    PREPROCESS_CHOICE, /* an enum */
-    PREPROCESS_FLAG,
-    PREPROCESS_COUNT,
-    PREPROCESS_PAIR,
-    PREPROCESS_NUMBER,
-    PREPROCESS_TRIPLE,
-};
-
-/* One table serves the settings file, the load message and `describe`. */
-struct preprocess_key {
-    const char *name;
-    enum preprocess_type type;
-    size_t offset;
-    const char *choices[8]; /* by value; NULL where there is none */
-};
-
-enum {
-    PREPROCESS_KEYS = 14 /* max_pixels is no key: it comes from the daemon's flag */
-};
-
-extern const struct preprocess_key preprocess_keys[PREPROCESS_KEYS];
+/* max_pixels is no key: it comes from the daemon's flag. */
+extern const struct setting_key preprocess_keys[];
 extern const struct preprocess preprocess_defaults;
 
-/* Adds the keys to the open map, and reads them back. */
-void preprocess_pack(const struct preprocess *preprocess, struct pack *pack);
+/* As setting_keys_pack() and setting_keys_unpack(), with max_pixels. */
+void preprocess_pack(const struct preprocess *preprocess, uint32_t chosen, struct pack *pack);
 bool preprocess_unpack(struct preprocess *preprocess, const msgpack_object *map);
 
 /* Which axis of the model's input is N, C, H or W, by its lower-case letter; -1 if none is. */
 int layout_axis(enum axes layout, char letter);
 const char *layout_name(enum axes layout);
+
+/* The size of that axis in a shape, or 1 if the layout has none. */
+int64_t layout_size(enum axes layout, char letter, const int64_t *shape);
+
+/* What a shape suggests, or AXES_NONE. Negative sizes are free. */
+enum axes layout_guess(int rank, const int64_t *shape);
 
 /* Where a picture, or a region of one, lands in its sample. */
 struct fitting {
@@ -98,9 +85,37 @@ struct fitting {
 /* The rest needs settled preprocessing, and sides of at most PICTURE_MAX_SIDE. */
 struct fitting preprocess_place(const struct preprocess *preprocess, const int64_t *size);
 
-/* Checks the picture against the limits, and gives the rank and shape of the tensor that it makes.
- */
-opd_status preprocess_shape(const struct preprocess *preprocess, const struct picture *picture,
-                            int *rank, int64_t *shape, opd_error *error);
+/* The part of the sample that is not padding. */
+struct rectangle fitting_covered(const struct fitting *fitting);
+
+/* The way back from a sample, whose point p lies at p * scale + offset in the picture. */
+struct transform {
+    double scale[2];
+    double offset[2];
+    int64_t size[2];          /* of the sample */
+    struct rectangle covered; /* in the sample */
+    int64_t picture_size[2];
+    struct rectangle region; /* in the picture */
+};
+
+struct transform preprocess_transform(const struct preprocess *preprocess,
+                                      const struct picture *picture, int64_t sample);
+
+/* Checks the picture against the limits. The functions below need one that has passed. */
+opd_status preprocess_check(const struct preprocess *preprocess, const struct picture *picture,
+                            opd_error *error);
+
+/* Gives the greatest width and height of its samples. Returns the first sample that differs in size
+ * from sample 0, or else 0. */
+int64_t preprocess_largest(const struct preprocess *preprocess, const struct picture *picture,
+                           int64_t *size);
+
+/* Fails unless its samples make one tensor. */
+opd_status preprocess_check_stack(const struct preprocess *preprocess,
+                                  const struct picture *picture, opd_error *error);
+
+/* Gives the shape of a tensor with samples of this size, and returns its rank. */
+int preprocess_shape(const struct preprocess *preprocess, int64_t samples, const int64_t *size,
+                     int64_t *shape);
 
 #endif

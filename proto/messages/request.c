@@ -19,16 +19,25 @@ static const char *const method_names[] = {
 
 enum {
     METHOD_COUNT = sizeof method_names / sizeof method_names[0],
+    /* The tasks are numbered behind the other methods. */
+    TASK_BASE = METHOD_COUNT - TASK_DETECT,
+    NAME_COUNT = TASK_BASE + TASK_TYPES,
     /* Sets of methods. */
     ON_NONE = 0,
-    ON_ALL = (1 << METHOD_COUNT) - 1,
+    ON_ALL = (1 << NAME_COUNT) - 1,
     ON_CANCEL = 1 << METHOD_CANCEL,
     ON_DESCRIBE = 1 << METHOD_DESCRIBE,
     ON_LOAD = 1 << METHOD_LOAD | 1 << METHOD_UNLOAD,
     ON_OP = 1 << METHOD_RUN_OP,
     ON_TUNE = 1 << METHOD_TUNE,
     ON_MODEL = 1 << METHOD_INFER | 1 << METHOD_EXPLAIN | ON_TUNE,
-    ON_RUN = ON_MODEL | ON_OP,
+    ON_DETECT = 1 << (TASK_BASE + TASK_DETECT),
+    ON_PICTURE = 1 << (TASK_BASE + TASK_SEGMENT) | 1 << (TASK_BASE + TASK_RENDER),
+    ON_ONE_OUTPUT = ON_PICTURE | 1 << (TASK_BASE + TASK_EMBED),
+    ON_TASK = ON_DETECT | ON_ONE_OUTPUT,
+    ON_NAMED = ON_MODEL | ON_TASK | ON_LOAD,
+    ON_TENSORS = ON_MODEL | ON_OP,
+    ON_RUN = ON_TENSORS | ON_TASK,
 };
 
 /* X(constant, key, methods that take it, methods that need it) */
@@ -36,13 +45,23 @@ enum {
     X(KEY_V, "v", ON_ALL, ON_ALL)                                                                  \
     X(KEY_METHOD, "method", ON_ALL, ON_ALL)                                                        \
     X(KEY_TOKEN, "token", ON_ALL, ON_NONE)                                                         \
-    X(KEY_MODEL, "model", ON_MODEL | ON_DESCRIBE | ON_LOAD, ON_MODEL | ON_LOAD)                    \
-    X(KEY_VERSION, "version", ON_MODEL | ON_DESCRIBE | ON_LOAD, ON_NONE)                           \
+    X(KEY_MODEL, "model", ON_NAMED | ON_DESCRIBE, ON_NAMED)                                        \
+    X(KEY_VERSION, "version", ON_NAMED | ON_DESCRIBE, ON_NONE)                                     \
     X(KEY_OP, "op", ON_OP, ON_OP)                                                                  \
     X(KEY_INPUTS, "inputs", ON_RUN, ON_RUN)                                                        \
     X(KEY_OUTPUTS, "outputs", ON_MODEL, ON_NONE)                                                   \
     X(KEY_TOP_K, "top_k", ON_MODEL, ON_NONE)                                                       \
     X(KEY_LABELS, "labels", ON_DESCRIBE, ON_NONE)                                                  \
+    X(KEY_METADATA, "metadata", ON_DESCRIBE, ON_NONE)                                              \
+    X(KEY_MIN_SCORE, "min_score", ON_DETECT, ON_NONE)                                              \
+    X(KEY_IOU, "iou", ON_DETECT, ON_NONE)                                                          \
+    X(KEY_MAX_DETECTIONS, "max_detections", ON_DETECT, ON_NONE)                                    \
+    X(KEY_CLASSES, "classes", ON_DETECT, ON_NONE)                                                  \
+    X(KEY_AGNOSTIC, "agnostic", ON_DETECT, ON_NONE)                                                \
+    X(KEY_MASKS, "masks", ON_DETECT, ON_NONE)                                                      \
+    X(KEY_DECODER, "decoder", ON_DETECT, ON_NONE)                                                  \
+    X(KEY_OUTPUT, "output", ON_ONE_OUTPUT, ON_NONE)                                                \
+    X(KEY_PNG, "png", ON_PICTURE, ON_NONE)                                                         \
     X(KEY_ROUND, "round", ON_TUNE, ON_NONE)                                                        \
     X(KEY_IDS, "ids", ON_CANCEL, ON_CANCEL)                                                        \
     X(KEY_ATTRS, "attrs", ON_OP, ON_NONE)                                                          \
@@ -50,8 +69,8 @@ enum {
     X(KEY_OPSET, "opset", ON_OP, ON_NONE)                                                          \
     X(KEY_NUM_OUTPUTS, "num_outputs", ON_OP, ON_NONE)                                              \
     X(KEY_PLUGIN, "plugin", ON_OP, ON_NONE)                                                        \
-    X(KEY_FORMAT, "format", ON_RUN, ON_NONE)                                                       \
-    X(KEY_STRICT, "strict", ON_RUN, ON_NONE)                                                       \
+    X(KEY_FORMAT, "format", ON_TENSORS, ON_NONE)                                                   \
+    X(KEY_STRICT, "strict", ON_TENSORS, ON_NONE)                                                   \
     X(KEY_DEVICE, "device", ON_RUN, ON_NONE)                                                       \
     X(KEY_TIMEOUT_MS, "timeout_ms", ON_RUN, ON_NONE)                                               \
     X(KEY_PRIORITY, "priority", ON_RUN, ON_NONE)                                                   \
@@ -71,6 +90,7 @@ static const unsigned key_needed_by[] = {KEY_LIST(NEEDS)};
 /* Failure is sticky: after the first, the read_* functions do nothing. */
 struct parser {
     struct request *request;
+    int method; /* its number in the sets above */
     const msgpack_object *field[KEY_COUNT];
     size_t max_tensor_bytes;
     size_t inflated; /* of the metadata of its image files */
@@ -135,6 +155,17 @@ static int64_t read_positive(struct parser *parser, enum key key, int64_t most)
             OPD_FAIL(parser->error, OPD_INVALID_ARGUMENT,
                      "%s: expected at most %" PRId64 ", got %" PRId64, key_names[key], most, value);
         return 0;
+    }
+    return value;
+}
+
+static double read_fraction(struct parser *parser, enum key key)
+{
+    double value = SETTING_UNSET;
+
+    if (field(parser, key) &&
+        !(unpack_double(field(parser, key), &value) && value >= 0 && value <= 1)) {
+        mismatch(parser, key, "a number from 0 to 1");
     }
     return value;
 }
@@ -260,6 +291,29 @@ static bool read_picture(struct parser *parser, const msgpack_object *object,
     return parser->status == OPD_OK;
 }
 
+static bool read_input(struct parser *parser, const msgpack_object *object,
+                       struct request_input *input)
+{
+    return is_picture(object) ? read_picture(parser, object, input)
+                              : read_tensor(parser, object, &input->tensor);
+}
+
+/* A task's client need not know the name of the model's picture. */
+static void read_unnamed_input(struct parser *parser, const msgpack_object_array *list)
+{
+    struct request *request = parser->request;
+
+    if (list->size != 1) {
+        mismatch(parser, KEY_INPUTS, "a map from names to inputs, or an array of one input");
+        return;
+    }
+    request->inputs = allocate(parser, 1, sizeof *request->inputs);
+    if (request->inputs) {
+        request->input_count = 1;
+        (void)read_input(parser, list->ptr, request->inputs);
+    }
+}
+
 static void read_named_inputs(struct parser *parser)
 {
     struct request *request = parser->request;
@@ -279,8 +333,7 @@ static void read_named_inputs(struct parser *parser)
         }
         struct request_input *input = &request->inputs[request->input_count++];
         input->name = names[i];
-        if (is_picture(object) ? !read_picture(parser, object, input)
-                               : !read_tensor(parser, object, &input->tensor)) {
+        if (!read_input(parser, object, input)) {
             (void)error_prefix(parser->error, "input \"%s\": ", input->name);
             return;
         }
@@ -352,6 +405,34 @@ static void read_top_k(struct parser *parser)
     }
 }
 
+static void read_task(struct parser *parser)
+{
+    struct task_request *task = &parser->request->task;
+
+    task->decoder = read_text(parser, KEY_DECODER);
+    task->min_score = read_fraction(parser, KEY_MIN_SCORE);
+    task->iou = read_fraction(parser, KEY_IOU);
+    task->max_detections = read_positive(parser, KEY_MAX_DETECTIONS, INT64_MAX);
+    task->agnostic = field(parser, KEY_AGNOSTIC) ? read_flag(parser, KEY_AGNOSTIC) : SETTING_UNSET;
+    task->masks = !field(parser, KEY_MASKS) || read_flag(parser, KEY_MASKS);
+    task->output = read_text(parser, KEY_OUTPUT);
+    task->png = read_flag(parser, KEY_PNG);
+
+    const msgpack_object *classes =
+        read_container(parser, KEY_CLASSES, MSGPACK_OBJECT_ARRAY, "an array of indices or labels");
+    task->classes = classes ? &classes->via.array : NULL;
+    for (uint32_t i = 0; classes && i < classes->via.array.size; i++) {
+        const msgpack_object *item = &classes->via.array.ptr[i];
+        int64_t index;
+
+        if (item->type != MSGPACK_OBJECT_STR && !(unpack_int(item, &index) && index >= 0)) {
+            parser->status =
+                unpack_mismatch("classes", "indices from 0, or labels", item, parser->error);
+            return;
+        }
+    }
+}
+
 static void read_ids(struct parser *parser)
 {
     struct request *request = parser->request;
@@ -392,9 +473,17 @@ static void read_attributes(struct parser *parser)
     parser->request->attrs = map;
 }
 
-/* These come before the other keys, which a later version or method may define. */
-static opd_status read_envelope(struct request *request, opd_error *error)
+static const char *method_name(int method)
 {
+    return method < METHOD_COUNT ? method_names[method]
+                                 : task_name((enum task_type)(method - TASK_BASE));
+}
+
+/* These come before the other keys, which a later version or method may define. */
+static opd_status read_envelope(struct parser *parser)
+{
+    struct request *request = parser->request;
+    opd_error *error = parser->error;
     const msgpack_object *version = unpack_find(&request->unpacked.data, "v");
     const msgpack_object *method = unpack_find(&request->unpacked.data, "method");
     int64_t number;
@@ -410,15 +499,19 @@ static opd_status read_envelope(struct request *request, opd_error *error)
     if (!method || method->type != MSGPACK_OBJECT_STR) {
         return unpack_mismatch("method", "a string", method, error);
     }
-    for (int known = 0; known < METHOD_COUNT; known++) {
-        if (unpack_equals(method, method_names[known])) {
-            request->method = (enum method)known;
+    for (int known = 0; known < NAME_COUNT; known++) {
+        if (unpack_equals(method, method_name(known))) {
+            bool is_task = known >= METHOD_COUNT;
+
+            parser->method = known;
+            request->method = is_task ? METHOD_INFER : (enum method)known;
+            request->task.type = is_task ? (enum task_type)(known - TASK_BASE) : TASK_NONE;
             return OPD_OK;
         }
     }
     opd_error_set(error, OPD_NOT_FOUND, "unknown method %s; expected", object_text(method).text);
-    for (int known = 0; known < METHOD_COUNT; known++) {
-        error_append(error, "%s %s", known ? "," : "", method_names[known]);
+    for (int known = 0; known < NAME_COUNT; known++) {
+        error_append(error, "%s %s", known ? "," : "", method_name(known));
     }
     return OPD_NOT_FOUND;
 }
@@ -426,7 +519,7 @@ static opd_status read_envelope(struct request *request, opd_error *error)
 /* Finds the method's keys. To the reader of an error, the other methods' keys are unknown. */
 static opd_status read_fields(struct parser *parser)
 {
-    enum method method = parser->request->method;
+    int method = parser->method;
     const char *names[KEY_COUNT];
     const msgpack_object *values[KEY_COUNT];
     size_t count = 0;
@@ -439,7 +532,7 @@ static opd_status read_fields(struct parser *parser)
     opd_status status =
         unpack_fields(&parser->request->unpacked.data, names, count, false, values, parser->error);
     if (status != OPD_OK) {
-        (void)error_prefix(parser->error, "%s: ", method_names[method]);
+        (void)error_prefix(parser->error, "%s: ", method_name(method));
         return status;
     }
     count = 0;
@@ -447,7 +540,7 @@ static opd_status read_fields(struct parser *parser)
         parser->field[key] = key_taken_by[key] >> method & 1 ? values[count++] : NULL;
         if (!parser->field[key] && key_needed_by[key] >> method & 1) {
             return OPD_FAIL(parser->error, OPD_INVALID_ARGUMENT, "%s needs the key \"%s\"",
-                            method_names[method], key_names[key]);
+                            method_name(method), key_names[key]);
         }
     }
     if (parser->field[KEY_VERSION] && !parser->field[KEY_MODEL]) {
@@ -469,7 +562,7 @@ opd_status request_parse(struct request *request, const void *message, size_t si
     *request = (struct request){0};
     opd_status status =
         unpack_message(&request->unpacked, message, size, REQUEST_MAX_ITEMS, parser.error);
-    status = status ? status : read_envelope(request, parser.error);
+    status = status ? status : read_envelope(&parser);
     parser.status = status ? status : read_fields(&parser);
 
     request->token = read_text(&parser, KEY_TOKEN);
@@ -478,6 +571,7 @@ opd_status request_parse(struct request *request, const void *message, size_t si
     request->round = read_positive(&parser, KEY_ROUND, INT32_MAX);
     read_top_k(&parser);
     request->labels = read_flag(&parser, KEY_LABELS);
+    request->metadata = read_flag(&parser, KEY_METADATA);
     request->op = read_text(&parser, KEY_OP);
     request->domain = read_text(&parser, KEY_DOMAIN);
     request->plugin = read_text(&parser, KEY_PLUGIN);
@@ -485,10 +579,14 @@ opd_status request_parse(struct request *request, const void *message, size_t si
     request->num_outputs = (uint32_t)read_positive(&parser, KEY_NUM_OUTPUTS, REQUEST_MAX_NAMES);
     read_options(&parser);
     read_outputs(&parser);
+    read_task(&parser);
     read_ids(&parser);
     read_attributes(&parser);
     if (request->method == METHOD_RUN_OP) {
         read_listed_inputs(&parser);
+    } else if (request->task.type && field(&parser, KEY_INPUTS) &&
+               field(&parser, KEY_INPUTS)->type == MSGPACK_OBJECT_ARRAY) {
+        read_unnamed_input(&parser, &field(&parser, KEY_INPUTS)->via.array);
     } else {
         read_named_inputs(&parser);
     }

@@ -6,6 +6,8 @@
 #include <msgpack.h>
 #include <opd/tensor.h>
 
+#include "proto/messages/task.h"
+
 enum {
     REQUEST_MAX_ITEMS = 1 << 16, /* msgpack items in all; a bin is one */
     REQUEST_MAX_NAMES = 1024,    /* inputs, outputs or attributes */
@@ -34,7 +36,7 @@ enum request_fault {
 };
 
 struct request_input {
-    const char *name; /* NULL in run_op */
+    const char *name; /* NULL in run_op, and in a task's list until interface_check() */
     /* Valid, and inside its data. The format is always set, by the protocol's rules, although the
      * tensor may be a view that is not dense in it. Data points into the message at any alignment,
      * and is NULL in explain. The dtype is OPD_DTYPE_NONE for a nil input of run_op. */
@@ -42,11 +44,31 @@ struct request_input {
     /* Set for an `image` or `pixels`. The tensor is then blank until interface_check() makes it
      * describe the preprocessed samples, and never has data. */
     struct picture *picture;
+    const struct preprocess *preprocess; /* of that picture, from interface_check() */
+    bool supplied; /* by interface_check(), which adds what a detector takes beside its picture */
+};
+
+/* What a task's request says. The model's own task fills in what is absent. */
+struct task_request {
+    enum task_type type; /* TASK_NONE for a plain infer */
+    const char *decoder;
+    double min_score; /* SETTING_UNSET when absent, as is the next */
+    double iou;
+    int64_t max_detections; /* 0 when absent */
+    int agnostic;           /* 0, 1 or SETTING_UNSET */
+    bool masks;
+    const msgpack_object_array *classes; /* indices and labels; NULL for all */
+    const char *output;
+    bool png; /* results are files, and not tensors */
+
+    /* From interface_check(). */
+    size_t input; /* the picture that the results are about, or its tensor */
+    bool serial;  /* its samples run in turns, and the inputs describe one turn */
 };
 
 /* Strings are terminated, hold no NUL, and are NULL when absent. */
 struct request {
-    enum method method;
+    enum method method; /* METHOD_INFER for a task */
     const char *token;
 
     const char *model;
@@ -58,7 +80,9 @@ struct request {
     int64_t top_k; /* 0 when absent, or when it is a map from outputs to counts: */
     const char **ranked;
     const msgpack_object_map *ranked_counts;
-    bool labels;   /* of describe */
+    struct task_request task;
+    bool labels; /* of describe, as is the next */
+    bool metadata;
     int64_t round; /* of tune; 0 when absent */
     uint32_t *ids; /* of cancel */
     size_t id_count;

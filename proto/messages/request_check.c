@@ -3,27 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "proto/messages/preprocess.h"
+#include "proto/messages/task_request.h"
 #include "proto/util/text.h"
-
-static const struct port *find_port(const struct port *ports, size_t count, const char *name)
-{
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(ports[i].name, name) == 0) {
-            return &ports[i];
-        }
-    }
-    return NULL;
-}
-
-opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count)
-{
-    error_append(error, "%s", count ? "" : " none");
-    for (size_t i = 0; i < count; i++) {
-        error_append(error, "%s \"%s\"", i ? "," : "", ports[i].name);
-    }
-    return OPD_INVALID_ARGUMENT;
-}
 
 static opd_status append_names(opd_error *error, const char *kind, const struct port *ports,
                                size_t count)
@@ -38,7 +19,7 @@ static opd_status sort_inputs(const struct interface *interface, struct request 
     for (size_t i = 0; i < request->input_count; i++) {
         const char *name = request->inputs[i].name;
 
-        if (!find_port(interface->inputs, interface->input_count, name)) {
+        if (!ports_find(interface->inputs, interface->input_count, name)) {
             opd_error_set(error, OPD_INVALID_ARGUMENT, "unknown input \"%s\"", name);
             return append_names(error, "inputs", interface->inputs, interface->input_count);
         }
@@ -208,28 +189,51 @@ static opd_status check_input(const struct port *port, const opd_tensor *tensor,
     return OPD_INVALID_ARGUMENT;
 }
 
-/* The worker writes the samples where and how the model wants them, which is no conversion. */
-static opd_status describe_samples(const struct port *port, struct request_input *input,
-                                   opd_error *error)
+static opd_status check_picture(const struct interface *interface, struct request *request,
+                                size_t index, opd_error *error)
 {
-    struct picture *picture = input->picture;
-    int64_t shape[OPD_MAX_RANK];
-    int rank;
+    struct request_input *input = &request->inputs[index];
+    const struct picture *picture = input->picture;
+    bool for_task = request->task.type && index == request->task.input;
 
-    if (!port->preprocess) {
+    input->preprocess = for_task && interface->task_preprocess
+                            ? interface->task_preprocess
+                            : interface->inputs[index].preprocess;
+    if (!input->preprocess) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "it has no preprocessing, so it takes a tensor and no %s; an [input] "
-                        "section in the model's settings adds that",
-                        picture->file || picture->files ? "image" : "pixels");
+                        "it has no preprocessing, so it takes a tensor and no %s; %s in the "
+                        "model's settings adds that",
+                        picture->file || picture->files ? "image" : "pixels",
+                        request->task.type == TASK_DETECT ? "a decoder under [task]"
+                                                          : "an [input] section");
     }
-    if (preprocess_shape(port->preprocess, picture, &rank, shape, error)) {
-        return error->status;
+    return preprocess_check(input->preprocess, picture, error);
+}
+
+/* Pictures get their tensors. */
+static opd_status describe_inputs(const struct interface *interface, struct request *request,
+                                  opd_error *error)
+{
+    for (size_t i = 0; i < request->input_count; i++) {
+        const struct port *port = &interface->inputs[i];
+        struct request_input *input = &request->inputs[i];
+        int64_t size[2];
+
+        if (!input->picture) {
+            continue;
+        }
+        opd_status status = check_picture(interface, request, i, error);
+        if (!status && !request->task.type) {
+            (void)preprocess_largest(input->preprocess, input->picture, size);
+            status = preprocess_check_stack(input->preprocess, input->picture, error);
+            status = status ? status
+                            : picture_describe(port, input, input->picture->samples, size, error);
+        }
+        if (status) {
+            return error_prefix(error, "input \"%s\": ", port->name);
+        }
     }
-    if (port->preprocess->layout == AXES_NCHW) {
-        picture->preserved = picture->pixels.format;
-    }
-    return opd_tensor_init(&input->tensor, NULL, port->dtype, rank, shape,
-                           port->prefers ? port->prefers : OPD_CONTIGUOUS, error);
+    return request->task.type ? task_describe_inputs(interface, request, error) : OPD_OK;
 }
 
 /* The names of free axes bind nothing, since converters give all of them one. The graph's own rules
@@ -275,7 +279,7 @@ static bool is_selected(const struct interface *interface, const struct request 
             return true;
         }
     }
-    return !request->outputs && find_port(interface->outputs, interface->output_count, name);
+    return !request->outputs && ports_find(interface->outputs, interface->output_count, name);
 }
 
 static opd_status check_outputs(const struct interface *interface, const struct request *request,
@@ -285,7 +289,7 @@ static opd_status check_outputs(const struct interface *interface, const struct 
     const struct port *port = interface->outputs;
 
     for (size_t i = 0; request->outputs && i < request->output_count; i++) {
-        port = find_port(interface->outputs, interface->output_count, request->outputs[i]);
+        port = ports_find(interface->outputs, interface->output_count, request->outputs[i]);
         if (!port) {
             opd_error_set(error, OPD_INVALID_ARGUMENT, "unknown output \"%s\"",
                           request->outputs[i]);
@@ -319,14 +323,14 @@ static opd_status check_outputs(const struct interface *interface, const struct 
 opd_status interface_check(const struct interface *interface, struct request *request,
                            opd_error *error)
 {
-    opd_status status = sort_inputs(interface, request, error);
+    opd_status status =
+        request->task.type ? task_complete_inputs(interface, request, error) : OPD_OK;
 
+    status = status ? status : sort_inputs(interface, request, error);
+    status = status ? status : describe_inputs(interface, request, error);
     for (size_t i = 0; status == OPD_OK && i < interface->input_count; i++) {
         struct port port = effective_port(interface, i);
 
-        if (request->inputs[i].picture && describe_samples(&port, &request->inputs[i], error)) {
-            return error_prefix(error, "input \"%s\": ", port.name);
-        }
         if (request->inputs[i].picture && request->inputs[i].picture->samples == 0) {
             port.shape[0] = PORT_FREE; /* nothing will run, so any model takes it */
         }
@@ -338,6 +342,9 @@ opd_status interface_check(const struct interface *interface, struct request *re
 
 int64_t request_samples(const struct request *request)
 {
+    if (request->task.serial) {
+        return request->inputs[request->task.input].picture->samples;
+    }
     for (size_t i = 0; i < request->input_count; i++) {
         const opd_tensor *tensor = &request->inputs[i].tensor;
 
@@ -357,8 +364,9 @@ bool requests_merge(const struct request *a, const struct request *b)
 {
     /* A profile gives the times of its own request, so that runs alone. */
     if (a->method != METHOD_INFER || b->method != METHOD_INFER || a->profile || b->profile ||
-        a->input_count != b->input_count || a->output_count != b->output_count ||
-        !same_text(a->device, b->device) || request_samples(a) < 1 || request_samples(b) < 1) {
+        a->task.serial || b->task.serial || a->input_count != b->input_count ||
+        a->output_count != b->output_count || !same_text(a->device, b->device) ||
+        request_samples(a) < 1 || request_samples(b) < 1) {
         return false;
     }
     for (size_t i = 0; i < a->input_count; i++) {

@@ -4,14 +4,11 @@
 
 #include "proto/messages/interface.h"
 
-/* Checks the names, dtypes and shapes of an infer or explain request, and its choice of outputs.
+/* Checks the names, dtypes and shapes of a request for a model, and its choice of outputs.
  * Sorts request->inputs into the model's order, and describes the tensors that its pictures make.
  */
 opd_status interface_check(const struct interface *interface, struct request *request,
                            opd_error *error);
-
-/* Ends a message with a list of the ports' names. Returns OPD_INVALID_ARGUMENT. */
-opd_status ports_append_names(opd_error *error, const struct port *ports, size_t count);
 
 /* Whether `top_k` can rank an output of this shape: [N,C], and any further axes of size 1. */
 bool shape_has_classes(int rank, const int64_t *shape);

@@ -225,6 +225,15 @@ void pack_ints(struct pack *pack, const char *key, size_t count, const int64_t *
     }
 }
 
+void pack_doubles(struct pack *pack, const char *key, size_t count, const double *values)
+{
+    pack_array(pack, key);
+    for (size_t i = 0; i < count; i++) {
+        pack_double(pack, NULL, values[i]);
+    }
+    pack_end(pack);
+}
+
 size_t pack_placeholder(struct pack *pack, const char *key)
 {
     begin_item(pack, key);

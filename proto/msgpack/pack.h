@@ -37,6 +37,7 @@ void pack_int(struct pack *pack, const char *key, int64_t value);
 void pack_int_or_nil(struct pack *pack, const char *key, bool present, int64_t value);
 void pack_double(struct pack *pack, const char *key, double value);
 void pack_ints(struct pack *pack, const char *key, size_t count, const int64_t *values);
+void pack_doubles(struct pack *pack, const char *key, size_t count, const double *values);
 
 /* Always 9 bytes, so that pack_patch() can set it later. Returns its position. */
 size_t pack_placeholder(struct pack *pack, const char *key);

@@ -19,6 +19,14 @@ size_t unpack_drop_last_entry(void *data, size_t size);
 /* The value under a key, or NULL if it is absent or nil, or if `map` is NULL or no map. */
 const msgpack_object *unpack_find(const msgpack_object *map, const char *key);
 
+/* An array's item, or NULL if it has no such item, or if `array` is NULL or no array. */
+static inline const msgpack_object *unpack_item(const msgpack_object *array, uint32_t index)
+{
+    bool there = array && array->type == MSGPACK_OBJECT_ARRAY && index < array->via.array.size;
+
+    return there ? &array->via.array.ptr[index] : NULL;
+}
+
 /* These take NULL, and return false for another type. A double may be written as an integer. */
 bool unpack_bool(const msgpack_object *object, bool *value);
 bool unpack_int(const msgpack_object *object, int64_t *value);

@@ -732,6 +732,7 @@ def test_describe_tells_how_images_are_taken(daemon):
         "color": "rgb",
         "size": [32, 32],
         "resize": [37, 37],
+        "max_side": None,
         "fit": "crop",
         "align": "center",
         "multiple": 1,

@@ -55,7 +55,7 @@ static void load(unsigned number)
     pack_map(&message, "settings");
     pack_array(&message, "inputs");
     pack_map(&message, NULL);
-    preprocess_pack(&preprocess, &message);
+    preprocess_pack(&preprocess, SETTING_ALL, &message);
     pack_end(&message);
     pack_end(&message);
     pack_end(&message);

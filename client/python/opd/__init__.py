@@ -20,9 +20,10 @@ from opd._errors import (
     UnsupportedError,
     WorkerCrashedError,
 )
-from opd._inputs import Image, Input, Outline, Pixels, Tensor
-from opd._requests import InferOptions, OpOptions
+from opd._inputs import Image, Input, Outline, Pictures, Pixels, Tensor
+from opd._requests import DetectOptions, InferOptions, OpOptions, TaskOptions
 from opd._results import Class, OpResult, Result
+from opd._tasks import Detection, Mask, Samples
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,8 @@ __all__ = [
     "Class",
     "Client",
     "DeadlineExceededError",
+    "DetectOptions",
+    "Detection",
     "Error",
     "FormatMismatchError",
     "Image",
@@ -38,14 +41,18 @@ __all__ = [
     "Input",
     "InternalError",
     "InvalidArgumentError",
+    "Mask",
     "NotFoundError",
     "OpOptions",
     "OpResult",
     "Outline",
     "OverloadedError",
     "PermissionDeniedError",
+    "Pictures",
     "Pixels",
     "Result",
+    "Samples",
+    "TaskOptions",
     "Tensor",
     "TooLargeError",
     "UnavailableError",

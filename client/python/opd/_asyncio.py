@@ -5,15 +5,16 @@ import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from opd import _requests
+from opd import _requests, _tasks
 from opd._async_connection import Connection
 from opd._call import DEFAULT_TIMEOUT, MAX_RETRIES, Call, Settings, closed
 from opd._errors import Error, InvalidArgumentError, UnavailableError
-from opd._inputs import Input
+from opd._inputs import Input, Pictures
 from opd._message import unwrap_reply
-from opd._requests import InferOptions, OpOptions
+from opd._requests import DetectOptions, InferOptions, OpOptions, TaskOptions
 from opd._results import OpResult, Result
-from opd._tensors import Map
+from opd._tasks import Detection, Samples
+from opd._tensors import Array, Map
 
 
 class AsyncClient:
@@ -115,6 +116,54 @@ class AsyncClient:
         fields = _requests.for_model(model, inputs, options, with_data=True)
         return Result(await self.call("infer", timeout=timeout, **fields))
 
+    async def detect(
+        self,
+        model: str,
+        pictures: Pictures,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[DetectOptions],
+    ) -> Samples[list[Detection]]:
+        """Each sample's objects, best first, in the picture's own pixels."""
+        fields = _requests.for_task(model, pictures, options)
+        return _tasks.detections(await self.call("detect", timeout=timeout, **fields))
+
+    async def segment(
+        self,
+        model: str,
+        pictures: Pictures,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Samples[Array]:
+        """Each sample's class map, of the picture's height and width."""
+        fields = _requests.for_task(model, pictures, options)
+        return _tasks.arrays(await self.call("segment", timeout=timeout, **fields), "class_maps")
+
+    async def embed(
+        self,
+        model: str,
+        pictures: Pictures,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Samples[Array]:
+        """Each sample's embedding, a float32 vector of length 1."""
+        fields = _requests.for_task(model, pictures, options)
+        return _tasks.arrays(await self.call("embed", timeout=timeout, **fields), "embeddings")
+
+    async def render(
+        self,
+        model: str,
+        pictures: Pictures,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Samples[Array]:
+        """Each sample's output as a uint8 picture [H,W,C]: grey, RGB or RGBA."""
+        fields = _requests.for_task(model, pictures, options)
+        return _tasks.arrays(await self.call("render", timeout=timeout, **fields), "pictures")
+
     async def run_op(
         self,
         op: str,
@@ -160,11 +209,17 @@ class AsyncClient:
         *,
         version: int | None = None,
         labels: bool = False,
+        metadata: bool = False,
         timeout: float | None = None,
     ) -> Map:
         """A model's inputs and outputs; or else the daemon's version, limits and features."""
         return await self.call(
-            "describe", timeout=timeout, model=model, version=version, labels=labels or None
+            "describe",
+            timeout=timeout,
+            model=model,
+            version=version,
+            labels=labels or None,
+            metadata=metadata or None,
         )
 
     async def list_ops(self, *, timeout: float | None = None) -> Map:

@@ -15,7 +15,7 @@ MAX_RETRIES = 2
 
 _PAUSES = (0.02, 0.2)
 _LONGEST_TIMEOUT = 1e6  # more is the same as none, and would overflow some clocks
-_RUNNING = ("infer", "run_op")
+_RUNNING = ("infer", "run_op", "detect", "segment", "embed", "render")
 
 
 def _checked_timeout(seconds: float) -> float:

@@ -1,7 +1,7 @@
 """What may stand for an input, besides an array."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias
 
@@ -152,3 +152,32 @@ def encode(value: object, with_data: bool) -> Map:
     if isinstance(value, Tensor | Outline | Image | Pixels):
         return value._encode(with_data)
     return _tensors.encode(*_tensors.view_of(value), with_data)
+
+
+File: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Image
+Pictures: TypeAlias = File | Sequence[File] | Input | Mapping[str, Input]
+"""What a task takes: a file, a list of files, another input, or inputs by name."""
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | bytearray | Image) or hasattr(
+        value, "read"
+    )
+
+
+def encode_pictures(pictures: Any) -> Map:
+    if _is_file(pictures):
+        return encode(pictures if isinstance(pictures, Image) else Image(pictures), True)
+    if isinstance(pictures, list | tuple) and all(map(_is_file, pictures)):
+        images = [file if isinstance(file, Image) else Image(file) for file in pictures]
+        if any(image.regions is not None for image in images):
+            raise InvalidArgumentError("an Image with regions goes alone, and not in a list")
+        return {"image": [image.data for image in images]}
+    if hasattr(pictures, "getbands"):  # a Pillow image says what its colours are
+        gray = pictures.mode == "L"
+        return encode(Pixels(pictures, "gray" if gray else "rgb"), True)
+    if isinstance(pictures, np.ndarray) and pictures.dtype == np.uint8 and pictures.ndim < 4:
+        raise InvalidArgumentError(
+            'a decoded picture must say what its colours are, as in opd.Pixels(frame, "bgr")'
+        )
+    return encode(pictures, True)

@@ -7,16 +7,39 @@ import numpy as np
 
 from opd import _inputs, _tensors
 from opd._errors import InvalidArgumentError
-from opd._inputs import Input, Tensor
+from opd._inputs import Input, Pictures, Tensor
 from opd._tensors import Map
 
 
-class _RunOptions(TypedDict, total=False):
-    format: str | None
-    strict: bool | None
+class _QueueOptions(TypedDict, total=False):
     device: str | None
     priority: int | None
     profile: bool | None
+
+
+class _RunOptions(_QueueOptions, total=False):
+    format: str | None
+    strict: bool | None
+
+
+class DetectOptions(_QueueOptions, total=False):
+    """The keyword arguments of `detect`, named as in the protocol."""
+
+    version: int | None
+    min_score: float | None
+    iou: float | None
+    max_detections: int | None
+    classes: Sequence[int | str] | None
+    agnostic: bool | None
+    masks: bool | None
+    decoder: str | None
+
+
+class TaskOptions(_QueueOptions, total=False):
+    """The keyword arguments of `segment`, `embed` and `render`, named as in the protocol."""
+
+    version: int | None
+    output: str | None
 
 
 class InferOptions(_RunOptions, total=False):
@@ -53,6 +76,12 @@ def for_model(
         )
     encoded = {name: _encode("input", name, value, with_data) for name, value in inputs.items()}
     return {"model": model, **options, "inputs": encoded}
+
+
+def for_task(model: str, pictures: Pictures, options: Mapping[str, object]) -> Map:
+    if isinstance(pictures, Mapping):
+        return for_model(model, pictures, options, with_data=True)
+    return {"model": model, **options, "inputs": [_inputs.encode_pictures(pictures)]}
 
 
 class Tuning:

@@ -10,7 +10,7 @@ from opd._tensors import Array, Map, Output
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -53,7 +53,7 @@ class Result(Mapping[str, Array]):
     """With `top_k`, the same for each output that was ranked; else empty."""
 
     def __init__(self, reply: Map) -> None:
-        with _reading():
+        with reading():
             self._outputs = {name: Output(tensor) for name, tensor in reply["outputs"].items()}
             self.info = reply["info"]
             ranked = reply.get("classes")
@@ -94,7 +94,7 @@ class OpResult(Sequence[Array]):
     info: Map
 
     def __init__(self, reply: Map) -> None:
-        with _reading():
+        with reading():
             self._outputs = [Output(tensor) for tensor in reply["outputs"]]
             self.info = reply["info"]
 

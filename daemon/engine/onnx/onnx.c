@@ -1,7 +1,42 @@
 #include "daemon/engine/onnx/onnx.h"
 
+#include <string.h>
+
+#include "daemon/base/size.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
+
+enum {
+    MOST_METADATA_ENTRIES = 256,
+    MOST_METADATA_BYTES = 4 << 20
+};
+
+/* The model runs without it, so what passes the limits is left out, as is a key that repeats. */
+static opd_status read_metadata(struct onnx_reader *reader, struct interface *interface)
+{
+    size_t count = size_min(reader->model->n_metadata, MOST_METADATA_ENTRIES);
+    struct pool *pool = &reader->graph->pool;
+    size_t room = MOST_METADATA_BYTES;
+
+    interface->metadata_count = 0;
+    interface->metadata = pool_allocate(pool, count, sizeof *interface->metadata);
+    for (size_t i = 0; interface->metadata && i < count; i++) {
+        const Onnx__Property *given = reader->model->metadata[i];
+        size_t bytes = strlen(given->key) + strlen(given->value);
+
+        if (bytes > room || interface_find_metadata(interface, given->key)) {
+            continue;
+        }
+        struct metadata_entry entry = {pool_string(pool, given->key),
+                                       pool_string(pool, given->value)};
+        if (!entry.key || !entry.value) {
+            return FAIL_NO_MEMORY(reader->error);
+        }
+        interface->metadata[interface->metadata_count++] = entry;
+        room -= bytes;
+    }
+    return interface->metadata ? OPD_OK : FAIL_NO_MEMORY(reader->error);
+}
 
 static opd_status define_initializers(struct onnx_reader *reader, struct scope *scope)
 {
@@ -33,8 +68,8 @@ static opd_status read_model(struct graph *graph, struct interface *interface,
         operators_check(&reader) || define_initializers(&reader, &scope) ||
         ports_read_inputs(&reader, &scope, interface) ||
         nodes_read(&reader, &scope, reader.model->graph->nodes, reader.model->graph->n_nodes) ||
-        ports_read_outputs(&reader, &scope, interface) || graph_link(graph, error) ||
-        files_commit(&reader.files, existed, error);
+        read_metadata(&reader, interface) || ports_read_outputs(&reader, &scope, interface) ||
+        graph_link(graph, error) || files_commit(&reader.files, existed, error);
 
     map_fini(&scope.symbols);
     map_fini(&reader.functions);

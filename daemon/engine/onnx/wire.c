@@ -18,6 +18,7 @@ enum {
     MAX_SEARCHED_ITEMS = 1024, /* in a list that is searched by name */
     MAX_FIELDS = 16,           /* in one message of the schema */
     LARGE_DATA = 4096,
+    MAX_PROPERTY_BYTES = 4 << 20,
     LENGTH_BYTES = 5,
     WINDOW_BYTES = 16 << 10,
     BUDGET_BASE = 64 << 20,
@@ -268,6 +269,13 @@ static bool stays_in_file(const struct scan *scan, const struct field *field)
            (floating && field->end - scan->position >= LARGE_DATA);
 }
 
+static bool is_bulky_metadata(const struct scan *scan, const struct field *field,
+                              const ProtobufCFieldDescriptor *known)
+{
+    return known->descriptor == &onnx__property__descriptor &&
+           field->end - scan->position > MAX_PROPERTY_BYTES;
+}
+
 static bool copy_message(struct scan *scan, const ProtobufCMessageDescriptor *message, uint64_t end,
                          int depth);
 
@@ -330,7 +338,8 @@ static bool copy_message(struct scan *scan, const ProtobufCMessageDescriptor *me
                 !put_number(scan, FIELD_STORED_FIELD, field.number)) {
                 return false;
             }
-        } else if (known && !copy_field(scan, &field, known, depth)) {
+        } else if (known && !is_bulky_metadata(scan, &field, known) &&
+                   !copy_field(scan, &field, known, depth)) {
             return false;
         }
         scan->position = field.end;

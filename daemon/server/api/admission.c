@@ -93,6 +93,9 @@ opd_status admission_route(struct api *api, struct rpc_call *call, opd_error *er
         call->input_bytes =
             size_add(call->input_bytes, opd_tensor_bytes(&request->inputs[i].tensor));
     }
+    if (request->task.serial) {
+        call->input_bytes = size_multiply(call->input_bytes, (size_t)request_samples(request));
+    }
     if (call->input_bytes > limit) {
         return OPD_FAIL(error, OPD_TOO_LARGE,
                         "the inputs expand to %zu bytes; the limit is %zu (--max-request-bytes)",
@@ -188,6 +191,16 @@ opd_status admission_precheck(struct api *api, struct rpc_caller *caller, const 
     return precheck_queue(api, caller, &found->queue, error);
 }
 
+static bool runs_model(const msgpack_object *method)
+{
+    bool runs = unpack_equals(method, "infer");
+
+    for (enum task_type type = TASK_DETECT; type < TASK_TYPES; type++) {
+        runs |= unpack_equals(method, task_name(type));
+    }
+    return runs;
+}
+
 static opd_status precheck_header(struct api *api, struct rpc_caller *caller,
                                   const msgpack_unpacked *header, opd_error *error)
 {
@@ -204,7 +217,7 @@ static opd_status precheck_header(struct api *api, struct rpc_caller *caller,
     if (unpack_equals(method, "run_op")) {
         return precheck_queue(api, caller, &api->scheduler->operators, error);
     }
-    if (!model || !unpack_equals(method, "infer") ||
+    if (!model || !runs_model(method) ||
         (version && (!unpack_int(version, &number) || number < 1))) {
         return OPD_OK;
     }

@@ -17,8 +17,8 @@ static void pack_size(struct pack *pack, const char *key, size_t value)
 static void describe_daemon(const struct config *config, struct pack *pack)
 {
     static const char *const features[] = {
-        "batching", "cancel", "explain",    "images", "labels", "load",     "priority",
-        "profile",  "run_op", "timeout_ms", "top_k",  "tune",   "versions",
+        "batching", "cancel", "explain", "images",     "labels", "load", "priority",
+        "profile",  "run_op", "tasks",   "timeout_ms", "top_k",  "tune", "versions",
     };
 
     pack_string(pack, "version", PACKAGE_VERSION);
@@ -78,6 +78,9 @@ static opd_status describe(const struct api *api, const struct rpc_call *call, s
         pack_limits(&model->settings, pack);
         if (request->labels) {
             interface_pack_labels(&model->interface, pack);
+        }
+        if (request->metadata) {
+            interface_pack_metadata(&model->interface, pack);
         }
     }
     return status;

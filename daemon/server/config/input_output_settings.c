@@ -11,7 +11,7 @@
 #include "daemon/base/size.h"
 #include "daemon/server/config/labels.h"
 #include "daemon/server/config/values.h"
-#include "proto/messages/preprocess.h"
+#include "proto/messages/task.h"
 #include "proto/util/file.h"
 #include "proto/util/text.h"
 
@@ -27,13 +27,27 @@ enum {
 static const char *const output_keys[] = {"postprocess", "axis", "labels"};
 static const char *const postprocesses[] = {"none", "softmax", "sigmoid", "argmax"};
 
+enum section_kind {
+    SECTION_INPUT,
+    SECTION_OUTPUT,
+    SECTION_TASK,
+    SECTION_KINDS
+};
+
+static const char *const section_names[] = {"input", "output", "task"};
+
+enum {
+    MOST_KEYS = 32
+};
+
 struct port_section {
-    bool is_input;
+    enum section_kind kind;
     char *name; /* empty if the heading gives none */
     char *where;
-    int lines[PREPROCESS_KEYS]; /* where each key was set, or 0 */
+    int lines[MOST_KEYS]; /* where each key was set, or 0 */
 
     struct preprocess preprocess;
+    struct task task;
 
     unsigned postprocess;
     int64_t axis;
@@ -128,35 +142,48 @@ static opd_status read_triple(const struct inifile_entry *entry, double *values,
     return OPD_OK;
 }
 
-static opd_status set_input_key(struct preprocess *preprocess, const struct preprocess_key *key,
-                                const struct inifile_entry *entry, opd_error *error)
+static opd_status set_key(void *settings, const struct setting_key *key,
+                          const struct inifile_entry *entry, opd_error *error)
 {
-    void *field = (char *)preprocess + key->offset;
+    void *field = (char *)settings + key->offset;
     const char *rest;
     size_t count;
 
     switch (key->type) {
-    case PREPROCESS_CHOICE:
+    case SETTING_CHOICE:
         return read_choice(entry, key->choices, COUNT_OF(key->choices), field, error);
-    case PREPROCESS_FLAG:
+    case SETTING_FLAG:
         return value_boolean(entry->value, field) ? OPD_OK
                                                   : inifile_mismatch(entry, VALUE_BOOLEANS, error);
-    case PREPROCESS_COUNT:
-        if (!number_count(entry->value, 1, PICTURE_MAX_SIDE, &count)) {
+    case SETTING_COUNT:
+        if (!number_count(entry->value, 1, SETTING_MAX_COUNT, &count)) {
             return inifile_mismatch(entry, "a whole number from 1 to 65535", error);
         }
         *(int64_t *)field = (int64_t)count;
         return OPD_OK;
-    case PREPROCESS_PAIR:
+    case SETTING_PAIR:
         return scan_pair(entry->value, field)
                    ? OPD_OK
-                   : inifile_mismatch(entry, "one side or WIDTHxHEIGHT, such as 224 or 640x480",
+                   : inifile_mismatch(entry,
+                                      strcmp(key->name, "keypoints") == 0
+                                          ? "their number and the values of each, such as 17x3"
+                                          : "one side or WIDTHxHEIGHT, such as 224 or 640x480",
                                       error);
-    case PREPROCESS_NUMBER:
+    case SETTING_NUMBER:
         rest = scan_number(entry->value, field);
         return rest && !*rest && *(double *)field > 0
                    ? OPD_OK
                    : inifile_mismatch(entry, "a positive number, such as 0.5 or 1/255", error);
+    case SETTING_FRACTION:
+        rest = scan_number(entry->value, field);
+        return rest && !*rest && *(double *)field >= 0 && *(double *)field <= 1
+                   ? OPD_OK
+                   : inifile_mismatch(entry, "a number from 0 to 1", error);
+    case SETTING_TEXT:
+        count = (size_t)snprintf(field, SETTING_TEXT_BYTES, "%s", entry->value);
+        return count > 0 && count < SETTING_TEXT_BYTES
+                   ? OPD_OK
+                   : inifile_mismatch(entry, "a name of 1 to 255 bytes", error);
     default:
         return read_triple(entry, field, error);
     }
@@ -206,18 +233,22 @@ static opd_status read_axis(const struct inifile_entry *entry, int64_t *axis, op
 }
 
 /* The name of a section's key, or NULL past the last. */
-static const char *key_name(bool is_input, size_t index)
+static const char *key_name(enum section_kind kind, size_t index)
 {
-    if (is_input) {
-        return index < PREPROCESS_KEYS ? preprocess_keys[index].name : NULL;
+    switch (kind) {
+    case SECTION_INPUT:
+        return preprocess_keys[index].name;
+    case SECTION_OUTPUT:
+        return index < OUTPUT_KEYS ? output_keys[index] : NULL;
+    default:
+        return index == 0 ? "labels" : task_keys[index - 1].name;
     }
-    return index < OUTPUT_KEYS ? output_keys[index] : NULL;
 }
 
-static bool find_key(bool is_input, const char *name, size_t *index)
+static bool find_key(enum section_kind kind, const char *name, size_t *index)
 {
-    for (*index = 0; key_name(is_input, *index); ++*index) {
-        if (strcmp(key_name(is_input, *index), name) == 0) {
+    for (*index = 0; key_name(kind, *index); ++*index) {
+        if (strcmp(key_name(kind, *index), name) == 0) {
             return true;
         }
     }
@@ -227,40 +258,49 @@ static bool find_key(bool is_input, const char *name, size_t *index)
 opd_status io_settings_check_home(const char *key, opd_error *error)
 {
     size_t index;
-    const char *home = find_key(true, key, &index)    ? "input"
-                       : find_key(false, key, &index) ? "output"
-                                                      : NULL;
 
-    return home ? OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s belongs under [%s]", key, home)
-                : OPD_OK;
+    for (enum section_kind kind = 0; kind < SECTION_KINDS; kind++) {
+        if (find_key(kind, key, &index)) {
+            return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s belongs under [%s]", key,
+                            section_names[kind]);
+        }
+    }
+    return OPD_OK;
 }
 
-static opd_status unknown_key(bool is_input, const char *name, opd_error *error)
+static opd_status unknown_key(enum section_kind kind, const char *name, opd_error *error)
 {
     if (io_settings_check_home(name, error)) {
         return error->status;
     }
     opd_error_set(error, OPD_INVALID_ARGUMENT, "unknown key \"%s\"; the keys of [%s] are:", name,
-                  is_input ? "input" : "output");
-    for (size_t i = 0; key_name(is_input, i); i++) {
-        error_append(error, "%s %s", i ? "," : "", key_name(is_input, i));
+                  section_names[kind]);
+    for (size_t i = 0; key_name(kind, i); i++) {
+        error_append(error, "%s %s", i ? "," : "", key_name(kind, i));
     }
     return OPD_INVALID_ARGUMENT;
 }
 
-static bool section_is(const struct inifile_entry *entry, const char *kind)
+/* SECTION_KINDS for any other. */
+static enum section_kind kind_of(const struct inifile_entry *entry)
 {
-    return strcspn(entry->section, " ") == strlen(kind) &&
-           strncmp(entry->section, kind, strlen(kind)) == 0;
+    size_t length = strcspn(entry->section, " ");
+    enum section_kind kind = 0;
+
+    while (kind < SECTION_KINDS && !(length == strlen(section_names[kind]) &&
+                                     strncmp(entry->section, section_names[kind], length) == 0)) {
+        kind++;
+    }
+    return kind;
 }
 
 bool io_settings_takes(const struct inifile_entry *entry)
 {
-    return section_is(entry, "input") || section_is(entry, "output");
+    return kind_of(entry) < SECTION_KINDS;
 }
 
 /* NULL on failure. */
-static struct port_section *add_section(struct io_settings *ports, bool is_input,
+static struct port_section *add_section(struct io_settings *ports, enum section_kind kind,
                                         const char *subject, const char *path, int line,
                                         opd_error *error)
 {
@@ -279,7 +319,7 @@ static struct port_section *add_section(struct io_settings *ports, bool is_input
         return NULL;
     }
     *section = (struct port_section){
-        .is_input = is_input, .name = name, .where = where, .preprocess = preprocess_defaults};
+        .kind = kind, .name = name, .where = where, .preprocess = preprocess_defaults};
     section->preprocess.max_pixels = ports->max_pixels;
     (void)snprintf(where, where_size, "%s:%d", path, line);
     ports->sections[ports->section_count++] = section;
@@ -290,15 +330,19 @@ static struct port_section *add_section(struct io_settings *ports, bool is_input
 static struct port_section *open_section(struct io_settings *ports, const char *path,
                                          const struct inifile_entry *entry, opd_error *error)
 {
-    bool is_input = section_is(entry, "input");
+    enum section_kind kind = kind_of(entry);
 
+    if (kind == SECTION_TASK && entry->subject[0]) {
+        opd_error_set(error, OPD_INVALID_ARGUMENT, "[task] takes no name");
+        return NULL;
+    }
     for (size_t i = 0; i < ports->section_count; i++) {
-        if (ports->sections[i]->is_input == is_input &&
+        if (ports->sections[i]->kind == kind &&
             strcmp(ports->sections[i]->name, entry->subject) == 0) {
             return ports->sections[i];
         }
     }
-    return add_section(ports, is_input, entry->subject, path, entry->line, error);
+    return add_section(ports, kind, entry->subject, path, entry->line, error);
 }
 
 opd_status io_settings_set(struct io_settings *ports, const struct settings_file *file,
@@ -310,55 +354,64 @@ opd_status io_settings_set(struct io_settings *ports, const struct settings_file
     if (!section || !entry->key) {
         return section ? OPD_OK : error->status;
     }
-    if (!find_key(section->is_input, entry->key, &key)) {
-        return unknown_key(section->is_input, entry->key, error);
+    if (!find_key(section->kind, entry->key, &key)) {
+        return unknown_key(section->kind, entry->key, error);
     }
     if (inifile_set_once(entry, &section->lines[key], error)) {
         return error->status;
     }
-    if (section->is_input) {
-        return set_input_key(&section->preprocess, &preprocess_keys[key], entry, error);
+    if (strcmp(entry->key, "labels") == 0) {
+        return entry->value[0] ? read_labels(section, file, entry->value, error)
+                               : inifile_mismatch(entry, "the name of a file", error);
+    }
+    if (section->kind == SECTION_INPUT) {
+        return set_key(&section->preprocess, &preprocess_keys[key], entry, error);
+    }
+    if (section->kind == SECTION_TASK) {
+        return set_key(&section->task, &task_keys[key - 1], entry, error);
     }
     if (key == OUTPUT_POSTPROCESS) {
         return read_choice(entry, postprocesses, COUNT_OF(postprocesses), &section->postprocess,
                            error);
     }
-    if (key == OUTPUT_AXIS) {
-        return read_axis(entry, &section->axis, error);
-    }
-    return entry->value[0] ? read_labels(section, file, entry->value, error)
-                           : inifile_mismatch(entry, "the name of a file", error);
+    return read_axis(entry, &section->axis, error);
 }
 
 opd_status io_settings_add_triton(struct io_settings *ports, const struct settings_file *file,
                                   const struct triton_labels *labels, opd_error *error)
 {
     struct port_section *section =
-        add_section(ports, false, labels->output, file->path, labels->line, error);
+        add_section(ports, SECTION_OUTPUT, labels->output, file->path, labels->line, error);
 
     if (!section || read_labels(section, file, labels->file, error)) {
         return error_prefix(error, "%s:%d: ", file->path, labels->line);
     }
     section->is_triton = true;
-    section->lines[OUTPUT_LABELS] = labels->line;
     return OPD_OK;
 }
 
 static void pack_section(const struct port_section *section, struct pack *pack)
 {
+    uint32_t given = 0;
+
+    for (size_t key = 0; key < MOST_KEYS; key++) {
+        given |= (uint32_t)(section->lines[key] != 0) << key;
+    }
     pack_map(pack, NULL);
     pack_string(pack, "name", section->name[0] ? section->name : NULL);
     pack_string(pack, "where", section->where);
-    if (section->is_input) {
-        preprocess_pack(&section->preprocess, pack);
+    if (section->labels.size > 0) {
+        pack_raw(pack, "labels", section->labels.data, section->labels.size);
+        pack_int(pack, "spare_labels", (int64_t)section->spare_labels);
+    }
+    if (section->kind == SECTION_INPUT) {
+        preprocess_pack(&section->preprocess, given, pack);
+    } else if (section->kind == SECTION_TASK) {
+        setting_keys_pack(task_keys, given >> 1, &section->task, pack);
     } else {
         pack_string(pack, "postprocess", postprocesses[section->postprocess]);
         if (section->lines[OUTPUT_AXIS]) {
             pack_int(pack, "axis", section->axis);
-        }
-        if (section->lines[OUTPUT_LABELS]) {
-            pack_raw(pack, "labels", section->labels.data, section->labels.size);
-            pack_int(pack, "spare_labels", (int64_t)section->spare_labels);
         }
         pack_bool(pack, "triton", section->is_triton);
     }
@@ -367,10 +420,13 @@ static void pack_section(const struct port_section *section, struct pack *pack)
 
 void io_settings_pack(const struct io_settings *ports, struct pack *pack)
 {
-    for (int inputs = 0; inputs < 2; inputs++) {
-        pack_array(pack, inputs ? "inputs" : "outputs");
+    static const char *const keys[] = {"inputs", "outputs", "tasks"};
+
+    pack_int(pack, "max_pixels", ports->max_pixels);
+    for (enum section_kind kind = 0; kind < SECTION_KINDS; kind++) {
+        pack_array(pack, keys[kind]);
         for (size_t i = 0; i < ports->section_count; i++) {
-            if (ports->sections[i]->is_input == inputs) {
+            if (ports->sections[i]->kind == kind) {
                 pack_section(ports->sections[i], pack);
             }
         }

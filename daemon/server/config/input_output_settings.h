@@ -1,6 +1,6 @@
-/* The [input] and [output] sections of a model's settings. Only their syntax is checked here: the
- * worker knows the model. Labels are read at once, so every worker gets the same ones for as long
- * as these settings last. */
+/* The [input], [output] and [task] sections of a model's settings. Only their syntax is checked
+ * here: the worker knows the model. Labels are read at once, so every worker gets the same ones for
+ * as long as these settings last. */
 #ifndef SERVER_CONFIG_INPUT_OUTPUT_SETTINGS_H
 #define SERVER_CONFIG_INPUT_OUTPUT_SETTINGS_H
 
@@ -42,12 +42,13 @@ opd_status io_settings_set(struct io_settings *ports, const struct settings_file
 opd_status io_settings_add_triton(struct io_settings *ports, const struct settings_file *file,
                                   const struct triton_labels *labels, opd_error *error);
 
-/* For a key that its own section lacks: fails if it belongs under [input] or [output]. */
+/* For a key that its own section lacks: fails if it belongs under one of these. */
 opd_status io_settings_check_home(const char *key, opd_error *error);
 
-/* Adds the arrays `inputs` and `outputs` to the open map. Each item has a `name`, which may be nil,
- * `where` it starts, and its keys; `labels` is an array, of which the last `spare_labels` count
- * only if the classes need them. `triton` marks a section from config.pbtxt. */
+/* Adds `max_pixels` and the arrays `inputs`, `outputs` and `tasks` to the open map. Each item has a
+ * `name`, which may be nil, `where` it starts, and the keys that it sets; `labels` is an array, of
+ * which the last `spare_labels` count only if the classes need them. `triton` marks a section from
+ * config.pbtxt. */
 void io_settings_pack(const struct io_settings *ports, struct pack *pack);
 
 #endif

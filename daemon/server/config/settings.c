@@ -147,7 +147,7 @@ static opd_status apply(void *context, const struct inifile_entry *entry, opd_er
     if (entry->section[0] && strcmp(entry->section, SECTION) != 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "\"%s\" is in the unknown section [%s]; use [" SECTION
-                        "], [input], [output] or no section",
+                        "], [input], [output], [task] or no section",
                         entry->key, entry->section);
     }
     while (i < COUNT_OF(keys) && strcmp(keys[i].name, entry->key) != 0) {

@@ -22,21 +22,6 @@ struct decode_group {
     size_t bands; /* that each sample is cut into */
 };
 
-/* The part of a sample that is not padding. */
-static struct rectangle covered(const struct fitting *fitting)
-{
-    struct rectangle part;
-
-    for (int axis = 0; axis < 2; axis++) {
-        int64_t end = fitting->start[axis] + fitting->resized[axis];
-
-        part.start[axis] = fitting->start[axis] > 0 ? fitting->start[axis] : 0;
-        part.size[axis] =
-            (end < fitting->size[axis] ? end : fitting->size[axis]) - part.start[axis];
-    }
-    return part;
-}
-
 static struct fitting place(const struct image_samples *samples, int64_t sample)
 {
     return preprocess_place(samples->preprocess, picture_region(samples->picture, sample).size);
@@ -92,12 +77,13 @@ static void open_picture(void *context, size_t index)
         return;
     }
     struct raster from = source(samples, 0);
-    struct fitting fitting = place(samples, 0);
+    int64_t size[2];
 
+    (void)preprocess_largest(samples->preprocess, samples->picture, size);
     /* Channels are resized in the order that they lie in, which is the fast one. */
     samples->channels = color == COLOR_GRAY ? 1 : from.channels;
     samples->reversed = (from.channel_stride < 0) != (color == COLOR_BGR);
-    samples->slot_bytes = (size_t)(fitting.size[AXIS_X] * fitting.size[AXIS_Y] * samples->channels);
+    samples->slot_bytes = (size_t)(size[AXIS_X] * size[AXIS_Y] * samples->channels);
     samples->resized =
         memory_allocate(size_multiply(samples->slot_bytes, (size_t)samples->picture->samples));
     if (!samples->resized) {
@@ -109,7 +95,7 @@ static void resize_band(const struct decode_group *group, struct image_samples *
                         int64_t sample, int64_t band)
 {
     struct fitting fitting = place(samples, sample);
-    struct rectangle part = covered(&fitting);
+    struct rectangle part = fitting_covered(&fitting);
     int64_t first = part.size[AXIS_Y] * band / (int64_t)group->bands;
     int64_t end = part.size[AXIS_Y] * (band + 1) / (int64_t)group->bands;
     struct image_resize resize = {
@@ -183,8 +169,7 @@ static void run_group(struct decode_group *group)
         group->host->parallel(group->host, total * group->bands, resize_task, group);
     }
     for (size_t i = 0; i < group->count; i++) {
-        memory_free(group->all[i]->decoded.data);
-        group->all[i]->decoded.data = NULL;
+        samples_close_source(group->all[i]);
         if (atomic_load(&group->all[i]->out_of_memory)) {
             (void)FAIL_NO_MEMORY(&group->all[i]->error);
         }
@@ -222,8 +207,26 @@ size_t samples_make(const opd_host *host, struct image_samples *const *all, size
     return group.count;
 }
 
+opd_status samples_open_source(struct image_samples *samples, int64_t sample, struct raster *raster,
+                               opd_error *error)
+{
+    if (samples->picture->file && !samples->decoded.data && decode(samples, error)) {
+        samples_close_source(samples);
+        return error->status;
+    }
+    *raster = raster_crop(source(samples, sample), picture_region(samples->picture, sample));
+    return OPD_OK;
+}
+
+void samples_close_source(struct image_samples *samples)
+{
+    memory_free(samples->decoded.data);
+    samples->decoded = (struct raster){0};
+}
+
 void samples_fini(struct image_samples *samples)
 {
+    samples_close_source(samples);
     memory_free(samples->resized);
     samples->resized = NULL;
 }
@@ -244,7 +247,7 @@ static void write_task(void *context, size_t index)
     int64_t band = (int64_t)index % bands;
     int64_t sample = (int64_t)index / bands;
     struct fitting fitting = place(writing->samples, writing->first + sample);
-    struct rectangle part = covered(&fitting);
+    struct rectangle part = fitting_covered(&fitting);
     struct raster from = slot(writing->samples, writing->first + sample, part);
     struct canvas canvas = writing->canvas;
     int64_t rows = canvas.size[AXIS_Y];
@@ -283,31 +286,17 @@ void samples_write(const opd_host *host, const struct image_samples *samples, in
     host->parallel(host, (size_t)count * writing.bands, write_task, &writing);
 }
 
-static void pack_pair(struct pack *pack, const char *key, const double *pair)
-{
-    pack_array(pack, key);
-    pack_double(pack, NULL, pair[AXIS_X]);
-    pack_double(pack, NULL, pair[AXIS_Y]);
-    pack_end(pack);
-}
-
 void samples_pack_transforms(const struct image_samples *samples, const char *input,
                              struct pack *pack)
 {
     for (int64_t sample = 0; sample < samples->picture->samples; sample++) {
-        struct rectangle region = picture_region(samples->picture, sample);
-        struct fitting fitting = place(samples, sample);
-        double scale[2];
-        double offset[2];
+        struct transform transform =
+            preprocess_transform(samples->preprocess, samples->picture, sample);
 
-        for (int axis = 0; axis < 2; axis++) {
-            scale[axis] = (double)region.size[axis] / (double)fitting.resized[axis];
-            offset[axis] = (double)region.start[axis] - (double)fitting.start[axis] * scale[axis];
-        }
         pack_map(pack, NULL);
         pack_string(pack, "input", input);
-        pack_pair(pack, "scale", scale);
-        pack_pair(pack, "offset", offset);
+        pack_doubles(pack, "scale", 2, transform.scale);
+        pack_doubles(pack, "offset", 2, transform.offset);
         pack_end(pack);
     }
 }

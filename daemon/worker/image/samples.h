@@ -31,6 +31,12 @@ size_t samples_make(const opd_host *host, struct image_samples *const *all, size
                     size_t budget);
 void samples_fini(struct image_samples *samples);
 
+/* A sample's own pixels before resizing, as red, green and blue, or as grey. A file is decoded
+ * again for this, and kept until samples_close_source() or samples_fini(). */
+opd_status samples_open_source(struct image_samples *samples, int64_t sample, struct raster *raster,
+                               opd_error *error);
+void samples_close_source(struct image_samples *samples);
+
 /* Fills `to`, which has the model's axes and any strides, with samples from `first` on. */
 void samples_write(const opd_host *host, const struct image_samples *samples, int64_t first,
                    const opd_tensor *to);

@@ -8,8 +8,9 @@
 #include "daemon/engine/plan/explain.h"
 #include "daemon/worker/jobs/pictures.h"
 #include "daemon/worker/jobs/reply.h"
-#include "proto/messages/picture.h"
+#include "daemon/worker/jobs/task_results.h"
 #include "proto/messages/request_check.h"
+#include "proto/messages/task_request.h"
 #include "proto/util/text.h"
 
 struct batch {
@@ -178,7 +179,9 @@ static void gather(const struct batch *batch, struct run *run)
             if (cut) {
                 part = tensor_rows(part, share.in_item, share.length);
             }
-            if (item->request.inputs[i].picture) {
+            if (item->request.inputs[i].picture && item->request.task.serial) {
+                pictures_gather_turn(run, item, i);
+            } else if (item->request.inputs[i].picture) {
                 pictures_gather(run, item, i, cut ? share.in_item : 0, cut ? share.in_run : 0,
                                 part.shape[0]);
             } else {
@@ -274,6 +277,19 @@ static opd_status cut_output(const struct batch *batch, const struct job_item *i
     return OPD_OK;
 }
 
+static void decode_share(const struct batch *batch, const struct run *run, struct job_item *item,
+                         const struct share *share)
+{
+    if (batch->samples > 0) {
+        task_results_add(batch->job, item, run, share->in_item, share->length, share->in_run,
+                         batch->length);
+        return;
+    }
+    int64_t rows = task_results_rows(item);
+    task_results_add(batch->job, item, run, item->turn,
+                     item->request.task.serial ? item->turn_samples : rows, 0, rows);
+}
+
 static opd_status scatter_share(const struct batch *batch, struct run *run, struct job_item *item,
                                 const struct share *share, opd_error *error)
 {
@@ -325,10 +341,12 @@ static opd_status scatter(const struct batch *batch, struct run *run, opd_error 
 
     for (struct job_item *item = batch->items; item < batch->items + batch->count; item++) {
         if (find_share(batch, item, &position, &share) && !item->refusal.status) {
-            if (scatter_share(batch, run, item, &share, error)) {
+            if (item->task) {
+                decode_share(batch, run, item, &share);
+            } else if (scatter_share(batch, run, item, &share, error)) {
                 return error->status;
             }
-            note_run(batch, run, item, share.in_item == 0);
+            note_run(batch, run, item, share.in_item + item->turn == 0);
         }
     }
     return OPD_OK;
@@ -448,6 +466,31 @@ static opd_status run_all(struct batch batch, int64_t length, opd_error *error)
     return status;
 }
 
+/* Each turn of a serial request is a whole run, with shapes of its own. */
+static opd_status run_turns(struct batch batch, opd_error *error)
+{
+    struct job_item *item = batch.items;
+    struct request *request = &item->request;
+    opd_tensor *inputs = (opd_tensor *)item->query.inputs;
+
+    for (; item->turn < request_samples(request) && !item->refusal.status;
+         item->turn += item->turn_samples) {
+        if (task_describe_turn(&batch.job->model->interface, request, item->turn,
+                               &item->turn_samples, error)) {
+            return error->status;
+        }
+        for (size_t i = 0; i < request->input_count; i++) {
+            inputs[i] = request->inputs[i].tensor;
+        }
+        if (run_all(batch, 0, error)) {
+            return error->status;
+        }
+        batch.job->runs += item->turn > 0;
+        job_tell_progress(batch.job);
+    }
+    return OPD_OK;
+}
+
 /* The others are converted, if at all, by the copy that gathers them. */
 static const struct job_item *find_leader(const struct job_item *items, size_t count)
 {
@@ -476,7 +519,8 @@ opd_status batch_run(struct worker_job *job, struct job_item *items, size_t coun
     if (status) {
         return status;
     }
-    status = run_all(batch, length, error);
+    status =
+        batch.leader->request.task.serial ? run_turns(batch, error) : run_all(batch, length, error);
     if (status == OPD_TOO_LARGE && length > 1) {
         status = run_all(batch, 1, error);
     }
@@ -522,7 +566,8 @@ static opd_tensor declared_output(const struct job_item *item, const struct port
 }
 
 /* The shapes are those of one sample, since few graphs have a plan for none. */
-opd_status batch_reply_empty(struct worker_job *job, struct job_item *item, opd_error *error)
+static opd_status open_empty_outputs(struct worker_job *job, struct job_item *item,
+                                     opd_error *error)
 {
     const struct model *model = job->model;
     const struct interface *interface = &model->interface;
@@ -553,11 +598,19 @@ opd_status batch_reply_empty(struct worker_job *job, struct job_item *item, opd_
             return error->status;
         }
     }
+    reply_open(job, item, count);
+    return OPD_OK;
+}
+
+opd_status batch_reply_empty(struct worker_job *job, struct job_item *item, opd_error *error)
+{
+    if (!item->task && open_empty_outputs(job, item, error)) {
+        return error->status;
+    }
     if (item->request.profile) {
         pack_init(&item->steps);
         pack_array(&item->steps, NULL);
     }
-    reply_open(job, item, count);
     reply_close(job, item, 0);
     item->outputs = NULL; /* so that it counts as no sample */
     return OPD_OK;

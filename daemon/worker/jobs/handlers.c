@@ -141,6 +141,7 @@ static opd_status on_load(struct worker_process *worker, const struct link_messa
         pack_map(answer, "interface");
         interface_pack(&model->interface, answer);
         interface_pack_labels(&model->interface, answer);
+        interface_pack_metadata(&model->interface, answer);
         pack_end(answer);
         (void)pthread_mutex_lock(&worker->models_lock);
         *loaded = (struct loaded){message_count(message, "model"), version > 0 ? version : 0, model,

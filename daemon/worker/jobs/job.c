@@ -12,7 +12,9 @@
 #include "daemon/worker/jobs/batch.h"
 #include "daemon/worker/jobs/pictures.h"
 #include "daemon/worker/jobs/reply.h"
+#include "daemon/worker/jobs/task_results.h"
 #include "proto/messages/request_check.h"
+#include "proto/messages/task_request.h"
 
 /* What a reply takes beyond its tensors' data, roughly. If that is short, it asks again. */
 enum {
@@ -61,13 +63,14 @@ static opd_status make_query(struct worker_job *job, struct job_item *item, opd_
         }
     }
     for (int rank = 0; rank <= OPD_MAX_RANK; rank++) {
-        item->query.formats[rank] = request_output_format(request, rank);
+        item->query.formats[rank] =
+            request->task.type ? OPD_FORMAT_ANY : request_output_format(request, rank);
     }
     int64_t samples = interface->batchable ? request_samples(request) : 0;
     for (size_t i = 0; interface->any_batch && i < request->input_count; i++) {
         samples = input_has_samples(interface, i) ? request->inputs[i].tensor.shape[0] : samples;
     }
-    item->samples = samples > 0 ? samples : 0;
+    item->samples = samples > 0 && !request->task.serial ? samples : 0;
     return select_outputs(job, item, error);
 }
 
@@ -161,6 +164,19 @@ static opd_status check_price(const struct worker_job *job, const struct plan *p
     return OPD_OK;
 }
 
+/* A serial request is planned for its first turn. */
+static opd_status admit_task(struct worker_job *job, struct job_item *item, opd_error *error)
+{
+    struct request *request = &item->request;
+
+    if (task_results_begin(job, item, error)) {
+        return error->status;
+    }
+    return request->task.serial && request_samples(request) > 0
+               ? task_describe_turn(&job->model->interface, request, 0, &item->turn_samples, error)
+               : OPD_OK;
+}
+
 /* All that can be decided for a request on its own. */
 static opd_status admit(struct worker_job *job, struct job_item *item, opd_error *error)
 {
@@ -183,6 +199,9 @@ static opd_status admit(struct worker_job *job, struct job_item *item, opd_error
     job->model = job->op_entry ? job->op_entry->model : job->model;
     if (!status && !single) {
         model_follow_tuning(job->model, job->tunings, request->method != METHOD_INFER);
+    }
+    if (!status && request->task.type) {
+        status = admit_task(job, item, error);
     }
     status = status ? status : make_query(job, item, error);
     if (!status && request->method == METHOD_TUNE) {
@@ -210,7 +229,8 @@ static opd_status admit(struct worker_job *job, struct job_item *item, opd_error
     item->conversions = plan->conversions;
     item->conversion_bytes = size_multiply(plan->conversion_bytes, (size_t)runs);
     log_conversions(item, plan);
-    return job->model->stage_count == 1 ? check_outputs(job, item, plan, error) : OPD_OK;
+    return job->model->stage_count == 1 && !item->task ? check_outputs(job, item, plan, error)
+                                                       : OPD_OK;
 }
 
 static bool can_share(const struct worker_job *job)
@@ -244,7 +264,9 @@ static void run_items(struct worker_job *job)
 static void finish_item(struct job_item *item)
 {
     item->reply_size = item->writer.size;
-    if (!item->status && item->outputs) {
+    if (!item->status && item->result_count > 0) {
+        item->served_samples = item->result_count;
+    } else if (!item->status && item->outputs) {
         item->served_samples = item->samples ? item->samples : 1;
     } else {
         item->conversions = item->conversion_bytes = 0;
@@ -252,6 +274,7 @@ static void finish_item(struct job_item *item)
     pictures_fini(item);
     request_fini(&item->request);
     pack_fini(&item->steps);
+    pack_fini(&item->results);
 }
 
 void job_run(struct worker_job *job)

@@ -34,6 +34,12 @@ struct job_item {
     bool used_device;    /* in some run */
     bool rounded;        /* to the model's precision, in some run */
     struct pack steps;   /* the items of a profile */
+
+    const struct task_options *task; /* NULL unless it is a task's request */
+    struct pack results;             /* an open array */
+    int64_t result_count;
+    int64_t turn; /* of a serial request: the first sample of the current run, and their number */
+    int64_t turn_samples;
 };
 
 /* Its fields are grouped as an item's are. The callbacks run on the job's thread. */

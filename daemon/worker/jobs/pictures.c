@@ -35,7 +35,7 @@ opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error
         item->pictures[i] = parts;
         for (size_t part = 0; part < picture_part_count(picture); part++) {
             parts[part].picture = picture_part(picture, part);
-            parts[part].preprocess = job->model->interface.inputs[i].preprocess;
+            parts[part].preprocess = request->inputs[i].preprocess;
             if (!POOL_APPEND(&job->pool, job->pictures, job->picture_count, &parts[part])) {
                 return FAIL_NO_MEMORY(error);
             }
@@ -98,6 +98,22 @@ void pictures_gather(struct run *run, const struct job_item *item, size_t input,
     for (int64_t i = 0; i < length; i++) {
         executor_fill(run->last, input, in_run + i, 1, fill,
                       &(struct filling){host, &parts[in_item + i], 0});
+    }
+}
+
+void pictures_gather_turn(struct run *run, const struct job_item *item, size_t input)
+{
+    const struct request_input *described = &item->request.inputs[input];
+    const int64_t *shape = described->tensor.shape;
+    bool batched = layout_axis(described->preprocess->layout, 'n') >= 0;
+
+    for (int64_t row = 0; row < (batched ? shape[0] : 1); row++) {
+        int64_t sample = item->turn + (row < item->turn_samples ? row : 0);
+        int64_t part = described->picture->files ? sample : 0;
+        struct filling filling = {run->model->engine->host, &item->pictures[input][part],
+                                  sample - part};
+
+        executor_fill(run->last, input, row, batched ? 1 : shape[0], fill, &filling);
     }
 }
 

@@ -18,6 +18,9 @@ opd_status pictures_check(const struct job_item *item, opd_error *error);
 void pictures_gather(struct run *run, const struct job_item *item, size_t input, int64_t in_item,
                      int64_t in_run, int64_t length);
 
+/* The same for the turn of a serial request. Rows beyond its samples repeat the first. */
+void pictures_gather_turn(struct run *run, const struct job_item *item, size_t input);
+
 /* Adds `transforms` to the open map, if the item has pictures. */
 void pictures_pack_transforms(const struct job_item *item, struct pack *pack);
 

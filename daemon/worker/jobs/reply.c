@@ -12,6 +12,10 @@
 #include "proto/messages/request_check.h"
 #include "proto/util/text.h"
 
+enum {
+    ENVELOPE_BYTES = 64 /* what a reply has around its results and its info */
+};
+
 opd_status reply_reserve(struct worker_job *job, struct job_item *item, size_t size,
                          opd_error *error)
 {
@@ -66,6 +70,9 @@ static int64_t whole_batch(const struct job_item *item)
     const struct request *request = &item->request;
     bool has_axis = request->input_count > 0 && request->inputs[0].tensor.rank > 0;
 
+    if (item->task) {
+        return request->task.serial ? item->turn_samples : item->result_count;
+    }
     return has_axis ? request->inputs[0].tensor.shape[0] : 1;
 }
 
@@ -181,6 +188,25 @@ static opd_status append(struct worker_job *job, struct job_item *item, const st
     return OPD_OK;
 }
 
+/* Starts a task's reply, with room for `more` bytes behind its results. */
+static opd_status write_results(struct worker_job *job, struct job_item *item, size_t more,
+                                opd_error *error)
+{
+    pack_end(&item->results);
+    size_t size = ENVELOPE_BYTES + item->results.size + more;
+    if (reply_reserve(job, item, size, error)) {
+        return error->status;
+    }
+    if (item->results.failed || !memory_commit(item->reply, size)) {
+        return FAIL_NO_MEMORY(error);
+    }
+    pack_init_fixed(&item->writer, item->reply, item->reply_capacity);
+    pack_success(&item->writer);
+    pack_raw(&item->writer, task_results_key(item->request.task.type), item->results.data,
+             item->results.size);
+    return OPD_OK;
+}
+
 void reply_close(struct worker_job *job, struct job_item *item, int64_t batch)
 {
     const struct request *request = &item->request;
@@ -198,7 +224,8 @@ void reply_close(struct worker_job *job, struct job_item *item, int64_t batch)
     pack_init(&classes);
     pack_init(&info);
     pack_info(job, item, batch, &info);
-    if (((request->top_k || request->ranked) && pack_classes(job, item, &classes, &error)) ||
+    if ((item->task && write_results(job, item, info.size, &error)) ||
+        ((request->top_k || request->ranked) && pack_classes(job, item, &classes, &error)) ||
         append(job, item, &classes, &info, &error)) {
         reply_fail(item, &error);
     }

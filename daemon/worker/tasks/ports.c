@@ -3,7 +3,8 @@
 #include "daemon/base/memory.h"
 #include "daemon/worker/tasks/postprocess.h"
 #include "daemon/worker/tasks/preprocess.h"
-#include "proto/messages/request_check.h"
+#include "daemon/worker/tasks/task_setup.h"
+#include "proto/messages/task_request.h"
 #include "proto/util/text.h"
 
 /* The inputs or the outputs of a model. */
@@ -14,6 +15,7 @@ struct side {
     int least_rank; /* of a port that a section without a name can mean */
     opd_status (*apply)(struct model *model, size_t index, const msgpack_object *section,
                         opd_error *error);
+    const msgpack_object **sections; /* by port, once they are applied */
 };
 
 static opd_status add_preprocess(struct model *model, size_t index, const msgpack_object *section,
@@ -25,6 +27,7 @@ static opd_status add_preprocess(struct model *model, size_t index, const msgpac
     if (!preprocess) {
         return FAIL_NO_MEMORY(error);
     }
+    *preprocess = preprocess_defaults;
     if (!preprocess_unpack(preprocess, section)) {
         return OPD_FAIL(error, OPD_INTERNAL, "the section is malformed");
     }
@@ -61,7 +64,7 @@ static opd_status find_port(const struct side *side, const msgpack_object *name,
 }
 
 static opd_status apply_section(struct model *model, const struct side *side,
-                                const msgpack_object *section, bool *taken, opd_error *error)
+                                const msgpack_object *section, opd_error *error)
 {
     size_t index = 0;
     bool is_triton = false;
@@ -72,35 +75,38 @@ static opd_status apply_section(struct model *model, const struct side *side,
     if (unpack_bool(unpack_find(section, "triton"), &is_triton) && is_triton) {
         return postprocess_add_triton(model, index, section, error);
     }
-    if (taken[index]) {
+    if (side->sections[index]) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "an earlier section is also for %s \"%s\"",
                         side->kind, side->ports[index].name);
     }
-    taken[index] = true;
+    side->sections[index] = section;
     if (side->apply(model, index, section, error)) {
         return error_prefix(error, "%s \"%s\": ", side->kind, side->ports[index].name);
     }
     return OPD_OK;
 }
 
-static opd_status apply_sections(struct model *model, const struct side *side,
+static opd_status prefix_place(const msgpack_object *section, opd_error *error)
+{
+    const msgpack_object *where = unpack_find(section, "where");
+
+    return where && where->type == MSGPACK_OBJECT_STR
+               ? error_prefix(error, "%.*s: ", (int)where->via.str.size, where->via.str.ptr)
+               : error->status;
+}
+
+static opd_status apply_sections(struct model *model, struct side *side,
                                  const msgpack_object *sections, opd_error *error)
 {
-    if (!sections || sections->type != MSGPACK_OBJECT_ARRAY) {
-        return OPD_OK;
-    }
-    bool *taken = pool_allocate(&model->graph.pool, side->count, sizeof *taken);
-    if (!taken) {
+    const msgpack_object *section;
+
+    side->sections = pool_allocate(&model->graph.pool, side->count, sizeof *side->sections);
+    if (!side->sections) {
         return FAIL_NO_MEMORY(error);
     }
-    for (uint32_t i = 0; i < sections->via.array.size; i++) {
-        const msgpack_object *section = &sections->via.array.ptr[i];
-        const msgpack_object *where = unpack_find(section, "where");
-        bool known = where && where->type == MSGPACK_OBJECT_STR;
-
-        if (apply_section(model, side, section, taken, error)) {
-            return error_prefix(error, "%.*s: ", known ? (int)where->via.str.size : 0,
-                                known ? where->via.str.ptr : "");
+    for (uint32_t i = 0; (section = unpack_item(sections, i)); i++) {
+        if (apply_section(model, side, section, error)) {
+            return prefix_place(section, error);
         }
     }
     return OPD_OK;
@@ -109,13 +115,20 @@ static opd_status apply_sections(struct model *model, const struct side *side,
 opd_status ports_apply(struct model *model, void *settings, opd_error *error)
 {
     struct interface *interface = &model->interface;
-    struct side inputs = {"input", interface->inputs, interface->input_count, 3, add_preprocess};
-    struct side outputs = {"output", interface->outputs, interface->output_count, PORT_FREE,
-                           postprocess_add};
-    opd_status status = apply_sections(model, &inputs, unpack_find(settings, "inputs"), error);
+    struct side inputs = {"input", interface->inputs, interface->input_count,
+                          3,       add_preprocess,    NULL};
+    struct side outputs = {"output",  interface->outputs, interface->output_count,
+                           PORT_FREE, postprocess_add,    NULL};
 
-    return status ? status
-                  : apply_sections(model, &outputs, unpack_find(settings, "outputs"), error);
+    if (apply_sections(model, &inputs, unpack_find(settings, "inputs"), error) ||
+        apply_sections(model, &outputs, unpack_find(settings, "outputs"), error)) {
+        return error->status;
+    }
+    size_t picture = task_find_input(interface);
+    if (task_setup(model, settings, picture == SIZE_MAX ? NULL : inputs.sections[picture], error)) {
+        return prefix_place(unpack_item(unpack_find(settings, "tasks"), 0), error);
+    }
+    return OPD_OK;
 }
 
 void ports_finish(struct model *model)

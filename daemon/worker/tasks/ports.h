@@ -1,4 +1,4 @@
-/* Applies the [input] and [output] sections of a model's settings to its ports. */
+/* Applies the [input], [output] and [task] sections of a model's settings to its ports. */
 #ifndef WORKER_TASKS_PORTS_H
 #define WORKER_TASKS_PORTS_H
 

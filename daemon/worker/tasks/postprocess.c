@@ -79,8 +79,8 @@ static void describe_argmax(struct port *port, int64_t axis)
     }
 }
 
-static opd_status keep_labels(struct pool *pool, struct port *port, const msgpack_object *section,
-                              opd_error *error)
+opd_status port_keep_labels(struct pool *pool, struct port *port, const msgpack_object *section,
+                            opd_error *error)
 {
     msgpack_zone *zone = msgpack_zone_new(MSGPACK_ZONE_CHUNK_SIZE);
     bool kept = zone && port_unpack_labels(port, unpack_find(section, "labels"), zone);
@@ -134,7 +134,7 @@ opd_status postprocess_add_triton(struct model *model, size_t index, const msgpa
         return OPD_OK;
     }
     port->any_classes = true;
-    opd_status status = keep_labels(&model->graph.pool, port, section, error);
+    opd_status status = port_keep_labels(&model->graph.pool, port, section, error);
     take_spare_labels(port, NULL);
     return status;
 }
@@ -177,7 +177,7 @@ opd_status postprocess_add(struct model *model, size_t index, const msgpack_obje
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         kind = unpack_equals(unpack_find(section, "postprocess"), kinds[i].name) ? &kinds[i] : kind;
     }
-    if (keep_labels(&model->graph.pool, port, section, error)) {
+    if (port_keep_labels(&model->graph.pool, port, section, error)) {
         return error->status;
     }
     /* A detector's labels name numbers that its outputs hold, and no axis of them. */

@@ -7,26 +7,6 @@
 #include "daemon/worker/image/normalize.h"
 #include "plugins/common/element.h"
 
-static bool holds_colors(const struct port *port, int axis)
-{
-    return port->shape[axis] == 1 || port->shape[axis] == 3;
-}
-
-static enum axes guess_layout(const struct port *port)
-{
-    if (port->rank == 4 && holds_colors(port, 1) != holds_colors(port, 3)) {
-        return holds_colors(port, 1) ? AXES_NCHW : AXES_NHWC;
-    }
-    if (port->rank == 4) {
-        return port->shape[1] == PORT_FREE ? AXES_NCHW : AXES_NONE;
-    }
-    if (port->rank == 3 && (port->shape[0] == 3) != holds_colors(port, 2)) {
-        return port->shape[0] == 3 ? AXES_CHW : AXES_HWC;
-    }
-    bool gray = port->rank == 3 && (port->shape[0] == 1 || port->shape[0] == PORT_FREE);
-    return gray ? AXES_NHW : AXES_NONE;
-}
-
 /* What the model fixes for an axis, or PORT_FREE. */
 static int64_t fixed_size(const struct preprocess *preprocess, const struct port *port, char letter)
 {
@@ -38,7 +18,8 @@ static int64_t fixed_size(const struct preprocess *preprocess, const struct port
 static opd_status resolve_layout(struct preprocess *preprocess, const struct port *port,
                                  opd_error *error)
 {
-    preprocess->layout = preprocess->layout ? preprocess->layout : guess_layout(port);
+    preprocess->layout =
+        preprocess->layout ? preprocess->layout : layout_guess(port->rank, port->shape);
     if (!preprocess->layout) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "its shape does not show where a picture's 1 or 3 channels go; if it takes "

@@ -398,10 +398,9 @@ def external_pipe(path):
 
 
 @broken(
-    "needs 6 operators",
-    "StringConcat, If, example::InBranch, Gelu (at opset 17), example::Twice",
+    "needs 5 operators",
+    "StringConcat, example::InBranch, Gelu (at opset 17), example::Twice",
     "InFunction",
-    "control flow",
 )
 def missing_operators(path):
     branch = helper.make_graph([node("InBranch", "x", "t", domain="example")], "branch", [], [])

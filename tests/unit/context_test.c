@@ -94,12 +94,15 @@ static opd_status run_echo(const opd_call *call, opd_error *error)
     return OPD_OK;
 }
 
-static const opd_operand dense = {.dtypes = OPD_ALL_DTYPES};
+static const opd_operand operands[] = {
+    {.dtypes = OPD_ALL_DTYPES},
+    {.dtypes = OPD_ALL_DTYPES, .flags = OPD_OPERAND_PACKED},
+};
 static const opd_operator echo = {
     .size = sizeof echo,
     .name = "Echo",
     .min_inputs = 1,
-    .max_inputs = 1,
+    .max_inputs = 2,
     .max_outputs = 1,
     .infer = infer_echo,
 };
@@ -107,7 +110,7 @@ static const opd_kernel echo_kernel = {
     .size = sizeof echo_kernel,
     .name = "echo",
     .op = "Echo",
-    .signatures = &(const opd_signature){&dense, 1, &dense, 1},
+    .signatures = &(const opd_signature){operands, 2, operands, 1},
     .signature_count = 1,
     .supports = supports_echo,
     .prepare = prepare_echo,
@@ -159,19 +162,22 @@ static struct value *add_conv(struct graph *graph, const struct value *input, in
     return add_node(graph, "Conv", input, weights);
 }
 
-/* It has two Echo steps. With two stages, each stage has one of them. */
+/* It has two Echo steps. With two stages, each has one of them, and a plan for its weights. */
 static struct model *new_model(size_t stages)
 {
     struct model *model = model_new(&engine);
     struct graph *graph = &model->graph;
     struct value *x = graph_add_value(graph, "x");
     opd_error error;
+    struct value *weights = graph_add_constant(graph, "e", OPD_UINT8, 1, (int64_t[]){64}, &error);
 
     assert_true(graph_add_input(graph, x));
     x = add_node(graph, "Echo", add_conv(graph, x, 3), NULL);
     x = add_node(graph, "Add", add_node(graph, "Softmax", x, NULL), add_conv(graph, x, 1));
     x = add_node(graph, "Relu", add_node(graph, "Sin", x, NULL), NULL);
-    x = add_node(graph, "Echo", stages == 2 ? add_node(graph, "NonZero", x, NULL) : x, NULL);
+    assert_non_null(weights);
+    memset(weights->constant->data, 0, value_bytes(weights));
+    x = add_node(graph, "Echo", stages == 2 ? add_node(graph, "NonZero", x, NULL) : x, weights);
     assert_true(graph_add_output(graph, add_node(graph, "Add", x, x)));
     assert_int_equal(model_finish_op(model, &error), OPD_OK);
     assert_int_equal(model->stage_count, stages);
@@ -211,9 +217,9 @@ static void complete(struct run *run, struct result *result)
     opd_error error;
 
     result->bytes = 0;
-    if (run->last && !run_steps(run, &error) && run->last->outcome == RUN_DONE &&
+    if (run->context && !run_steps(run, &error) && run->context->outcome == RUN_DONE &&
         !run_finish(run, &error)) {
-        opd_tensor from = executor_output(run->last, 0);
+        opd_tensor from = run_output(run, 0);
         opd_tensor to;
 
         (void)opd_tensor_init(&to, result->data, from.dtype, from.rank, from.shape, OPD_CONTIGUOUS,
@@ -251,7 +257,7 @@ static enum run_outcome advance(struct run *run)
     opd_error error;
 
     assert_int_equal(run_steps(run, &error), OPD_OK);
-    return run->last->outcome;
+    return run->context->outcome;
 }
 
 /* ---- Tests ---- */
@@ -360,7 +366,7 @@ static void a_cancelled_run_stops_and_its_context_serves_the_next(void **state)
 
         thread_pool_enter(&host, &control);
         assert_int_equal(begin(&run, model, 0), OPD_OK);
-        const struct context *context = run.first;
+        const struct context *context = run.context;
         echoes = 0;
         set_by_echo = &control.cancel;
         assert_int_equal(advance(&run), RUN_CANCELLED);
@@ -371,7 +377,7 @@ static void a_cancelled_run_stops_and_its_context_serves_the_next(void **state)
 
         size_t balance = memory_balance();
         assert_int_equal(begin(&run, model, 1), OPD_OK);
-        assert_ptr_equal(run.first, context);
+        assert_ptr_equal(run.context, context);
         assert_int_equal(memory_balance(), balance);
         assert_true(completes_rightly(&run, 1));
         model_free(model);

@@ -25,6 +25,9 @@ void graph_fini(struct graph *graph)
     for (size_t i = 0; i < graph->value_count; i++) {
         drop_constant(graph->values[i]);
     }
+    for (struct subgraph *subgraph = graph->subgraphs; subgraph; subgraph = subgraph->next) {
+        graph_fini(&subgraph->graph);
+    }
     pool_fini(&graph->pool);
     *graph = (struct graph){0};
 }
@@ -90,6 +93,8 @@ struct node *graph_copy_node(struct graph *graph, const struct node *original)
         node->base.attributes = base->attributes;
         node->base.attribute_count = base->attribute_count;
         node->origin = original->origin;
+        node->subgraphs = original->subgraphs;
+        node->subgraph_count = original->subgraph_count;
     }
     return node;
 }

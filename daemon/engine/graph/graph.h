@@ -11,20 +11,35 @@
 
 #define VALUE_MAX_BYTES ((int64_t)1 << 48)
 
+enum value_kind {
+    VALUE_TENSOR,
+    VALUE_SEQUENCE,
+    VALUE_ABSENT, /* an optional value without an element */
+};
+
 struct value {
     opd_value base;            /* the dtype is OPD_DTYPE_NONE while the shape is unknown */
     size_t id;                 /* its index in graph.values */
     struct constant *constant; /* set along with OPD_VALUE_CONSTANT */
     bool pinned;               /* it holds a pin, and base.data is set */
     int32_t narrow_type;       /* ONNX's, of a constant that the file has in 4 or 2 bits */
+    bool may_be_container;     /* as the model was read: it may turn out not to be a tensor */
+
+    /* Only planning and running make other values than tensors, and no plugin sees them. */
+    enum value_kind kind;
+    struct value **items;
+    size_t item_count;
+    size_t references; /* on a run's heap; 0 for a value that a graph owns */
 };
 
 struct node {
     opd_node base;
     const struct declaration *declaration;
-    const opd_value **inputs; /* base.inputs, writable */
-    size_t index;             /* in graph.nodes */
-    size_t origin;            /* the same in every copy of the graph */
+    const opd_value **inputs;   /* base.inputs, writable */
+    size_t index;               /* in graph.nodes */
+    size_t origin;              /* the same in every copy of the graph */
+    struct subgraph *subgraphs; /* of control flow */
+    size_t subgraph_count;
 };
 
 struct graph {
@@ -37,6 +52,20 @@ struct graph {
     size_t input_count;
     struct value **outputs; /* one value may appear twice, and may be an input or a constant */
     size_t output_count;
+    struct subgraph *subgraphs; /* a list of those that its nodes have or had */
+};
+
+/* A branch or a body. Its graph's inputs are its parameters, and then the values that it captures
+ * from outside. Those are also inputs of its node, after the node's own. */
+struct subgraph {
+    struct graph graph;
+    size_t parameter_count;
+    size_t first_capture; /* among the node's inputs */
+    /* The file's word on each parameter and output, with 0 for all that it leaves open. */
+    opd_tensor *declared_parameters;
+    opd_tensor *declared_outputs;
+    size_t first_stage;    /* among the model's, unless planning settles its node */
+    struct subgraph *next; /* of the graph that owns it */
 };
 
 void graph_fini(struct graph *graph);
@@ -85,6 +114,14 @@ struct value *graph_add_constant(struct graph *graph, const char *name, opd_dtyp
 
 /* Sets a constant's base.data for the life of the graph, as a tensor attribute needs it. */
 opd_status value_hold_data(struct value *value, opd_error *error);
+
+static inline struct value *value_retain(struct value *value)
+{
+    if (value->references > 0) {
+        value->references++;
+    }
+    return value;
+}
 
 size_t value_bytes(const struct value *value);
 

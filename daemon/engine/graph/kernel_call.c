@@ -155,6 +155,21 @@ void call_unbind(opd_call *call)
     call->workspace_bytes = 0;
 }
 
+opd_status call_check_bounds(const opd_call *call, opd_error *error)
+{
+    for (size_t i = 0; i < call->output_count; i++) {
+        const opd_value *bound = call->node->outputs[i];
+
+        for (int axis = 0; axis < bound->rank; axis++) {
+            if ((uint64_t)call->outputs[i]->shape[axis] > (uint64_t)bound->shape[axis]) {
+                opd_error_set(error, OPD_INTERNAL, "its kernel passed the output's upper bound");
+                return node_prefix_error(node_of(call->node), error);
+            }
+        }
+    }
+    return OPD_OK;
+}
+
 /* The work is done on return, since all that it uses is about to be freed. */
 static opd_status run_on_device(opd_call *call, opd_error *error)
 {

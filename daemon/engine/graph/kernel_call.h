@@ -41,6 +41,9 @@ opd_status call_stage(opd_status (*stage)(opd_call *, opd_error *), opd_call *ca
 opd_status call_run(const opd_call *call, opd_error *error);
 void call_unbind(opd_call *call);
 
+/* After a data-dependent kernel has run: whether its outputs are within their upper bounds. */
+opd_status call_check_bounds(const opd_call *call, opd_error *error);
+
 /* Prepares, binds, runs and frees, for a call with all its tensors. Packed inputs are contiguous.
  */
 opd_status call_once(opd_call *call, opd_error *error);

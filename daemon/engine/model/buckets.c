@@ -6,6 +6,7 @@
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
 #include "daemon/engine/model/run.h"
+#include "daemon/registry/thread_pool.h"
 
 enum {
     /* Past this much working memory, more samples only push each other out of the host's caches. */
@@ -13,7 +14,8 @@ enum {
     /* Past this much on its way to and from a device, a second run gains more by overlapping than
      * a longer one would. */
     STAGING_BYTES = 64 << 20,
-    DEVICE_SHARE = 4, /* the rest of its memory is for weights and workspaces */
+    DEVICE_SHARE = 4,                     /* the rest of its memory is for weights and workspaces */
+    WARM_UP_LOOP_NS = 1000 * 1000 * 1000, /* a loop may never end on zeros */
 };
 
 static size_t fitting(size_t budget, size_t per_sample)
@@ -75,17 +77,17 @@ static opd_status make_room(struct model *model, const struct query *query, opd_
 opd_status model_run_zeros(struct model *model, const struct query *query, opd_error *error)
 {
     struct run run;
-    opd_status status = run_begin(&run, model, query, (struct run_options){0}, error);
+    struct run_options options = {.loop_deadline_ns = thread_pool_clock_ns() + WARM_UP_LOOP_NS};
+    opd_status status = run_begin(&run, model, query, options, error);
 
     if (!status && (!model->waking || model->policy.device || model->stage_count > 1)) {
-        executor_fill_zeros(run.last);
+        executor_fill_zeros(run.context);
         status = run_steps(&run, error);
         status = status ? status : run_finish(&run, error);
         status = model->engine->device_state.lost ? status : OPD_OK;
     }
-    for (const struct context *stage = run.first; stage; stage = stage->next) {
-        model->rounds |= stage->plan->precision != OPD_FLOAT32;
-    }
+    model->rounds |=
+        run.log.rounded || (run.context && run.context->plan->precision != OPD_FLOAT32);
     run_end(&run);
     return status;
 }

@@ -21,6 +21,36 @@ static bool is_small(const struct port *port)
     return elements <= SMALL_INPUT_ELEMENTS;
 }
 
+static opd_status run_passes(const struct folding *folding, struct graph *graph, opd_error *error)
+{
+    bool failed = scale_integer_products(graph, error) || fold_constants(folding, graph, error) ||
+                  fold_affine(graph, error) || nest_concats(graph, error);
+
+    return failed ? error->status : OPD_OK;
+}
+
+/* Packings are found by their nodes' origins, so those of subgraphs get numbers of their own. */
+static opd_status run_passes_within(const struct folding *folding, struct graph *graph,
+                                    size_t *next_origin, opd_error *error)
+{
+    struct folding tolerant = *folding;
+    opd_status status = sink_constants(graph, error);
+
+    tolerant.tolerant = true;
+    for (size_t i = 0; i < graph->node_count; i++) {
+        for (size_t j = 0; !status && j < graph->nodes[i]->subgraph_count; j++) {
+            struct graph *inner = &graph->nodes[i]->subgraphs[j].graph;
+
+            status = run_passes(&tolerant, inner, error);
+            for (size_t k = 0; k < inner->node_count; k++) {
+                inner->nodes[k]->origin = (*next_origin)++;
+            }
+            status = status ? status : run_passes_within(folding, inner, next_origin, error);
+        }
+    }
+    return status;
+}
+
 static opd_status simplify(struct model *model, opd_error *error)
 {
     struct graph *graph = &model->graph;
@@ -32,8 +62,8 @@ static opd_status simplify(struct model *model, opd_error *error)
     for (size_t i = 0; i < graph->input_count; i++) {
         small[i] = is_small(&model->interface.inputs[i]);
     }
-    if (scale_integer_products(graph, error) || fold_constants(&model->folding, graph, error) ||
-        fold_affine(graph, error) || nest_concats(graph, error)) {
+    if (run_passes(&model->folding, graph, error) ||
+        run_passes_within(&model->folding, graph, &(size_t){SIZE_MAX / 2}, error)) {
         return error->status;
     }
     return stages_cut(graph, small, &model->stages, &model->stage_count, error);
@@ -64,19 +94,29 @@ opd_status model_load(struct model *model, const struct onnx_source *source, con
     return OPD_OK;
 }
 
+static size_t graph_bytes(const struct graph *graph)
+{
+    size_t bytes = graph->pool.bytes;
+
+    for (size_t i = 0; i < graph->value_count; i++) {
+        const struct constant *constant = graph->values[i]->constant;
+
+        bytes += constant && constant->data ? constant->bytes : 0;
+    }
+    for (const struct subgraph *subgraph = graph->subgraphs; subgraph; subgraph = subgraph->next) {
+        bytes += graph_bytes(&subgraph->graph);
+    }
+    return bytes;
+}
+
 struct model_bytes model_measure(struct model *model)
 {
     const struct weights *weights = &model->plans.weights;
 
     (void)pthread_mutex_lock(&model->plans.lock);
-    struct model_bytes bytes = {model->graph.pool.bytes + plan_set_bytes(&model->plans) +
+    struct model_bytes bytes = {graph_bytes(&model->graph) + plan_set_bytes(&model->plans) +
                                     weights->private_bytes,
                                 weights->shared_bytes};
-    for (size_t i = 0; i < model->graph.value_count; i++) {
-        const struct constant *constant = model->graph.values[i]->constant;
-
-        bytes.own += constant && constant->data ? constant->bytes : 0;
-    }
     (void)pthread_mutex_unlock(&model->plans.lock);
     return bytes;
 }

@@ -9,6 +9,8 @@
 #include "daemon/base/size.h"
 #include "daemon/engine/graph/move.h"
 #include "daemon/engine/model/alternatives.h"
+#include "daemon/engine/plan/explain.h"
+#include "proto/util/text.h"
 
 enum {
     MAX_KEYED_BYTES = 1 << 20,
@@ -46,7 +48,7 @@ struct model *model_new(struct engine *engine)
     if (model) {
         model->engine = engine;
         model->policy.device = engine->device_state.device;
-        model->folding = (struct folding){engine->registry, engine->max_bytes, NULL};
+        model->folding = (struct folding){engine->registry, engine->max_bytes, NULL, false};
         plan_set_init(&model->plans, &engine->plans, destroy);
     }
     return model;
@@ -127,7 +129,7 @@ static struct order input_order(const opd_tensor *tensor)
 
 void query_for_stage(struct query *query, const struct model *model, size_t stage)
 {
-    if (stage + 1 == model->stage_count) {
+    if (stage == 0 && model->stage_count == 1) {
         return;
     }
     query->wanted = NULL;
@@ -166,8 +168,8 @@ static opd_status fill_plan(const struct model *model, size_t stage, const struc
         orders[i] = input_order(&query->inputs[i]);
     }
     struct plan_problem problem = {engine->host, NULL, model->policy, orders, query->formats};
-    if (stage_specialize(&plan->graph, &model->graph, &model->stages[stage], query->inputs,
-                         query->wanted, &model->folding, error) ||
+    if (stage_specialize(&plan->graph, &model->stages[stage], query->inputs, query->wanted,
+                         &model->folding, error) ||
         (model->widens && widen_halves(&model->folding, &plan->graph, error)) ||
         (model->widens &&
          arrange_quantization(&model->folding, &plan->graph, model->policy.device, error)) ||
@@ -313,8 +315,14 @@ static opd_status add_plan(struct model *model, const struct key *key, size_t ke
     struct plan *made = plan_new(&model->plans, key, key_bytes);
     opd_status status = fill_plan(model, key->stage, query, like, tuned, made, error);
 
+    /* Later stages have sizes that depend on the data. The warm-up pins just one plan of each. */
+    struct stage *stage = &model->stages[key->stage];
+    bool pinning = model->plans.queue == &model->engine->plans.pinned;
+    bool later = key->stage > 0 && (stage->warm || !pinning);
+
+    stage->warm |= pinning && !status;
     plan_release(like);
-    return give_plan(status ? status : plan_set_add(made, error), made, plan);
+    return give_plan(status ? status : plan_set_add(made, later, error), made, plan);
 }
 
 opd_status model_plan(struct model *model, size_t stage, const struct query *asked,
@@ -348,4 +356,17 @@ opd_status model_plan(struct model *model, size_t stage, const struct query *ask
     }
     free(large);
     return status;
+}
+
+opd_status plan_check_strict(const struct plan *plan, opd_error *error)
+{
+    for (size_t i = 0; plan->conversions > 0 && i < plan->step_count; i++) {
+        if (plan->steps[i]->conversion) {
+            explain_conversion(plan, plan->steps[i], error);
+            error_append(error, "; `strict` forbids the conversion (the plan has %zu)",
+                         plan->conversions);
+            return OPD_FORMAT_MISMATCH;
+        }
+    }
+    return OPD_OK;
 }

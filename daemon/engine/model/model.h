@@ -68,6 +68,9 @@ opd_status model_finish_op(struct model *model, opd_error *error);
 /* While this is on, the plans that are made are never evicted. Before the model is shared. */
 void model_pin_plans(struct model *model, bool on);
 
+/* Fails with OPD_FORMAT_MISMATCH, naming the first conversion, if the plan has one. */
+opd_status plan_check_strict(const struct plan *plan, opd_error *error);
+
 /* Gives a reference to the plan of a stage, for plan_release(), or NULL after a failure. The plan
  * is made and cached if need be. The query is taken as by query_for_stage(). */
 opd_status model_plan(struct model *model, size_t stage, const struct query *asked,
@@ -80,7 +83,7 @@ opd_status model_plan_uncached(struct model *model, const struct query *query,
 /* Sets the formats that a request for these inputs gets by default. */
 void query_preserve(struct query *query, size_t input_count);
 
-/* Unless the stage is the last, asks instead for what it hands on: every output, as it lies. */
+/* Unless the stage is the only one, asks instead for what it hands on: every output, as it lies. */
 void query_for_stage(struct query *query, const struct model *model, size_t stage);
 
 /* Makes the inputs that have samples describe dense ones with this many, and their axes in the same

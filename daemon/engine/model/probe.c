@@ -59,8 +59,7 @@ static opd_status specialize(const struct probe *probe, struct graph *copy, opd_
 {
     const struct model *model = probe->model;
 
-    return stage_specialize(copy, &model->graph, model->stages, probe->inputs, NULL,
-                            &model->folding, error);
+    return stage_specialize(copy, model->stages, probe->inputs, NULL, &model->folding, error);
 }
 
 /* Leaves probe->inputs at shapes that work, and sets *found. It is an error if the model fails
@@ -179,11 +178,15 @@ static opd_status check_one_stage(const struct model *model, opd_error *error)
     if (model->stage_count == 1) {
         return OPD_OK;
     }
-    const struct node *node = stage->nodes[stage->node_count - 1];
-    if (!(node->declaration->table.flags & OPD_OPERATOR_DATA_DEPENDENT)) {
-        node = stage[1].nodes[0];
+    size_t index = 0;
+    while (index < stage->node_count &&
+           !(stage->nodes[index]->declaration->table.flags & OPD_OPERATOR_DATA_DEPENDENT)) {
+        index++;
     }
-    opd_error_set(error, OPD_UNSUPPORTED, "the size of its output depends on the data");
+    const struct node *node = model->graph.nodes[index];
+    opd_error_set(error, OPD_UNSUPPORTED,
+                  node->subgraph_count ? "what it computes is decided only as it runs"
+                                       : "the size of its output depends on the data");
     return node_prefix_error(node, error);
 }
 

@@ -177,6 +177,10 @@ opd_status attributes_read(struct onnx_reader *reader, const struct scope *scope
         if (!source || (!rule && strcmp(name, "consumed_inputs") == 0)) {
             continue;
         }
+        /* The host's own operators have subgraphs, and Optional a type that opd has no use for. */
+        if (!rule && node_flow_op(node) && (source->graph || strcmp(name, "type") == 0)) {
+            continue;
+        }
         if (!rule) {
             return declaration_refuse(node->declaration, name, reader->error);
         }

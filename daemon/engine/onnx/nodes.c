@@ -1,5 +1,7 @@
 /* The order of nodes, and the inlining of functions. */
 
+#include <string.h>
+
 #include "daemon/base/size.h"
 #include "daemon/engine/onnx/expand.h"
 #include "daemon/engine/onnx/narrow_integers.h"
@@ -8,14 +10,16 @@
 
 enum {
     MAX_CALL_DEPTH = 64,
-    BYTES_PER_NAME = 256, /* about what a node, a value or a symbol takes */
+    BYTES_PER_NAME = 256,    /* about what a node, a value or a symbol takes */
+    NAMES_PER_SUBGRAPH = 16, /* and its pool, in those terms */
 };
 
 /* A node on its way into the graph. */
 struct pending_node {
     const Onnx__Node *proto;
     struct pending_node *consumer; /* the one below it on the stack of the search */
-    size_t next_input;
+    struct names captures;
+    size_t next_input; /* among its inputs, and then those */
     bool started;
     bool done;
 };
@@ -128,16 +132,48 @@ static opd_status read_operator(struct onnx_reader *reader, struct scope *scope,
         narrow_set_output_type(reader->graph, node, reader->error)) {
         return reader->error->status;
     }
-    return resolved->expander ? expand(reader, scope, proto, node, resolved->expander) : OPD_OK;
+    if (resolved->expander) {
+        return expand(reader, scope, proto, node, resolved->expander);
+    }
+    return node_flow_op(node) ? subgraphs_read(reader, scope, proto, node) : OPD_OK;
+}
+
+/* A plugin's Identity takes only tensors, so that of a sequence is just another name for it. */
+static bool renames_container(struct scope *scope, const Onnx__Node *proto)
+{
+    bool identity = !plain_domain(proto->domain)[0] && strcmp(proto->op, "Identity") == 0 &&
+                    proto->n_inputs == 1 && proto->n_outputs == 1;
+    const struct symbol *input = identity ? scope_symbol(scope, proto->inputs[0]) : NULL;
+
+    if (!input || !input->value || !input->value->may_be_container) {
+        return false;
+    }
+    scope_set(scope, proto->outputs[0], input->value);
+    return true;
+}
+
+static size_t count_names(Onnx__Node *const *nodes, size_t count)
+{
+    size_t names = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        names += 1 + nodes[i]->n_outputs + nodes[i]->n_inputs / 16;
+        for (size_t j = 0; j < nodes[i]->n_attributes; j++) {
+            const Onnx__Graph *graph = nodes[i]->attributes[j]->graph;
+
+            names += graph ? NAMES_PER_SUBGRAPH + graph->n_inputs + graph->n_initializers +
+                                 graph->n_outputs + count_names(graph->nodes, graph->n_nodes)
+                           : 0;
+        }
+    }
+    return names;
 }
 
 static size_t function_bytes(const Onnx__Function *function)
 {
-    size_t names = 1 + function->n_inputs + function->n_outputs;
+    size_t names = 1 + function->n_inputs + function->n_outputs +
+                   count_names(function->nodes, function->n_nodes);
 
-    for (size_t i = 0; i < function->n_nodes; i++) {
-        names += 1 + function->nodes[i]->n_outputs + function->nodes[i]->n_inputs / 16;
-    }
     return size_add(onnx__function__get_packed_size(function),
                     size_multiply(names, BYTES_PER_NAME));
 }
@@ -224,6 +260,9 @@ static opd_status read_node(struct onnx_reader *reader, struct scope *scope,
     if (resolved.constant) {
         return read_constant(reader, scope, proto);
     }
+    if (renames_container(scope, proto)) {
+        return OPD_OK;
+    }
     return resolved.function ? read_call(reader, scope, proto, resolved.function)
                              : read_operator(reader, scope, proto, &resolved);
 }
@@ -233,8 +272,11 @@ static opd_status read_in_order(struct onnx_reader *reader, struct scope *scope,
                                 struct pending_node *entry)
 {
     while (entry && !entry->done) {
+        size_t inputs = entry->proto->n_inputs;
+        size_t next = entry->next_input++;
+
         entry->started = true;
-        if (entry->next_input == entry->proto->n_inputs) {
+        if (next == inputs + entry->captures.count) {
             if (read_node(reader, scope, entry->proto)) {
                 return reader->error->status;
             }
@@ -242,7 +284,8 @@ static opd_status read_in_order(struct onnx_reader *reader, struct scope *scope,
             entry = entry->consumer;
             continue;
         }
-        const char *name = entry->proto->inputs[entry->next_input++];
+        const char *name =
+            next < inputs ? entry->proto->inputs[next] : entry->captures.items[next - inputs];
         const struct symbol *symbol = scope_symbol(scope, name);
         struct pending_node *producer = symbol ? symbol->producer : NULL;
         if (!producer || producer->done) {
@@ -268,6 +311,9 @@ opd_status nodes_read(struct onnx_reader *reader, struct scope *scope, Onnx__Nod
     }
     for (size_t i = 0; i < count; i++) {
         entries[i].proto = nodes[i];
+        if (!subgraphs_list_captures(&reader->pool, nodes[i], &entries[i].captures)) {
+            return FAIL_NO_MEMORY(reader->error);
+        }
         for (size_t j = 0; j < nodes[i]->n_outputs; j++) {
             if (scope_define(reader, scope, nodes[i]->outputs[j],
                              (struct symbol){.producer = &entries[i]})) {

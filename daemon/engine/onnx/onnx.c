@@ -38,24 +38,6 @@ static opd_status read_metadata(struct onnx_reader *reader, struct interface *in
     return interface->metadata ? OPD_OK : FAIL_NO_MEMORY(reader->error);
 }
 
-static opd_status define_initializers(struct onnx_reader *reader, struct scope *scope)
-{
-    const Onnx__Graph *graph = reader->model->graph;
-
-    if (graph->n_sparse_initializers > 0) {
-        return OPD_FAIL(reader->error, OPD_UNSUPPORTED,
-                        "the model has sparse initializers; save them as dense tensors");
-    }
-    for (size_t i = 0; i < graph->n_initializers; i++) {
-        const Onnx__Tensor *tensor = graph->initializers[i];
-
-        if (scope_define(reader, scope, tensor->name, (struct symbol){.initializer = tensor})) {
-            return reader->error->status;
-        }
-    }
-    return OPD_OK;
-}
-
 static opd_status read_model(struct graph *graph, struct interface *interface,
                              const struct registry *registry, const struct onnx_source *source,
                              bool *existed, opd_error *error)
@@ -65,7 +47,8 @@ static opd_status read_model(struct graph *graph, struct interface *interface,
     bool failed =
         files_open(&reader.files, source, error) ||
         wire_read(reader.files.model, &reader.pool, &reader.model, error) ||
-        operators_check(&reader) || define_initializers(&reader, &scope) ||
+        operators_check(&reader) ||
+        scope_define_initializers(&reader, &scope, reader.model->graph) ||
         ports_read_inputs(&reader, &scope, interface) ||
         nodes_read(&reader, &scope, reader.model->graph->nodes, reader.model->graph->n_nodes) ||
         read_metadata(&reader, interface) || ports_read_outputs(&reader, &scope, interface) ||

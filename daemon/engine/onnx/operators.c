@@ -21,7 +21,6 @@ struct survey {
     struct function *pending; /* used, and not yet surveyed */
     struct map reported;
     opd_error list; /* of the names in `reported` */
-    bool control_flow;
     bool blocked;
     bool out_of_memory;
 };
@@ -59,7 +58,10 @@ struct resolved_op operators_resolve(const struct onnx_reader *reader, const Onn
         resolved.opset = opset->version > 0 && opset->version < INT32_MAX ? opset->version : 0;
     }
     resolved.constant = !domain[0] && strcmp(node->op, "Constant") == 0;
-    resolved.declaration = registry_find(reader->registry, domain, node->op, resolved.opset);
+    resolved.declaration = domain[0] ? NULL : flow_find(node->op, resolved.opset);
+    if (!resolved.declaration) {
+        resolved.declaration = registry_find(reader->registry, domain, node->op, resolved.opset);
+    }
     if (!resolved.constant && !resolved.declaration) {
         struct key key;
 
@@ -112,9 +114,6 @@ static void report(struct survey *survey, const Onnx__Node *node, int32_t opset)
     error_append(&survey->list, "%s%s", survey->reported.count ? ", " : "", name);
     char *copy = pool_string(&reader->pool, name);
     survey->out_of_memory |= !copy || !map_put(&survey->reported, copy, strlen(name), copy);
-    survey->control_flow |=
-        !domain[0] && (strcmp(node->op, "If") == 0 || strcmp(node->op, "Loop") == 0 ||
-                       strcmp(node->op, "Scan") == 0);
 }
 
 /* Recurses into subgraphs, whose depth the scan of the file has bounded. */
@@ -205,8 +204,6 @@ opd_status operators_check(struct onnx_reader *reader)
     opd_error_set(error, OPD_UNSUPPORTED,
                   "the model needs %zu operator%s that no plugin has: ", missing,
                   missing == 1 ? "" : "s");
-    error_append(error, "%s%s", survey.list.message,
-                 survey.control_flow ? "; control flow is not supported, so export it by tracing"
-                                     : "");
+    error_append(error, "%s", survey.list.message);
     return OPD_UNSUPPORTED;
 }

@@ -3,7 +3,7 @@
 #define ONNX_READER_H
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/graph/graph.h"
+#include "daemon/engine/graph/flow.h"
 #include "daemon/engine/onnx/files.h"
 #include "daemon/engine/onnx/wire.h"
 #include "proto/messages/interface.h"
@@ -16,7 +16,8 @@ struct function {
 };
 
 struct onnx_reader {
-    struct graph *graph;
+    struct graph *graph; /* the model's, or the subgraph that is being read */
+    int subgraph_depth;
     const struct registry *registry;
     const Onnx__Model *model;
     struct files files;
@@ -26,10 +27,10 @@ struct onnx_reader {
     opd_error *error;
 };
 
-/* The names of the main graph, or of one call of a function. */
+/* The names of the main graph, of a subgraph, or of one call of a function. */
 struct scope {
     struct map symbols;
-    const struct scope *caller; /* these three are NULL in the main graph */
+    const struct scope *caller; /* these three are NULL outside functions */
     const Onnx__Node *call;
     const Onnx__Function *function;
     const char *prefix; /* of its nodes' and values' names in the graph */
@@ -65,6 +66,8 @@ struct symbol {
 
 opd_status scope_define(struct onnx_reader *reader, struct scope *scope, const char *name,
                         struct symbol symbol);
+opd_status scope_define_initializers(struct onnx_reader *reader, struct scope *scope,
+                                     const Onnx__Graph *graph);
 struct symbol *scope_symbol(const struct scope *scope, const char *name); /* or NULL */
 
 /* Gives NULL for "", and for an input that a function's caller left out. */
@@ -88,6 +91,20 @@ opd_status scope_count_bytes(struct onnx_reader *reader, const struct scope *sco
 /* Adds the nodes to the graph in an order that runs, and their outputs to the scope. */
 opd_status nodes_read(struct onnx_reader *reader, struct scope *scope, Onnx__Node *const *nodes,
                       size_t count);
+
+/* ---- subgraphs.c ---- */
+
+struct names {
+    char **items;
+    size_t count;
+};
+
+/* Appends the names that the node's subgraphs take from outside. False when memory is short. */
+bool subgraphs_list_captures(struct pool *pool, const Onnx__Node *node, struct names *captured);
+
+/* Finishes a checked node of the host's own, and adds what its subgraphs capture to its inputs. */
+opd_status subgraphs_read(struct onnx_reader *reader, struct scope *scope, const Onnx__Node *proto,
+                          struct node *node);
 
 /* ---- attributes.c ---- */
 

@@ -1,4 +1,4 @@
-/* The names of tensors, in the main graph and in each call of a function. */
+/* The names of tensors, in each graph and in each call of a function. */
 #include <string.h>
 
 #include "daemon/base/size.h"
@@ -27,6 +27,23 @@ opd_status scope_define(struct onnx_reader *reader, struct scope *scope, const c
     struct symbol *copy = pool_copy(&reader->pool, &symbol, 1, sizeof symbol);
     if (!copy || !map_put(&scope->symbols, name, strlen(name), copy)) {
         return FAIL_NO_MEMORY(reader->error);
+    }
+    return OPD_OK;
+}
+
+opd_status scope_define_initializers(struct onnx_reader *reader, struct scope *scope,
+                                     const Onnx__Graph *graph)
+{
+    if (graph->n_sparse_initializers > 0) {
+        return OPD_FAIL(reader->error, OPD_UNSUPPORTED,
+                        "the model has sparse initializers; save them as dense tensors");
+    }
+    for (size_t i = 0; i < graph->n_initializers; i++) {
+        const Onnx__Tensor *tensor = graph->initializers[i];
+
+        if (scope_define(reader, scope, tensor->name, (struct symbol){.initializer = tensor})) {
+            return reader->error->status;
+        }
     }
     return OPD_OK;
 }

@@ -59,11 +59,28 @@ static opd_batch compare_elements(const struct value *one, const struct value *m
     return (opd_batch){.kind = OPD_BATCH_SIZED};
 }
 
+/* A condition or a position that follows from the batch size may have picked another tensor. */
+static bool have_same_source(const opd_value *one, const opd_value *many)
+{
+    const opd_node *producer = one->producer;
+
+    if (!producer || !many->producer) {
+        return producer == many->producer && value_of(one)->id == value_of(many)->id;
+    }
+    size_t output = 0;
+    while (producer->outputs[output] != one) {
+        output++;
+    }
+    return node_of(producer)->index == node_of(many->producer)->index &&
+           output < many->producer->output_count && many->producer->outputs[output] == many;
+}
+
 static opd_status locate(struct tracking *tracking, const struct value *one,
                          const struct value *many, opd_batch *place)
 {
     *place = (opd_batch){0};
-    if (!one || !many || (!one->constant && !many->constant)) {
+    if (!one || !many ||
+        (!one->constant && !many->constant && have_same_source(&one->base, &many->base))) {
         *place = many ? tracking->places[many->id] : *place;
         return OPD_OK;
     }

@@ -3,6 +3,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/engine/graph/evaluate.h"
+#include "daemon/engine/graph/flow.h"
 #include "daemon/engine/graph/layout.h"
 #include "daemon/engine/passes/passes.h"
 #include "daemon/engine/passes/quantized_weights.h"
@@ -91,10 +92,16 @@ opd_status fold_node(const struct folding *folding, struct node *node, opd_error
     opd_status status = data ? compute(folding, node, data, error) : FAIL_NO_MEMORY(error);
 
     free(data);
-    for (size_t i = 0; !status && i < node->base.output_count; i++) {
+    for (size_t i = 0; i < node->base.output_count; i++) {
         struct value *output = node_out(node, i);
+        struct constant *made = output->constant;
 
-        status = value_set_constant(output, constant_retain(output->constant), error);
+        output->constant = NULL;
+        if (status) {
+            constant_release(made);
+        } else {
+            status = value_set_constant(output, made, error);
+        }
     }
     return status;
 }
@@ -111,7 +118,7 @@ static bool passes_through(const struct node *node)
 static opd_status visit(const struct folding *folding, struct node *node, struct value **aliases,
                         opd_error *error)
 {
-    bool constant = true;
+    bool constant = !node_flow_op(node);
 
     for (size_t i = 0; i < node->base.input_count; i++) {
         struct value *input = node_in(node, i);
@@ -130,7 +137,7 @@ static opd_status visit(const struct folding *folding, struct node *node, struct
         return OPD_OK;
     }
     if (node_infer(node, error) || fold_node(folding, node, error)) {
-        return error->status;
+        return folding->tolerant && !node_out(node, 0)->constant ? OPD_OK : error->status;
     }
     for (size_t i = 0; i < node->base.output_count; i++) {
         constant_spill(node_out(node, i)->constant, folding->spill);

@@ -8,6 +8,7 @@ struct folding {
     const struct registry *registry;
     size_t max_bytes;    /* of one folded tensor */
     struct store *spill; /* takes the large constants that a model keeps; may be NULL */
+    bool tolerant;       /* a node that fails is left as it is, since it may never run */
 };
 
 /* Makes the outputs of an inferred node constant. Inputs that are not constants are not read. */
@@ -18,6 +19,9 @@ opd_status scale_integer_products(struct graph *graph, opd_error *error);
 
 /* At load. Folds every node whose inputs are constant, and bypasses Identity and Dropout. */
 opd_status fold_constants(const struct folding *folding, struct graph *graph, opd_error *error);
+
+/* At load. Gives each subgraph the constants that it captures, for its own passes to use. */
+opd_status sink_constants(struct graph *graph, opd_error *error);
 
 /* At load. Folds batch norm, and Mul or Add by a constant per channel, into the convolution. */
 opd_status fold_affine(struct graph *graph, opd_error *error);

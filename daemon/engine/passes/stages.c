@@ -1,21 +1,51 @@
+/* Each stage is a set of nodes whose inputs are there when it starts, so the nodes are reordered.
+ * The first takes all that can be planned from the shapes of the model's inputs. */
 #include "daemon/engine/passes/stages.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "daemon/base/memory.h"
+#include "daemon/base/size.h"
+#include "daemon/engine/graph/flow.h"
+
+enum {
+    LEAST_WEIGHTS = 64, /* elements; fewer are packed sooner than a plan is found */
+    FUSED_DEPTH = 6,    /* this many nodes after one with weights stay with it, for its kernel */
+};
 
 struct facts {
-    bool known;  /* planning can work out its elements, given shapes and keyed inputs */
-    bool shaped; /* or, given shapes alone */
-    bool needed; /* planning must */
-    size_t last_use;
+    bool available; /* when the stage starts */
+    bool inside;    /* a node of the stage makes it */
+    bool bounded;   /* and planning knows only an upper bound of its shape */
+    bool known;     /* planning can work out its elements, given shapes and keyed inputs */
+    bool shaped;    /* or, given the stage's shapes alone */
+    bool needed;    /* planning must */
+    size_t listed;  /* 1 more than the last stage that has it as an input */
+};
+
+struct node_state {
+    bool weighted; /* a kernel may pack its constants */
+    bool plans;    /* a subgraph has a planned stage */
+    bool done;
+    bool member; /* of the stage that is being made */
+    bool barred; /* from it */
+    size_t depth;
+};
+
+struct stage_list {
+    struct pool *pool;
+    struct stage *items;
+    size_t count;
 };
 
 struct cutting {
+    struct stage_list *list;
     struct graph *graph;
-    struct facts *facts; /* by value id */
-    struct stage *stages;
-    size_t count;
+    struct facts *facts;       /* by value id */
+    struct node_state *states; /* by node index */
+    struct node **order;       /* of the nodes that are done */
+    size_t done;
 };
 
 static bool has_flag(const struct node *node, uint32_t flag)
@@ -23,21 +53,65 @@ static bool has_flag(const struct node *node, uint32_t flag)
     return node->declaration->table.flags & flag;
 }
 
-/* Any input of the stage can be keyed, so one that a node reads directly never blocks it. */
-static bool is_blocked(const struct cutting *cutting, const struct node *node, size_t first)
-{
-    for (size_t i = 0; i < node->base.input_count; i++) {
-        const struct value *input = node_in(node, i);
+/* ---- What planning can know ---- */
 
-        if (input && node_needs_value(node, i) && !cutting->facts[input->id].known &&
-            input->base.producer && node_of(input->base.producer)->index >= first) {
+static bool is_packed(const struct kernel *kernel, size_t input)
+{
+    for (size_t i = 0; kernel->usable && i < kernel->table.signature_count; i++) {
+        const opd_signature *signature = &kernel->table.signatures[i];
+
+        if (signature->input_count &&
+            (signature_input(signature, input)->flags & OPD_OPERAND_PACKED)) {
             return true;
         }
     }
     return false;
 }
 
-static void learn(struct cutting *cutting, const struct node *node)
+static bool has_weights(const struct node *node)
+{
+    for (size_t i = 0; !node_flow_op(node) && i < node->base.input_count; i++) {
+        const struct value *input = node_in(node, i);
+
+        if (!input || !input->constant ||
+            opd_shape_count(input->base.rank, input->base.shape) < LEAST_WEIGHTS) {
+            continue;
+        }
+        for (const struct kernel *kernel = node->declaration->family->kernels; kernel;
+             kernel = kernel->next) {
+            if (is_packed(kernel, i)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static bool needs_plans(const struct node *node)
+{
+    bool needs = node_flow_op(node) == FLOW_SCAN || has_weights(node);
+
+    for (size_t i = 0; i < node->subgraph_count; i++) {
+        const struct graph *graph = &node->subgraphs[i].graph;
+
+        for (size_t j = 0; !needs && j < graph->node_count; j++) {
+            needs = needs_plans(graph->nodes[j]);
+        }
+    }
+    return needs;
+}
+
+static struct facts *new_facts(const struct graph *graph)
+{
+    struct facts *facts = calloc(graph->value_count + 1, sizeof *facts);
+
+    for (size_t i = 0; facts && i < graph->value_count; i++) {
+        facts[i].available = facts[i].known = facts[i].shaped = graph->values[i]->constant;
+    }
+    return facts;
+}
+
+static void learn(struct facts *facts, const struct node *node)
 {
     bool known = true;
     bool shaped = true;
@@ -46,40 +120,258 @@ static void learn(struct cutting *cutting, const struct node *node)
          i++) {
         const struct value *input = node_in(node, i);
 
-        known &= !input || cutting->facts[input->id].known;
-        shaped &= !input || cutting->facts[input->id].shaped;
+        known &= !input || facts[input->id].known;
+        shaped &= !input || facts[input->id].shaped;
     }
     for (size_t i = 0; i < node->base.output_count; i++) {
-        cutting->facts[node_out(node, i)->id].known = known;
-        cutting->facts[node_out(node, i)->id].shaped = shaped;
+        struct facts *output = &facts[node_out(node, i)->id];
+
+        output->known = known;
+        output->shaped = shaped;
+        output->bounded = !shaped && has_flag(node, OPD_OPERATOR_DATA_DEPENDENT);
     }
 }
 
-static void mark_needed(struct cutting *cutting, const struct node *node)
+static bool admit(struct facts *facts, const struct node *node);
+
+/* Whether planning can put the branch in its node's place. No input is keyed for its sake, so only
+ * shapes count. Clears `shaped` of the node's outputs where the branch's are not. */
+static bool can_inline(struct facts *outer, const struct node *node, const struct subgraph *branch)
 {
-    /* Such a node is not cut after, so it has to be folded. */
-    bool needed =
-        has_flag(node, OPD_OPERATOR_DATA_DEPENDENT) && cutting->facts[node_out(node, 0)->id].shaped;
+    const struct graph *graph = &branch->graph;
+    struct facts *facts = new_facts(graph);
+    bool can = facts;
+
+    for (size_t i = 0; can && i < graph->input_count; i++) {
+        bool shaped = outer[node_in(node, branch->first_capture + i)->id].shaped;
+
+        facts[graph->inputs[i]->id] =
+            (struct facts){.inside = true, .known = shaped, .shaped = shaped};
+    }
+    for (size_t i = 0; can && i < graph->node_count; i++) {
+        can = admit(facts, graph->nodes[i]);
+    }
+    for (size_t i = 0; can && i < graph->output_count; i++) {
+        struct facts *output = &outer[node_out(node, i)->id];
+
+        can = !facts[graph->outputs[i]->id].bounded;
+        output->shaped &= facts[graph->outputs[i]->id].shaped;
+        output->known = output->shaped;
+    }
+    free(facts);
+    return can;
+}
+
+/* An input of the stage can be keyed. The host's own operators take no keys, since a condition or
+ * a position is seldom the same twice, and no sequence crosses the edge of a plan. */
+static bool can_take(const struct facts *facts, const struct node *node, size_t index)
+{
+    const struct value *value = node_in(node, index);
+    const struct facts *input = &facts[value->id];
+    bool needs_value = node_needs_value(node, index);
+
+    if (!input->available && (!input->inside || input->bounded)) {
+        return false;
+    }
+    if (node_flow_op(node)) {
+        return (!needs_value || input->shaped) && (!value->may_be_container || input->inside);
+    }
+    return !needs_value || input->known || input->available;
+}
+
+/* Takes the node into the stage if it can be planned there. */
+static bool admit(struct facts *facts, const struct node *node)
+{
+    bool can = node->subgraph_count == 0 || node_flow_op(node) == FLOW_IF;
+
+    for (size_t i = 0; can && i < node->base.input_count; i++) {
+        can = !node_in(node, i) || can_take(facts, node, i);
+    }
+    if (can) {
+        learn(facts, node);
+    }
+    for (size_t i = 0; can && node->subgraph_count && i < node->base.output_count; i++) {
+        facts[node_out(node, i)->id].shaped = true;
+    }
+    for (size_t i = 0; can && i < node->subgraph_count; i++) {
+        can = can_inline(facts, node, &node->subgraphs[i]);
+    }
+    for (size_t i = 0; i < node->base.output_count; i++) {
+        facts[node_out(node, i)->id].inside = can;
+    }
+    return can;
+}
+
+/* ---- Which nodes a plan gets ---- */
+
+static struct node_state *state_of(const struct cutting *cutting, const opd_node *node)
+{
+    return &cutting->states[node_of(node)->index];
+}
+
+static size_t count_readers(const struct cutting *cutting, const struct value *value)
+{
+    size_t members = 0;
+
+    for (size_t i = 0; i < value->base.consumer_count; i++) {
+        members += state_of(cutting, value->base.consumers[i])->member;
+    }
+    return members;
+}
+
+static bool is_read_outside(const struct cutting *cutting, const struct value *value)
+{
+    return (value->base.flags & OPD_VALUE_OUTPUT) ||
+           count_readers(cutting, value) < value->base.consumer_count;
+}
+
+/* How many nodes lie between it and one with weights. SIZE_MAX if the stage has none before it. */
+static size_t find_depth(const struct cutting *cutting, const struct node *node)
+{
+    size_t depth = state_of(cutting, &node->base)->weighted ? 0 : SIZE_MAX;
+
+    for (size_t i = 0; i < node->base.input_count; i++) {
+        const struct value *input = node_in(node, i);
+
+        if (input && cutting->facts[input->id].inside) {
+            depth = size_min(depth, size_add(state_of(cutting, input->base.producer)->depth, 1));
+        }
+    }
+    return depth;
+}
+
+static void admit_all(struct cutting *cutting, bool only_weighted)
+{
+    for (size_t i = 0; i < cutting->graph->node_count; i++) {
+        const struct node *node = cutting->graph->nodes[i];
+        struct node_state *state = &cutting->states[i];
+
+        if (state->done) {
+            continue;
+        }
+        for (size_t j = 0; j < node->base.output_count; j++) {
+            cutting->facts[node_out(node, j)->id].inside = false;
+        }
+        state->depth = only_weighted ? find_depth(cutting, node) : 0;
+        state->member = !state->barred && state->depth != SIZE_MAX && admit(cutting->facts, node);
+    }
+}
+
+/* Leaves out what trails far behind the last weights, so that a plan for new sizes is soon made.
+ * Returns whether it also had to bar a node, whose sequence would leave the stage. */
+static bool trim(struct cutting *cutting)
+{
+    bool barred = false;
+
+    for (size_t i = cutting->graph->node_count; i-- > 0;) {
+        const struct node *node = cutting->graph->nodes[i];
+        struct node_state *state = &cutting->states[i];
+        bool useful = state->depth <= FUSED_DEPTH;
+        bool leaks = false;
+
+        for (size_t j = 0; state->member && j < node->base.output_count; j++) {
+            const struct value *output = node_out(node, j);
+
+            useful |= count_readers(cutting, output) > 0;
+            leaks |= output->may_be_container && is_read_outside(cutting, output);
+        }
+        state->member &= useful && !leaks;
+        state->barred |= leaks;
+        barred |= leaks;
+    }
+    return barred;
+}
+
+/* ---- Stages ---- */
+
+static struct stage *add_stage(struct cutting *cutting, bool planned)
+{
+    struct stage_list *list = cutting->list;
+    struct stage stage = {
+        .graph = cutting->graph, .nodes = cutting->order + cutting->done, .planned = planned};
+
+    return POOL_APPEND(list->pool, list->items, list->count, stage) ? &list->items[list->count - 1]
+                                                                    : NULL;
+}
+
+static void schedule(struct cutting *cutting, struct stage *stage, struct node *node)
+{
+    cutting->order[cutting->done++] = node;
+    stage->node_count++;
+    cutting->states[node->index] = (struct node_state){.done = true};
+    for (size_t i = 0; i < node->base.output_count; i++) {
+        struct facts *facts = &cutting->facts[node_out(node, i)->id];
+
+        *facts = (struct facts){.available = true, .known = facts->known && !node->subgraph_count};
+    }
+}
+
+static void mark_needed(struct facts *facts, const struct node *node)
+{
+    bool needed = false;
 
     for (size_t i = 0; i < node->base.output_count; i++) {
-        needed |= cutting->facts[node_out(node, i)->id].needed;
+        const struct facts *output = &facts[node_out(node, i)->id];
+
+        needed |= output->needed && !output->shaped;
     }
-    needed &= !has_flag(node, OPD_OPERATOR_SHAPE_ONLY);
     for (size_t i = 0; i < node->base.input_count; i++) {
         if (node_in(node, i) && (needed || node_needs_value(node, i))) {
-            cutting->facts[node_in(node, i)->id].needed = true;
+            facts[node_in(node, i)->id].needed = true;
         }
     }
 }
 
+static bool list_edges(struct cutting *cutting, struct stage *stage, const struct node *node)
+{
+    struct pool *pool = cutting->list->pool;
+    bool fine = true;
+
+    for (size_t i = 0; fine && i < node->base.input_count; i++) {
+        struct value *input = node_in(node, i);
+        struct facts *facts = input && !input->constant ? &cutting->facts[input->id] : NULL;
+
+        if (facts && facts->available && facts->listed != cutting->list->count) {
+            facts->listed = cutting->list->count;
+            fine = POOL_APPEND(pool, stage->inputs, stage->input_count, input);
+        }
+    }
+    for (size_t i = 0; fine && i < node->base.output_count; i++) {
+        struct value *output = node_out(node, i);
+
+        fine = !is_read_outside(cutting, output) ||
+               POOL_APPEND(pool, stage->outputs, stage->output_count, output);
+    }
+    return fine;
+}
+
+/* A model's inputs are gathered into its first stage, which hands on those that others read. */
+static bool list_model_inputs(struct cutting *cutting, struct stage *stage)
+{
+    struct pool *pool = cutting->list->pool;
+    bool fine = true;
+
+    for (size_t i = 0; fine && i < cutting->graph->input_count; i++) {
+        struct value *input = cutting->graph->inputs[i];
+
+        cutting->facts[input->id].listed = cutting->list->count;
+        fine = POOL_APPEND(pool, stage->inputs, stage->input_count, input) &&
+               (!is_read_outside(cutting, input) ||
+                POOL_APPEND(pool, stage->outputs, stage->output_count, input));
+    }
+    return fine;
+}
+
 static bool mark_keyed(struct cutting *cutting, struct stage *stage)
 {
-    stage->keyed = pool_allocate(&cutting->graph->pool, stage->input_count, sizeof *stage->keyed);
+    stage->keyed = pool_allocate(cutting->list->pool, stage->input_count, sizeof *stage->keyed);
     if (!stage->keyed) {
         return false;
     }
-    for (size_t i = stage->node_count; i-- > 0;) {
-        mark_needed(cutting, stage->nodes[i]);
+    for (size_t i = cutting->graph->node_count; i-- > 0;) {
+        if (cutting->states[i].member) {
+            mark_needed(cutting->facts, cutting->graph->nodes[i]);
+        }
     }
     for (size_t i = 0; i < stage->input_count; i++) {
         struct facts *facts = &cutting->facts[stage->inputs[i]->id];
@@ -90,103 +382,170 @@ static bool mark_keyed(struct cutting *cutting, struct stage *stage)
     return true;
 }
 
-static bool carry(struct cutting *cutting, struct stage *stage, struct value *value, size_t end)
-{
-    if (cutting->facts[value->id].last_use < end) {
-        return true;
-    }
-    cutting->facts[value->id].needed = false;
-    return POOL_APPEND(&cutting->graph->pool, stage->outputs, stage->output_count, value);
-}
-
-static bool list_outputs(struct cutting *cutting, struct stage *stage, size_t end)
-{
-    bool fine = true;
-
-    for (size_t i = 0; fine && i < stage->input_count; i++) {
-        fine = carry(cutting, stage, stage->inputs[i], end);
-    }
-    for (size_t i = 0; i < stage->node_count; i++) {
-        for (size_t j = 0; fine && j < stage->nodes[i]->base.output_count; j++) {
-            fine = carry(cutting, stage, node_out(stage->nodes[i], j), end);
-        }
-    }
-    return fine;
-}
-
-static bool add_stage(struct cutting *cutting, size_t first, size_t end, bool last)
+static bool add_planned(struct cutting *cutting, bool only_weighted)
 {
     struct graph *graph = cutting->graph;
-    struct stage *stages = pool_grow(&graph->pool, cutting->stages, cutting->count, sizeof *stages);
+    struct stage *stage = add_stage(cutting, true);
+    bool first = cutting->list->count == 1;
+    bool whole = first;
 
-    if (!stages) {
+    do {
+        admit_all(cutting, only_weighted);
+    } while (trim(cutting));
+
+    bool fine = stage && (!first || list_model_inputs(cutting, stage));
+    for (size_t i = 0; fine && i < graph->node_count; i++) {
+        fine = !cutting->states[i].member || list_edges(cutting, stage, graph->nodes[i]);
+        whole &=
+            cutting->states[i].member && !cutting->facts[node_out(graph->nodes[i], 0)->id].bounded;
+    }
+    if (!fine || !mark_keyed(cutting, stage)) {
         return false;
     }
-    struct stage *stage = &stages[cutting->count];
-    *stage = (struct stage){
-        .nodes = end > first ? graph->nodes + first : NULL,
-        .node_count = end - first,
-        .inputs = cutting->count ? stage[-1].outputs : graph->inputs,
-        .input_count = cutting->count ? stage[-1].output_count : graph->input_count,
-        .outputs = last ? graph->outputs : NULL,
-        .output_count = last ? graph->output_count : 0,
-    };
-    cutting->stages = stages;
-    cutting->count++;
-    return mark_keyed(cutting, stage) && (last || list_outputs(cutting, stage, end));
-}
-
-static bool cut(struct cutting *cutting)
-{
-    const struct graph *graph = cutting->graph;
-    size_t first = 0;
-
     for (size_t i = 0; i < graph->node_count; i++) {
-        const struct node *node = graph->nodes[i];
-
-        if (is_blocked(cutting, node, first)) {
-            if (!add_stage(cutting, first, i, false)) {
-                return false;
-            }
-            first = i;
-        }
-        learn(cutting, node);
-        if (has_flag(node, OPD_OPERATOR_DATA_DEPENDENT) &&
-            !cutting->facts[node_out(node, 0)->id].shaped) {
-            if (!add_stage(cutting, first, i + 1, false)) {
-                return false;
-            }
-            first = i + 1;
+        cutting->states[i].barred = false;
+        if (cutting->states[i].member) {
+            schedule(cutting, stage, graph->nodes[i]);
         }
     }
-    return add_stage(cutting, first, graph->node_count, true);
+    if (whole) {
+        stage->outputs = graph->outputs;
+        stage->output_count = graph->output_count;
+        stage->last = true;
+    }
+    return true;
+}
+
+static bool is_ready(const struct cutting *cutting, const struct node *node)
+{
+    const struct node_state *state = &cutting->states[node->index];
+    bool ready = !state->done && !state->weighted;
+
+    for (size_t i = 0; ready && i < node->base.input_count; i++) {
+        ready = !node_in(node, i) || cutting->facts[node_in(node, i)->id].available;
+    }
+    return ready;
+}
+
+/* A node whose subgraphs have plans gets a stage to itself. */
+static bool add_eager(struct cutting *cutting)
+{
+    struct stage *stage = NULL;
+
+    for (size_t i = 0; i < cutting->graph->node_count; i++) {
+        struct node *node = cutting->graph->nodes[i];
+
+        if (!is_ready(cutting, node)) {
+            continue;
+        }
+        if (!stage || stage->has_plans || cutting->states[i].plans) {
+            stage = add_stage(cutting, false);
+        }
+        if (!stage) {
+            return false;
+        }
+        stage->has_plans = cutting->states[i].plans;
+        learn(cutting->facts, node);
+        schedule(cutting, stage, node);
+    }
+    return true;
+}
+
+static bool add_stages(struct cutting *cutting, bool plans_first)
+{
+    struct stage_list *list = cutting->list;
+    size_t first = list->count;
+
+    if (plans_first && !add_planned(cutting, false)) {
+        return false;
+    }
+    if (first == 0 && list->items->last) {
+        return true;
+    }
+    bool fine = add_eager(cutting);
+    while (fine && cutting->done < cutting->graph->node_count) {
+        fine = add_planned(cutting, true) && add_eager(cutting);
+    }
+    if (!fine || ((list->count == first || list->count == 1) && !add_stage(cutting, false))) {
+        return false;
+    }
+    list->items[list->count - 1].last = true;
+    return true;
+}
+
+/* `small` is NULL for a subgraph. */
+static opd_status cut_graph(struct stage_list *list, struct graph *graph, const bool *small,
+                            bool plans_first, opd_error *error)
+{
+    struct cutting cutting = {
+        .list = list,
+        .graph = graph,
+        .facts = new_facts(graph),
+        .states = calloc(graph->node_count + 1, sizeof *cutting.states),
+        .order = pool_allocate(&graph->pool, graph->node_count, sizeof *cutting.order),
+    };
+    bool fine = cutting.facts && cutting.states && cutting.order;
+
+    for (size_t i = 0; fine && i < graph->input_count; i++) {
+        cutting.facts[graph->inputs[i]->id] =
+            (struct facts){.available = true, .known = small && small[i]};
+    }
+    for (size_t i = 0; fine && i < graph->node_count; i++) {
+        cutting.states[i].weighted = has_weights(graph->nodes[i]);
+        cutting.states[i].plans = needs_plans(graph->nodes[i]);
+    }
+    fine = fine && add_stages(&cutting, plans_first);
+    free(cutting.facts);
+    free(cutting.states);
+    if (!fine) {
+        return FAIL_NO_MEMORY(error);
+    }
+    if (graph->node_count > 0) {
+        memcpy(graph->nodes, cutting.order, graph->node_count * sizeof *graph->nodes);
+    }
+    return graph_link(graph, error);
+}
+
+static opd_status hold_constant(struct value *value, opd_error *error)
+{
+    return value && value->constant ? value_hold_data(value, error) : OPD_OK;
+}
+
+/* A run reads constants without the model's lock, so they stay in memory. A Scan's body has the
+ * same shapes in each iteration, and is worth a plan whatever it holds. */
+static opd_status finish_stage(struct stage_list *list, size_t index, opd_error *error)
+{
+    const struct stage stage = list->items[index];
+    opd_status status = OPD_OK;
+
+    for (size_t i = 0; !status && stage.last && index > 0 && i < stage.graph->output_count; i++) {
+        status = hold_constant(stage.graph->outputs[i], error);
+    }
+    for (size_t i = 0; !stage.planned && i < stage.node_count; i++) {
+        const struct node *node = stage.nodes[i];
+
+        for (size_t j = 0; !status && j < node->base.input_count; j++) {
+            status = hold_constant(node_in(node, j), error);
+        }
+        for (size_t j = 0; !status && j < node->subgraph_count; j++) {
+            node->subgraphs[j].first_stage = list->count;
+            status = cut_graph(list, &node->subgraphs[j].graph, NULL,
+                               node_flow_op(node) == FLOW_SCAN, error);
+        }
+    }
+    return status;
 }
 
 opd_status stages_cut(struct graph *graph, const bool *small, struct stage **stages, size_t *count,
                       opd_error *error)
 {
-    struct cutting cutting = {graph, calloc(graph->value_count + 1, sizeof(struct facts)), NULL, 0};
+    struct stage_list list = {.pool = &graph->pool};
+    opd_status status = cut_graph(&list, graph, small, true, error);
 
-    if (!cutting.facts) {
-        return FAIL_NO_MEMORY(error);
+    for (size_t i = 0; !status && i < list.count; i++) {
+        status = finish_stage(&list, i, error);
     }
-    for (size_t i = 0; i < graph->value_count; i++) {
-        const opd_value *value = &graph->values[i]->base;
-        struct facts *facts = &cutting.facts[i];
-
-        facts->known = facts->shaped = value->flags & OPD_VALUE_CONSTANT;
-        if (value->flags & OPD_VALUE_OUTPUT) {
-            facts->last_use = SIZE_MAX;
-        } else if (value->consumer_count > 0) {
-            facts->last_use = node_of(value->consumers[value->consumer_count - 1])->index;
-        }
-    }
-    for (size_t i = 0; i < graph->input_count; i++) {
-        cutting.facts[graph->inputs[i]->id].known = small[i];
-    }
-    bool fine = cut(&cutting);
-    free(cutting.facts);
-    *stages = cutting.stages;
-    *count = cutting.count;
-    return fine ? OPD_OK : FAIL_NO_MEMORY(error);
+    *stages = list.items;
+    *count = list.count;
+    return status;
 }

@@ -324,6 +324,14 @@ static const char *find_reason(const struct plan *plan, const struct step *step,
     return text->message[0] ? text->message + sizeof "; " - 1 : NULL;
 }
 
+static void pack_cause(const struct node *cause, struct pack *pack)
+{
+    pack_map(pack, "forced_by");
+    pack_string(pack, "op", cause->base.op);
+    pack_string(pack, "node", cause->base.name);
+    pack_end(pack);
+}
+
 static void pack_step(const struct plan *plan, const struct step *step, struct pack *pack)
 {
     const struct kernel *kernel = step->candidate.kernel;
@@ -349,15 +357,19 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
     pack_int(pack, "bytes", (int64_t)step_bytes(step));
     const struct node *cause = is_copy(step) ? find_cause(plan, step).node : NULL;
     if (cause) {
-        pack_map(pack, "forced_by");
-        pack_string(pack, "op", cause->base.op);
-        pack_string(pack, "node", cause->base.name);
-        pack_end(pack);
+        pack_cause(cause, pack);
     }
 }
 
-void explain_steps(const struct plan *plan, const struct step_time *times, int64_t origin_ns,
-                   struct pack *pack)
+static void pack_timing(const struct timing *timing, size_t index, struct pack *pack)
+{
+    pack_double(pack, "start_us",
+                (double)(timing->times[index].start_ns - timing->origin_ns) / 1e3);
+    pack_double(pack, "time_us", (double)timing->times[index].time_ns / 1e3);
+    pack_int(pack, "calls", timing->calls);
+}
+
+void explain_steps(const struct plan *plan, const struct timing *timing, struct pack *pack)
 {
     for (size_t i = 0; i < plan->step_count; i++) {
         const struct step *step = plan->steps[i];
@@ -367,9 +379,8 @@ void explain_steps(const struct plan *plan, const struct step_time *times, int64
         }
         pack_map(pack, NULL);
         pack_step(plan, step, pack);
-        if (times) {
-            pack_double(pack, "start_us", (double)(times[i].start_ns - origin_ns) / 1e3);
-            pack_double(pack, "time_us", (double)times[i].time_ns / 1e3);
+        if (timing) {
+            pack_timing(timing, i, pack);
         }
         pack_end(pack);
     }
@@ -396,6 +407,91 @@ void explain_plan(const struct plan *plan, struct pack *pack)
         pack_end(pack);
     }
     pack_array(pack, "steps");
-    explain_steps(plan, NULL, 0, pack);
+    explain_steps(plan, NULL, pack);
+    pack_end(pack);
+}
+
+/* ---- Steps without a plan ---- */
+
+static struct tensor_info describe_eager(const struct eager_step *step, size_t index)
+{
+    const opd_tensor *tensor = step->tensors[index];
+    struct tensor_info info = {.value = step->values[index], .id = index, .dtype = tensor->dtype};
+
+    memcpy(info.strides, tensor->strides, sizeof info.strides);
+    name_layout(&info, order_contiguous(tensor->rank));
+    return info;
+}
+
+void explain_eager_conversion(const struct eager_step *step, opd_error *error)
+{
+    struct tensor_info from = describe_eager(step, 0);
+
+    opd_error_set(error, OPD_FORMAT_MISMATCH,
+                  "tensor \"%.200s\" %s is %s (strides %s), and this operator needs %s",
+                  from.value->name, list_text(from.value->rank, from.value->shape).text,
+                  from.format, list_text(from.value->rank, from.strides).text,
+                  describe_eager(step, 1).format);
+    (void)node_prefix_error(step->node, error);
+}
+
+/* Returns their bytes. */
+static size_t pack_eager_operands(const struct eager_step *step, bool outputs, struct pack *pack)
+{
+    static const char *const keys[2][2] = {{"formats_in", "inputs"}, {"formats_out", "outputs"}};
+    size_t first = outputs ? step->input_count : 0;
+    size_t end = step->input_count + (outputs ? step->output_count : 0);
+    size_t bytes = 0;
+
+    for (int in_full = 0; in_full < 2; in_full++) {
+        pack_array(pack, keys[outputs][in_full]);
+        for (size_t i = first; i < end; i++) {
+            if (!step->values[i] || (step->values[i]->flags & OPD_VALUE_CONSTANT)) {
+                continue;
+            }
+            struct tensor_info info = describe_eager(step, i);
+            if (in_full) {
+                pack_info(NULL, &info, pack);
+                bytes += opd_tensor_bytes(step->tensors[i]);
+            } else {
+                pack_string(pack, NULL, info.format);
+            }
+        }
+        pack_end(pack);
+    }
+    return bytes;
+}
+
+void explain_eager_step(const struct eager_step *step, const struct timing *timing,
+                        struct pack *pack)
+{
+    static const char *const names[] = {
+        [ACTION_VIEW] = "view", [ACTION_PLACE] = "copy", [ACTION_MOVE] = "convert"};
+    const struct kernel *kernel = step->kernel;
+    const struct plugin *plugin = kernel ? kernel->plugin : step->node->declaration->plugin;
+    const opd_node *node = &step->node->base;
+    bool converts = step->action == ACTION_MOVE;
+    opd_error reason;
+
+    pack_map(pack, NULL);
+    pack_string(pack, "op", converts ? "Convert" : node->op);
+    pack_nodes(&(opd_region){.nodes = &node, .node_count = !converts}, pack);
+    pack_string(pack, "kernel", kernel ? kernel->table.name : names[step->action]);
+    pack_string(pack, "plugin", converts ? "host" : plugin->table.name);
+    pack_string(pack, "device", "cpu");
+    pack_int(pack, "threads", step->threads);
+
+    size_t bytes = pack_eager_operands(step, false, pack);
+    size_t written = pack_eager_operands(step, true, pack);
+    pack_bool(pack, "conversion", converts);
+    if (converts) {
+        explain_eager_conversion(step, &reason);
+        pack_cause(step->node, pack);
+    }
+    pack_string(pack, "reason", converts ? reason.message : NULL);
+    pack_double(pack, "flops", step->flops);
+    pack_int(pack, "bytes",
+             step->action == ACTION_VIEW ? 0 : (int64_t)(converts ? written : bytes + written));
+    pack_timing(timing, 0, pack);
     pack_end(pack);
 }

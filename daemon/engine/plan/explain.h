@@ -8,11 +8,33 @@
 /* Adds the keys of an `explain` reply to the open map. */
 void explain_plan(const struct plan *plan, struct pack *pack);
 
-/* Adds the steps to the open array, with a run's times since `origin_ns` unless those are NULL. */
-void explain_steps(const struct plan *plan, const struct step_time *times, int64_t origin_ns,
-                   struct pack *pack);
+/* The times of steps that have run `calls` times. */
+struct timing {
+    const struct step_time *times;
+    int64_t origin_ns;
+    int64_t calls;
+};
+
+/* A node that was computed without a plan, or a conversion for one. */
+struct eager_step {
+    const struct node *node; /* of which only the names are read */
+    enum action action;
+    const struct kernel *kernel;
+    double flops;
+    uint32_t threads;
+    opd_tensor **tensors; /* the inputs and then the outputs; NULL where absent */
+    const opd_value **values;
+    size_t input_count;
+    size_t output_count;
+};
+
+/* These add steps to the open array. A plan's need no timing. */
+void explain_steps(const struct plan *plan, const struct timing *timing, struct pack *pack);
+void explain_eager_step(const struct eager_step *step, const struct timing *timing,
+                        struct pack *pack);
 
 /* Sets the message to the reason for a conversion: the operator, the tensor and both formats. */
 void explain_conversion(const struct plan *plan, const struct step *step, opd_error *error);
+void explain_eager_conversion(const struct eager_step *step, opd_error *error);
 
 #endif

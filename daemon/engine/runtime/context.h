@@ -14,9 +14,10 @@ enum run_outcome {
 };
 
 struct run_options {
-    bool strict;     /* each stage is checked for conversions as it is planned */
-    bool timed;      /* the steps get their times, which slows a device */
-    int64_t samples; /* if fewer than the plan's batch are gathered, how many; else 0 */
+    bool strict;              /* each stage is checked for conversions as it is planned */
+    bool timed;               /* the steps get their times, which slows a device */
+    int64_t samples;          /* if fewer than the plan's batch are gathered, how many; else 0 */
+    int64_t loop_deadline_ns; /* by thread_pool_clock_ns(): a loop then fails. 0 for never */
 };
 
 struct context {
@@ -27,7 +28,7 @@ struct context {
     struct step_time *times; /* by step; only of a timed run */
     char *host_arena;        /* what the calls' addresses were last set for */
     char *device_arena;
-    struct context *next; /* that of the next stage, or the plan's next idle one */
+    struct context *next; /* the plan's next idle one */
 
     /* Of the current run. */
     struct run_options options;

@@ -88,6 +88,24 @@ void executor_fill(struct context *context, size_t input, int64_t first, int64_t
     }
 }
 
+struct source {
+    const opd_host *host;
+    const opd_tensor *tensor;
+};
+
+static void copy_in(void *argument, const opd_tensor *to)
+{
+    const struct source *source = argument;
+
+    move_tensor(source->host, to, source->tensor);
+}
+
+void executor_gather(struct context *context, size_t input, const opd_tensor *from, int64_t first)
+{
+    executor_fill(context, input, first, from->shape[0], copy_in,
+                  &(struct source){context->host, from});
+}
+
 void executor_fill_zeros(struct context *context)
 {
     static const uint64_t zero;
@@ -210,6 +228,16 @@ opd_tensor executor_output(const struct context *context, size_t output)
             sizeof tensor.shape);
     }
     return tensor;
+}
+
+void executor_scatter(struct context *context, size_t output, const opd_tensor *to,
+                      const opd_tensor *from)
+{
+    int64_t start = context_clock(context);
+
+    move_tensor(context->host, to, from);
+    context->times[plan_scatter_index(context->plan, output)].time_ns +=
+        context_clock(context) - start;
 }
 
 /* ---- The run ---- */

@@ -21,6 +21,9 @@ void executor_end(struct engine *engine, struct context *context);
 void executor_fill(struct context *context, size_t input, int64_t first, int64_t count,
                    filler *fill, void *argument);
 
+/* Fills those rows with a copy. */
+void executor_gather(struct context *context, size_t input, const opd_tensor *from, int64_t first);
+
 /* Sets every input to zero, for a run whose result nobody wants. */
 void executor_fill_zeros(struct context *context);
 
@@ -32,6 +35,10 @@ opd_status executor_finish(struct context *context, opd_error *error);
 /* Where an output lies in host memory once the run is finished, in the dtype that it is held in.
  * Its format is the one that the plan delivers it in. Outputs are counted among the wanted ones. */
 opd_tensor executor_output(const struct context *context, size_t output);
+
+/* Copies `from`, a part of executor_output(), and adds the time to that output's step. */
+void executor_scatter(struct context *context, size_t output, const opd_tensor *to,
+                      const opd_tensor *from);
 
 /* Whether all its inputs and outputs pass through its staging buffers. Another such context may
  * then begin and run before this one is finished. */

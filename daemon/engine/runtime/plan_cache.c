@@ -13,6 +13,7 @@ enum {
     MOST_PLAN_BYTES = 64 << 20,
     PLAN_SHARE = 8,     /* of the working memory */
     OPERATOR_SHARE = 8, /* of the models' quota */
+    LATER_SHARE = 8,    /* the same, for each model that has such plans */
 };
 
 struct plan_entry {
@@ -78,6 +79,12 @@ static size_t free_contexts(struct plan_entry *entry)
     }
     entry->idle = NULL;
     return bytes;
+}
+
+const struct plan *plan_retain(const struct plan *plan)
+{
+    entry_of(plan)->references++;
+    return plan;
 }
 
 void plan_release(const struct plan *plan)
@@ -267,6 +274,7 @@ void plan_set_init(struct plan_set *set, struct plan_cache *cache,
         .lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP,
         .weights.resident = true,
         .queue = &cache->pinned,
+        .later = {TAILQ_HEAD_INITIALIZER(set->later.entries), 0, cache->models.quota / LATER_SHARE},
     };
 }
 
@@ -309,7 +317,14 @@ static size_t plan_bytes(const struct plan *plan)
     return bytes;
 }
 
-opd_status plan_set_add(const struct plan *plan, opd_error *error)
+void plan_set_trim(struct plan_set *set)
+{
+    (void)pthread_mutex_lock(&set->cache->lock);
+    trim_queue(set->cache, &set->later);
+    (void)pthread_mutex_unlock(&set->cache->lock);
+}
+
+opd_status plan_set_add(const struct plan *plan, bool later, opd_error *error)
 {
     struct plan_entry *entry = entry_of(plan);
     struct plan_set *set = entry->set;
@@ -321,7 +336,7 @@ opd_status plan_set_add(const struct plan *plan, opd_error *error)
     bool added = map_put(&set->by_key, entry->key, entry->key_bytes, entry);
     if (added) {
         entry->references++;
-        entry->queue = set->queue;
+        entry->queue = later ? &set->later : set->queue;
         LIST_INSERT_HEAD(&set->entries, entry, in_set);
         TAILQ_INSERT_TAIL(&entry->queue->entries, entry, in_queue);
         count_bytes(entry, sizeof *entry + entry->key_bytes + plan_bytes(plan));

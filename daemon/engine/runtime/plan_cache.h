@@ -35,6 +35,7 @@ struct plan_set {
     pthread_mutex_t lock;
     struct weights weights;
     struct plan_queue *queue; /* for the plans that are added now; NULL once it is closed */
+    struct plan_queue later;  /* for those of sizes that depend on the data, with its own quota */
 
     struct map by_key;
     LIST_HEAD(, plan_entry) entries;
@@ -67,13 +68,18 @@ size_t plan_set_bytes(struct plan_set *set);
 /* A new reference to the plan with this key, or NULL. A hit counts as a use. */
 const struct plan *plan_set_find(struct plan_set *set, const void *key, size_t key_bytes);
 
+/* Evicts its later plans past their quota. */
+void plan_set_trim(struct plan_set *set);
+
 /* These two are called under the model's lock. The set takes a reference of its own. */
-opd_status plan_set_add(const struct plan *plan, opd_error *error);
+opd_status plan_set_add(const struct plan *plan, bool later, opd_error *error);
 void plan_set_clear(struct plan_set *set);
 
 /* A reference to an empty plan for the caller to fill, or NULL. The functions below take only plans
  * that come from here. */
 struct plan *plan_new(struct plan_set *set, const void *key, size_t key_bytes);
+
+const struct plan *plan_retain(const struct plan *plan);
 
 /* Takes NULL. */
 void plan_release(const struct plan *plan);

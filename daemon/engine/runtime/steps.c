@@ -57,21 +57,6 @@ static opd_status repack_and_run(const struct context *context, const struct ste
     return status;
 }
 
-static opd_status check_bounds(const struct step *step, const opd_call *call, opd_error *error)
-{
-    for (size_t i = 0; i < step->output_count; i++) {
-        const opd_value *bound = step->node->base.outputs[i];
-
-        for (int axis = 0; axis < bound->rank; axis++) {
-            if ((uint64_t)call->outputs[i]->shape[axis] > (uint64_t)bound->shape[axis]) {
-                opd_error_set(error, OPD_INTERNAL, "its kernel passed the output's upper bound");
-                return node_prefix_error(step->node, error);
-            }
-        }
-    }
-    return OPD_OK;
-}
-
 static opd_status run_kernel(struct context *context, size_t index, opd_error *error)
 {
     const struct step *step = context->plan->steps[index];
@@ -105,7 +90,7 @@ static opd_status run_kernel(struct context *context, size_t index, opd_error *e
         context->outcome = RUN_CANCELLED;
         return status;
     }
-    return !status && shrinks ? check_bounds(step, call, error) : status;
+    return !status && shrinks ? call_check_bounds(call, error) : status;
 }
 
 /* ---- The host ---- */

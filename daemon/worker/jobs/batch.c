@@ -3,6 +3,7 @@
 #include <opd/tensor.h>
 #include <string.h>
 
+#include "daemon/base/clock.h"
 #include "daemon/base/memory.h"
 #include "daemon/engine/model/buckets.h"
 #include "daemon/engine/plan/explain.h"
@@ -212,7 +213,7 @@ static opd_status make_joinable(const struct model *model, opd_tensor *output, o
 static opd_status read_output(const struct batch *batch, const struct run *run, size_t index,
                               opd_tensor *output, opd_error *error)
 {
-    *output = executor_output(run->last, index);
+    *output = run_output(run, index);
     return batch->samples > 1 ? make_joinable(run->model, output, error) : OPD_OK;
 }
 
@@ -232,27 +233,28 @@ static opd_status shape_output(struct job_item *item, size_t index, const char *
 static opd_status open_reply(const struct batch *batch, const struct run *run,
                              struct job_item *item, opd_error *error)
 {
-    const struct graph *graph = &run->last->plan->graph;
+    size_t count = run_output_count(run);
 
-    item->outputs = pool_allocate(&batch->job->pool, graph->output_count, sizeof *item->outputs);
+    item->outputs = pool_allocate(&batch->job->pool, count, sizeof *item->outputs);
     if (!item->outputs) {
         return FAIL_NO_MEMORY(error);
     }
-    for (size_t i = 0; i < graph->output_count; i++) {
+    for (size_t i = 0; i < count; i++) {
+        opd_value value = run_output_value(run, i);
         opd_tensor output;
 
         if (read_output(batch, run, i, &output, error)) {
             return error->status;
         }
-        output.dtype = graph->outputs[i]->base.dtype;
+        output.dtype = value.dtype;
         if (batch->samples > 1) {
             output.shape[0] = output.shape[0] / batch->length * item->samples;
         }
-        if (shape_output(item, i, graph->outputs[i]->base.name, &output, error)) {
+        if (shape_output(item, i, value.name, &output, error)) {
             return error->status;
         }
     }
-    reply_open(batch->job, item, graph->output_count);
+    reply_open(batch->job, item, count);
     if (!item->refusal.status && !memory_commit(item->writer.data, item->writer.size)) {
         return FAIL_NO_MEMORY(error);
     }
@@ -296,7 +298,7 @@ static opd_status scatter_share(const struct batch *batch, struct run *run, stru
     if (share->in_item == 0 && open_reply(batch, run, item, error)) {
         return error->status;
     }
-    for (size_t i = 0; !item->refusal.status && i < run->last->plan->graph.output_count; i++) {
+    for (size_t i = 0; !item->refusal.status && i < run_output_count(run); i++) {
         opd_tensor to = item->outputs[i];
         opd_tensor from;
 
@@ -313,24 +315,19 @@ static opd_status scatter_share(const struct batch *batch, struct run *run, stru
 static void note_run(const struct batch *batch, const struct run *run, struct job_item *item,
                      bool first)
 {
-    for (const struct context *stage = run->first->next; stage; stage = stage->next) {
-        item->conversions += stage->plan->conversions;
-        item->conversion_bytes += stage->plan->conversion_bytes;
-    }
-    for (const struct context *stage = run->first; stage; stage = stage->next) {
-        const struct plan *plan = stage->plan;
+    const struct plan *plan = run->context->plan;
 
-        item->used_device |= plan->uses_device;
-        item->rounded |= plan->precision != OPD_FLOAT32;
-    }
+    item->conversions += run->log.conversions;
+    item->conversion_bytes += run->log.conversion_bytes;
+    item->used_device |= plan->uses_device || run->log.used_device;
+    item->rounded |= plan->precision != OPD_FLOAT32 || run->log.rounded;
     if (item->request.profile && first) {
         pack_fini(&item->steps);
         pack_init(&item->steps);
         pack_array(&item->steps, NULL);
     }
-    for (const struct context *stage = run->first; item->request.profile && stage;
-         stage = stage->next) {
-        explain_steps(stage->plan, stage->times, batch->job->start_ns, &item->steps);
+    if (item->request.profile) {
+        run_pack_steps(run, batch->job->start_ns, &item->steps);
     }
 }
 
@@ -377,6 +374,11 @@ static struct run_options options_of(const struct batch *batch)
         .samples = batch->padded > batch->length ? batch->length : 0,
     };
 
+    /* A loop that never ends fails its request before opd takes the worker for hung. */
+    if (batch->job->max_run_ms > 0) {
+        options.loop_deadline_ns =
+            batch->job->told_ns + batch->job->max_run_ms * (NS_PER_MS / 10 * 9);
+    }
     for (size_t i = 0; i < batch->count; i++) {
         options.timed |= !batch->items[i].finished && batch->items[i].request.profile;
     }
@@ -410,8 +412,8 @@ static opd_status start_pending(struct pending_run *pending, struct pending_run 
 
         gather(batch, &pending->run);
         status = run_steps(&pending->run, error);
-        status =
-            !status && pending->run.last->outcome == RUN_CANCELLED ? fail_cancelled(error) : status;
+        status = !status && pending->run.context->outcome == RUN_CANCELLED ? fail_cancelled(error)
+                                                                           : status;
     }
     return status ? status : finish_pending(before, error);
 }

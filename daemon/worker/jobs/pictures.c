@@ -91,12 +91,12 @@ void pictures_gather(struct run *run, const struct job_item *item, size_t input,
     const struct image_samples *parts = item->pictures[input];
 
     if (count_parts(item, input) == 1) {
-        executor_fill(run->last, input, in_run, length, fill,
+        executor_fill(run->context, input, in_run, length, fill,
                       &(struct filling){host, parts, in_item});
         return;
     }
     for (int64_t i = 0; i < length; i++) {
-        executor_fill(run->last, input, in_run + i, 1, fill,
+        executor_fill(run->context, input, in_run + i, 1, fill,
                       &(struct filling){host, &parts[in_item + i], 0});
     }
 }
@@ -113,7 +113,7 @@ void pictures_gather_turn(struct run *run, const struct job_item *item, size_t i
         struct filling filling = {run->model->engine->host, &item->pictures[input][part],
                                   sample - part};
 
-        executor_fill(run->last, input, row, batched ? 1 : shape[0], fill, &filling);
+        executor_fill(run->context, input, row, batched ? 1 : shape[0], fill, &filling);
     }
 }
 

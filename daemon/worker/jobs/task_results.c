@@ -114,7 +114,7 @@ void task_results_add(struct worker_job *job, struct job_item *item, const struc
     opd_error error;
 
     for (size_t i = 0; viewed && i < interface->output_count; i++) {
-        opd_tensor output = executor_output(run->last, i);
+        opd_tensor output = run_output(run, i);
 
         viewed = view_output(&output, interface->outputs[i].name, &pool, &views[i]);
     }

@@ -1,0 +1,346 @@
+#include "daemon/engine/model/interpreter.h"
+
+#include <opd/tensor.h>
+#include <stdlib.h>
+
+#include "daemon/base/memory.h"
+#include "daemon/base/size.h"
+#include "daemon/engine/plan/routes.h"
+#include "daemon/registry/thread_pool.h"
+
+enum {
+    STACK_OPERANDS = 16
+};
+
+/* One run of a graph. It has a reference to each value from its making to its last use. */
+struct frame {
+    struct interpreter *interpreter;
+    const struct graph *graph;
+    struct value **values; /* by id; constants stand for themselves */
+};
+
+static struct value *value_in(const struct frame *frame, struct value *value)
+{
+    return !value || value->constant ? value : frame->values[value->id];
+}
+
+/* Drops the value unless the graph needs it after the node with this index. */
+static void drop_after(struct frame *frame, const struct value *value, size_t index)
+{
+    const opd_value *base = value ? &value->base : NULL;
+
+    if (base && !(base->flags & OPD_VALUE_OUTPUT) &&
+        (base->consumer_count == 0 ||
+         node_of(base->consumers[base->consumer_count - 1])->index <= index)) {
+        heap_release(&frame->interpreter->eager.heap, frame->values[value->id]);
+        frame->values[value->id] = NULL;
+    }
+}
+
+static opd_status fail_cancelled(opd_error *error)
+{
+    return OPD_FAIL(error, OPD_UNAVAILABLE, "the run was cancelled");
+}
+
+/* ---- Stages with a plan ---- */
+
+/* If the context `stays` for the whole run, its outputs are used where they lie. */
+static opd_status take_outputs(struct frame *frame, const struct stage *stage,
+                               struct context *context, bool stays, opd_error *error)
+{
+    struct eager *eager = &frame->interpreter->eager;
+
+    for (size_t i = 0; i < stage->output_count; i++) {
+        opd_tensor from = executor_output(context, i);
+        opd_value like = context->plan->graph.outputs[i]->base;
+        bool in_place = stays && from.dtype == like.dtype;
+
+        like.name = stage->outputs[i]->base.name;
+        memcpy(like.shape, from.shape, sizeof like.shape);
+        struct value *value = in_place
+                                  ? heap_new_view(&eager->heap, like.name, &from, NULL, error)
+                                  : heap_new_tensor(&eager->heap, &like,
+                                                    order_of_format(from.format, from.rank), error);
+        if (!value) {
+            return error->status;
+        }
+        frame->values[stage->outputs[i]->id] = value;
+        if (!in_place) {
+            opd_tensor to = heap_tensor(value);
+
+            executor_scatter(context, i, &to, &from);
+        }
+    }
+    return OPD_OK;
+}
+
+static opd_status run_plan(struct frame *frame, const struct stage *stage, const struct plan *plan,
+                           const opd_tensor *inputs, opd_error *error)
+{
+    struct interpreter *interpreter = frame->interpreter;
+    struct engine *engine = interpreter->model->engine;
+    struct heap *heap = &interpreter->eager.heap;
+    struct context *context;
+
+    if ((interpreter->options.strict && plan_check_strict(plan, error)) ||
+        heap_charge(heap, plan->bytes.host, error)) {
+        return error->status;
+    }
+    opd_status status = executor_begin(engine, plan, &interpreter->options, &context, error);
+    if (!status) {
+        for (size_t i = 0; i < stage->input_count; i++) {
+            executor_gather(context, i, &inputs[i], 0);
+            drop_after(frame, stage->inputs[i], stage->nodes[stage->node_count - 1]->index);
+        }
+        status = executor_run(context, error);
+        status = status || context->outcome == RUN_DONE ? status : fail_cancelled(error);
+        status = status ? status : executor_finish(context, error);
+        status = status ? status : take_outputs(frame, stage, context, false, error);
+        status = status ? status : run_log_plan(interpreter->eager.log, context, error);
+        executor_end(engine, context);
+    }
+    heap->bytes -= plan->bytes.host;
+    return status;
+}
+
+static opd_status run_planned(struct frame *frame, const struct stage *stage, opd_error *error)
+{
+    struct model *model = frame->interpreter->model;
+    opd_tensor *inputs = calloc(stage->input_count + 1, sizeof *inputs);
+    const struct plan *plan = NULL;
+    opd_status status = inputs ? OPD_OK : FAIL_NO_MEMORY(error);
+
+    for (size_t i = 0; !status && i < stage->input_count; i++) {
+        const struct value *input = value_in(frame, stage->inputs[i]);
+
+        status = value_check_kind(input, VALUE_TENSOR, error);
+        if (!status) {
+            inputs[i] = heap_tensor(input);
+        }
+    }
+    status = status ? status
+                    : model_plan(model, (size_t)(stage - model->stages),
+                                 &(struct query){.inputs = inputs}, &plan, error);
+    status = status ? status : run_plan(frame, stage, plan, inputs, error);
+    plan_release(plan);
+    plan_set_trim(&model->plans);
+    free(inputs);
+    return status;
+}
+
+/* ---- Stages without ---- */
+
+static opd_status apply(struct interpreter *interpreter, const struct node *node,
+                        struct value *const *inputs, struct value **outputs, opd_error *error)
+{
+    struct value_backend *backend = &interpreter->eager.backend;
+
+    if (node->subgraph_count > 0) {
+        return control_flow_apply(&interpreter->runner, node, inputs, outputs, error);
+    }
+    return (node_flow_op(node) ? sequence_apply : backend->apply)(backend, node, inputs, outputs,
+                                                                  error);
+}
+
+static opd_status run_node(struct frame *frame, const struct node *node, opd_error *error)
+{
+    size_t count = node->base.input_count + node->base.output_count;
+    struct value *few[STACK_OPERANDS] = {0};
+    struct value **many = count > STACK_OPERANDS ? calloc(count, sizeof *many) : NULL;
+    struct value **inputs = count > STACK_OPERANDS ? many : few;
+
+    if (!inputs) {
+        return FAIL_NO_MEMORY(error);
+    }
+    struct value **outputs = inputs + node->base.input_count;
+    for (size_t i = 0; i < node->base.input_count; i++) {
+        inputs[i] = value_in(frame, node_in(node, i));
+    }
+    opd_status status = apply(frame->interpreter, node, inputs, outputs, error);
+    for (size_t i = 0; i < node->base.output_count; i++) {
+        frame->values[node_out(node, i)->id] = outputs[i];
+        drop_after(frame, node_out(node, i), node->index);
+    }
+    for (size_t i = 0; i < node->base.input_count; i++) {
+        drop_after(frame, node_in(node, i), node->index);
+    }
+    free(many);
+    /* A kernel that is cancelled may leave pieces out, so nothing may read its outputs. */
+    return status || thread_pool_checkpoint() ? status : fail_cancelled(error);
+}
+
+struct stage_task {
+    struct frame *frame;
+    const struct stage *stage;
+    opd_status status;
+    opd_error *error;
+};
+
+static void run_nodes(void *argument, size_t unused)
+{
+    struct stage_task *task = argument;
+
+    (void)unused;
+    for (size_t i = 0; !task->status && i < task->stage->node_count; i++) {
+        task->status = run_node(task->frame, task->stage->nodes[i], task->error);
+    }
+}
+
+/* The threads stand by for a whole stage of the main graph, unless a plan within needs them. */
+static opd_status run_eager(struct frame *frame, const struct stage *stage, opd_error *error)
+{
+    struct interpreter *interpreter = frame->interpreter;
+    struct eager *eager = &interpreter->eager;
+    struct stage_task task = {frame, stage, OPD_OK, error};
+
+    if (stage->has_plans || stage->graph != &interpreter->model->graph || stage->node_count == 0) {
+        run_nodes(&task, 0);
+    } else {
+        const opd_host *threaded = thread_pool_host(eager->host);
+
+        thread_pool_run(threaded ? threaded : &eager->single, run_nodes, &task, stage->last);
+    }
+    return task.status;
+}
+
+/* ---- Graphs ---- */
+
+static opd_status open_frame(struct frame *frame, struct interpreter *interpreter,
+                             const struct graph *graph, opd_error *error)
+{
+    *frame =
+        (struct frame){interpreter, graph, calloc(graph->value_count + 1, sizeof *frame->values)};
+    return frame->values ? OPD_OK : FAIL_NO_MEMORY(error);
+}
+
+/* Runs the stages from this one on, unless `status` is a failure already, and ends the frame. */
+static opd_status finish_frame(struct frame *frame, const struct stage *stage, opd_status status,
+                               struct value **outputs, opd_error *error)
+{
+    const struct graph *graph = frame->graph;
+
+    for (bool last = false; !status && !last; last = stage++->last) {
+        status =
+            (stage->planned && stage->node_count ? run_planned : run_eager)(frame, stage, error);
+    }
+    for (size_t i = 0; !status && i < graph->output_count; i++) {
+        outputs[i] = value_retain(value_in(frame, graph->outputs[i]));
+    }
+    for (size_t i = 0; frame->values && i < graph->value_count; i++) {
+        if (frame->values[i]) {
+            heap_release(&frame->interpreter->eager.heap, frame->values[i]);
+        }
+    }
+    free(frame->values);
+    return status;
+}
+
+static opd_status run_subgraph(struct subgraph_runner *runner, const struct subgraph *subgraph,
+                               struct value *const *node_inputs, struct value *const *parameters,
+                               struct value **outputs, opd_error *error)
+{
+    struct interpreter *interpreter = (struct interpreter *)runner;
+    const struct graph *graph = &subgraph->graph;
+    struct value *const *captures = node_inputs + subgraph->first_capture;
+    struct frame frame;
+    opd_status status = thread_pool_checkpoint() ? OPD_OK : fail_cancelled(error);
+
+    if (status || open_frame(&frame, interpreter, graph, error)) {
+        return error->status;
+    }
+    for (size_t i = 0; i < graph->input_count; i++) {
+        frame.values[graph->inputs[i]->id] =
+            value_retain(i < subgraph->parameter_count ? parameters[i]
+                                                       : captures[i - subgraph->parameter_count]);
+    }
+    return finish_frame(&frame, &interpreter->model->stages[subgraph->first_stage], OPD_OK, outputs,
+                        error);
+}
+
+/* OPD_FORMAT_NONE if it does not lie as the request asks. */
+static opd_format format_as_it_lies(const struct interpreter *interpreter,
+                                    const struct value *value)
+{
+    return delivery_format(&(struct plan_problem){.formats = interpreter->query->formats},
+                           &value->base, heap_tensor(value).strides);
+}
+
+opd_tensor interpreter_output(const struct interpreter *interpreter, size_t port)
+{
+    opd_tensor tensor = heap_tensor(interpreter->outputs[port]);
+    opd_format format = format_as_it_lies(interpreter, interpreter->outputs[port]);
+    opd_format wanted = interpreter->query->formats[tensor.rank];
+
+    tensor.format = format ? format : wanted == OPD_FORMAT_ANY ? OPD_CONTIGUOUS : wanted;
+    return tensor;
+}
+
+/* The copy into the reply makes any conversion. */
+static opd_status check_output(struct interpreter *interpreter, size_t port, opd_error *error)
+{
+    const struct value *output = interpreter->outputs[port];
+    struct run_log *log = interpreter->eager.log;
+
+    if (value_check_kind(output, VALUE_TENSOR, error)) {
+        return error->status;
+    }
+    if (format_as_it_lies(interpreter, output)) {
+        return OPD_OK;
+    }
+    log->conversions++;
+    log->conversion_bytes += value_bytes(output);
+    return interpreter->options.strict
+               ? OPD_FAIL(error, OPD_FORMAT_MISMATCH,
+                          "output \"%.200s\" is not %s, as the request asks; `strict` forbids the "
+                          "conversion",
+                          interpreter->model->graph.outputs[port]->base.name,
+                          opd_format_name(interpreter_output(interpreter, port).format))
+               : OPD_OK;
+}
+
+opd_status interpreter_run(struct interpreter *interpreter, struct model *model,
+                           const struct query *query, struct context *first, struct run_log *log,
+                           opd_error *error)
+{
+    struct engine *engine = model->engine;
+    const struct run_control *control = thread_pool_control();
+    /* All plans on a device share one arena. */
+    bool stays = !first->device;
+    struct frame frame;
+
+    *interpreter = (struct interpreter){
+        .runner = {run_subgraph, &interpreter->eager, first->options.loop_deadline_ns},
+        .model = model,
+        .query = query,
+        .options = first->options,
+        .outputs = calloc(model->graph.output_count, sizeof *interpreter->outputs),
+    };
+    eager_init(&interpreter->eager, engine->registry, model->policy,
+               size_min(engine->max_bytes, engine->memory_limit), log, first->options.strict);
+    interpreter->eager.heap.bytes = stays ? first->program->bytes.host : 0;
+
+    opd_status status = open_frame(&frame, interpreter, &model->graph, error);
+    status = status || interpreter->outputs ? status : FAIL_NO_MEMORY(error);
+    status = status ? status : take_outputs(&frame, model->stages, first, stays, error);
+    if (!stays) {
+        engine_return_memory(engine, first);
+    }
+    status = finish_frame(&frame, model->stages + 1, status, interpreter->outputs, error);
+    for (size_t i = 0; !status && i < model->graph.output_count; i++) {
+        status = query->wanted && !query->wanted[i] ? OPD_OK : check_output(interpreter, i, error);
+    }
+    if (control && control->cancel) {
+        first->outcome = RUN_CANCELLED;
+        return OPD_OK;
+    }
+    return status;
+}
+
+void interpreter_fini(struct interpreter *interpreter)
+{
+    for (size_t i = 0; interpreter->outputs && i < interpreter->model->graph.output_count; i++) {
+        heap_release(&interpreter->eager.heap, interpreter->outputs[i]);
+    }
+    free(interpreter->outputs);
+    heap_fini(&interpreter->eager.heap);
+}

@@ -33,6 +33,17 @@
     X(binary) \
     X(unary) \
     /* end */
+
+/* These are compiled once, and find their level's microkernels when they are called. */
+#define INT8_TABLES(X) \
+    X(int8_conv) \
+    X(int8_depthwise) \
+    X(int8_dynamic) \
+    X(int8_matmul) \
+    X(int8_pointwise) \
+    X(int8_pool) \
+    X(int8_resize) \
+    /* end */
 /* clang-format on */
 
 #define DECLARE_OWN(name) extern const opd_table LEVEL(name##_table);
@@ -53,6 +64,16 @@ PER_DTYPE_TABLES(DECLARE_BORROWED)
 #define FLOAT32_KERNELS FLOAT32_TABLES(OWN)
 #endif
 
+#ifdef SIMD_EMULATED
+#define INT8_KERNELS
+#else
+#define DECLARE_PORTABLE(name) extern const opd_table name##_table_portable;
+#define PORTABLE(name) &name##_table_portable,
+#define INT8_KERNELS INT8_TABLES(PORTABLE)
+
+INT8_TABLES(DECLARE_PORTABLE) /* NOLINT(readability-redundant-declaration) */
+#endif
+
 const opd_table *const LEVEL(simd_tables)[] = {
-    EITHER_TABLES(OWN) FLOAT32_KERNELS PER_DTYPE_TABLES(OWN) NULL,
+    EITHER_TABLES(OWN) FLOAT32_KERNELS PER_DTYPE_TABLES(OWN) INT8_KERNELS NULL,
 };

@@ -9,15 +9,8 @@
 #define MAX_PHASES 4096
 #define RUN 96 /* pixels in one GEMM */
 
-/* Along one axis, the taps first + i * step, for i below count, reach this phase. */
-struct taps {
-    int64_t first;
-    int64_t step;
-    int64_t count;
-};
-
 struct phase {
-    struct taps taps[AXES];
+    struct phase_taps taps[AXES];
     int64_t tap_count;
     int64_t earlier_taps; /* of all phases before it */
 };
@@ -37,27 +30,13 @@ static int64_t count_phases(const struct window *window)
     return opd_shape_count(AXES, window->stride);
 }
 
-static struct taps find_taps(const struct window *window, int axis, int64_t remainder)
-{
-    struct taps taps = {.step = 1};
-
-    for (int64_t tap = 0; tap < window->kernel[axis]; tap++) {
-        if (tap * window->dilation[axis] % window->stride[axis] == remainder) {
-            taps.first = taps.count == 0 ? tap : taps.first;
-            taps.step = taps.count == 1 ? tap - taps.first : taps.step;
-            taps.count++;
-        }
-    }
-    return taps;
-}
-
 /* Turns `phase`, which starts as zeros, into the one with this index, from the one before it. */
 static void next_phase(struct phase *phase, const struct window *window, int64_t index)
 {
     phase->earlier_taps += phase->tap_count;
     phase->tap_count = 1;
     for (int axis = WIDTH; axis >= 0; index /= window->stride[axis--]) {
-        phase->taps[axis] = find_taps(window, axis, index % window->stride[axis]);
+        phase->taps[axis] = phase_taps_find(window, axis, index % window->stride[axis]);
         phase->tap_count *= phase->taps[axis].count;
     }
 }
@@ -66,7 +45,7 @@ static void next_phase(struct phase *phase, const struct window *window, int64_t
 static void locate_tap(const struct phase *phase, int64_t index, int64_t tap[AXES])
 {
     for (int axis = WIDTH; axis >= 0; index /= phase->taps[axis--].count) {
-        const struct taps *taps = &phase->taps[axis];
+        const struct phase_taps *taps = &phase->taps[axis];
 
         tap[axis] = taps->first + index % taps->count * taps->step;
     }

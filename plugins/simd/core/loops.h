@@ -18,6 +18,14 @@ struct loops {
     struct loop of[OPD_MAX_RANK + 1];
 };
 
+/* An input's stride along one of the output's axes. */
+static inline int64_t broadcast_stride(const opd_tensor *input, const opd_tensor *output, int axis)
+{
+    int own = axis - (output->rank - input->rank);
+
+    return own >= 0 && input->shape[own] > 1 ? input->strides[own] : 0;
+}
+
 static inline void loops_add(struct loops *loops, struct loop loop)
 {
     if (loop.size == 1) {

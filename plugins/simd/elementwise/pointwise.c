@@ -202,13 +202,6 @@ static void run_tiles(const opd_call *call, int64_t first, int64_t end, int64_t 
     }
 }
 
-static int64_t broadcast_stride(const opd_tensor *input, const opd_tensor *output, int axis)
-{
-    int own = axis - (output->rank - input->rank);
-
-    return own >= 0 && input->shape[own] > 1 ? input->strides[own] : 0;
-}
-
 static void find_loops(struct binding *binding, const opd_call *call)
 {
     const struct pointwise *pointwise = &binding->pointwise;

@@ -1,54 +1,10 @@
 /* Products of two activations, as in attention. Every operand may be any view, so the transposes
  * around them cost nothing: a thread packs the block of the right matrix that it is about to use.
  */
-#include "plugins/simd/core/kernel.h"
+#include "plugins/simd/gemm/matmul.h"
+
 #include "plugins/simd/core/partition.h"
 #include "plugins/simd/gemm/gemm.h"
-
-enum {
-    LEFT,
-    RIGHT,
-    RESULT,
-    OPERAND_COUNT
-};
-
-struct matrix {
-    int64_t batch_strides[OPD_MAX_RANK]; /* 0 where it is broadcast */
-    int64_t row_stride;
-    int64_t column_stride;
-};
-
-struct matmul {
-    int batch_rank;
-    int64_t batch_shape[OPD_MAX_RANK];
-    int64_t batches;
-    int64_t rows;
-    int64_t depth;
-    int64_t columns;
-
-    struct matrix matrices[OPERAND_COUNT];
-    int64_t threads;
-    int64_t row_step;
-    int64_t column_step;
-    int64_t offsets[OPERAND_COUNT]; /* of each one's copy in a thread's part of the workspace */
-    int64_t thread_floats;
-};
-
-static void read_shapes(struct matmul *matmul, const opd_node *node)
-{
-    const opd_value *left = node->inputs[0];
-    const opd_value *right = node->inputs[1];
-    const opd_value *result = node->outputs[0];
-
-    *matmul = (struct matmul){
-        .batch_rank = result->rank - (left->rank > 1) - (right->rank > 1),
-        .rows = left->rank > 1 ? left->shape[left->rank - 2] : 1,
-        .depth = left->shape[left->rank - 1],
-        .columns = right->rank > 1 ? right->shape[right->rank - 1] : 1,
-    };
-    memcpy(matmul->batch_shape, result->shape, sizeof result->shape);
-    matmul->batches = opd_shape_count(matmul->batch_rank, result->shape);
-}
 
 static double cost_of(const struct matmul *matmul)
 {
@@ -64,7 +20,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 {
     struct matmul matmul;
 
-    read_shapes(&matmul, call->node);
+    matmul_read_shapes(&matmul, call->node);
     if (matmul.depth == 0 || value_count(call->node->outputs[0]) == 0) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the inputs or the output are empty");
     }
@@ -73,35 +29,12 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     return OPD_OK;
 }
 
-/* A vector operand lacks the axis of the rows or that of the columns, and so does the result. */
-static struct matrix read_matrix(const opd_tensor *tensor, int batch_rank, bool rows, bool columns)
-{
-    struct matrix matrix = {.column_stride = 1};
-    int axis = tensor->rank;
-
-    if (columns && tensor->shape[--axis] > 1) {
-        matrix.column_stride = tensor->strides[axis];
-    }
-    if (rows) {
-        matrix.row_stride = tensor->strides[--axis];
-    }
-    while (axis-- > 0) {
-        matrix.batch_strides[--batch_rank] = tensor->shape[axis] > 1 ? tensor->strides[axis] : 0;
-    }
-    return matrix;
-}
-
 static opd_status bind(opd_call *call, opd_error *error)
 {
     struct matmul matmul;
-    bool rows = call->inputs[0]->rank > 1;
-    bool columns = call->inputs[1]->rank > 1;
     int64_t cache_floats = (int64_t)(call->host->cache_bytes[1] / sizeof(float));
 
-    read_shapes(&matmul, call->node);
-    matmul.matrices[LEFT] = read_matrix(call->inputs[0], matmul.batch_rank, rows, true);
-    matmul.matrices[RIGHT] = read_matrix(call->inputs[1], matmul.batch_rank, true, columns);
-    matmul.matrices[RESULT] = read_matrix(call->outputs[0], matmul.batch_rank, rows, columns);
+    matmul_read(&matmul, call);
     matmul.threads = partition_threads(call->host, cost_of(&matmul));
 
     int64_t panels = divide_up(matmul.columns, PANEL);
@@ -122,28 +55,16 @@ static opd_status bind(opd_call *call, opd_error *error)
     };
 
     for (int i = 0; i < OPERAND_COUNT; i++) {
-        matmul.offsets[i] = matmul.thread_floats;
-        matmul.thread_floats += round_up(sizes[i], OPD_ALIGNMENT / sizeof(float));
+        matmul.offsets[i] = matmul.thread_size;
+        matmul.thread_size += round_up(sizes[i], OPD_ALIGNMENT / sizeof(float));
     }
-    call->workspace_bytes = matmul.threads * matmul.thread_floats * sizeof(float);
+    call->workspace_bytes = matmul.threads * matmul.thread_size * sizeof(float);
     return binding_new(call, &matmul, sizeof matmul, error);
 }
 
-static void *locate(const struct matmul *matmul, int operand, const opd_tensor *tensor,
-                    int64_t batch, int64_t row, int64_t column)
-{
-    const struct matrix *matrix = &matmul->matrices[operand];
-    int64_t offset = row * matrix->row_stride + column * matrix->column_stride;
-
-    for (int axis = matmul->batch_rank - 1; axis >= 0; axis--) {
-        offset += batch % matmul->batch_shape[axis] * matrix->batch_strides[axis];
-        batch /= matmul->batch_shape[axis];
-    }
-    return (char *)tensor->data + offset * size_as(is_narrow(tensor));
-}
-
-static void copy_matrix(bool narrow, void *to, const struct matrix *to_matrix, const void *from,
-                        const struct matrix *from_matrix, int64_t rows, int64_t columns)
+static void copy_matrix(bool narrow, void *to, const struct matmul_matrix *to_matrix,
+                        const void *from, const struct matmul_matrix *from_matrix, int64_t rows,
+                        int64_t columns)
 {
     for (int64_t column = 0; column < columns; column++) {
         for (int64_t row = 0; row < rows; row++) {
@@ -161,7 +82,7 @@ static void copy_matrix(bool narrow, void *to, const struct matrix *to_matrix, c
 
 static void pack_right(const struct matmul *matmul, float *to, const element *from, int64_t columns)
 {
-    const struct matrix *right = &matmul->matrices[RIGHT];
+    const struct matmul_matrix *right = &matmul->matrices[RIGHT];
 
     for (int64_t column = 0; column < columns; column += PANEL) {
         panel_pack(to + column * panel_rows(matmul->depth), from + column * right->column_stride,
@@ -174,11 +95,12 @@ static void run_partition(const void *context, struct partition *partition)
 {
     const opd_call *call = context;
     const struct matmul *matmul = call->binding;
-    const struct matrix *left = &matmul->matrices[LEFT];
-    const struct matrix *result = &matmul->matrices[RESULT];
-    const struct matrix left_copy = {.row_stride = matmul->depth, .column_stride = 1};
-    const struct matrix result_copy = {.row_stride = matmul->column_step, .column_stride = 1};
-    float *workspace = (float *)call->workspace + partition->thread * matmul->thread_floats;
+    const struct matmul_matrix *left = &matmul->matrices[LEFT];
+    const struct matmul_matrix *result = &matmul->matrices[RESULT];
+    const struct matmul_matrix left_copy = {.row_stride = matmul->depth, .column_stride = 1};
+    const struct matmul_matrix result_copy = {.row_stride = matmul->column_step,
+                                              .column_stride = 1};
+    float *workspace = (float *)call->workspace + partition->thread * matmul->thread_size;
     int64_t row_blocks = divide_up(matmul->rows, matmul->row_step);
     int64_t column_blocks = divide_up(matmul->columns, matmul->column_step);
     const element *packed = NULL;
@@ -188,14 +110,14 @@ static void run_partition(const void *context, struct partition *partition)
         int64_t row = item % row_blocks * matmul->row_step;
         int64_t column = item / row_blocks % column_blocks * matmul->column_step;
         int64_t batch = item / row_blocks / column_blocks;
-        const element *right = locate(matmul, RIGHT, call->inputs[1], batch, 0, column);
-        void *output = locate(matmul, RESULT, call->outputs[0], batch, row, column);
+        const element *right = matmul_locate(matmul, RIGHT, call->inputs[1], batch, 0, column);
+        void *output = matmul_locate(matmul, RESULT, call->outputs[0], batch, row, column);
         struct gemm gemm = {
             .rows = least(matmul->row_step, matmul->rows - row),
             .taps = 1,
             .depth = matmul->depth,
             .columns = least(matmul->column_step, matmul->columns - column),
-            .input = locate(matmul, LEFT, call->inputs[0], batch, row, 0),
+            .input = matmul_locate(matmul, LEFT, call->inputs[0], batch, row, 0),
             .input_pitch = left->row_stride,
             .weights = workspace + matmul->offsets[RIGHT],
             .target = {.output = output,
@@ -230,11 +152,9 @@ static void run_partition(const void *context, struct partition *partition)
 static opd_status run(const opd_call *call, opd_error *error)
 {
     const struct matmul *matmul = call->binding;
-    int64_t blocks =
-        divide_up(matmul->rows, matmul->row_step) * divide_up(matmul->columns, matmul->column_step);
 
     (void)error;
-    partition_run(call->host, matmul->threads, matmul->batches * blocks, run_partition, call);
+    partition_run(call->host, matmul->threads, matmul_items(matmul), run_partition, call);
     return OPD_OK;
 }
 

@@ -1,23 +1,9 @@
 /* MaxPool and AveragePool, channels-last. An item is one line of the output. */
-#include "plugins/simd/core/parallel_for.h"
-#include "plugins/simd/core/window.h"
+#include "plugins/simd/pool/pool.h"
 
 #include <math.h>
 
 #define BLOCK 4 /* vectors of channels at a time */
-
-/* The taps of one output position on one axis. */
-struct span {
-    int64_t first; /* the input position of the first that is inside */
-    int64_t count;
-    float divisor;
-};
-
-struct pool {
-    struct parallel_for work;
-    struct window window;
-    struct span spans[]; /* of each axis in turn */
-};
 
 /* The taps of one output pixel. */
 struct box {
@@ -26,7 +12,7 @@ struct box {
     float scale;
 };
 
-static opd_status read_window(struct window *window, const opd_node *node, opd_error *error)
+opd_status pool_read_window(struct window *window, const opd_node *node, opd_error *error)
 {
     if (node->output_count > 1) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "it gives no indices");
@@ -45,7 +31,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 {
     struct window window;
 
-    if (read_window(&window, call->node, error)) {
+    if (pool_read_window(&window, call->node, error)) {
         return OPD_UNSUPPORTED;
     }
     double taps = (double)value_count(call->node->outputs[0]);
@@ -91,11 +77,11 @@ INLINE void pool_block(bool maximum, int vectors, const struct box *box, const e
 
 INLINE void pool_lines(bool maximum, const opd_call *call, int64_t first, int64_t end)
 {
-    const struct pool *pool = call->binding;
+    const struct pool_plan *pool = call->binding;
     const struct window *window = &pool->window;
     const int64_t *input = window->input;
     const int64_t *output = window->output;
-    const struct span *columns = pool->spans + output[DEPTH] + output[HEIGHT];
+    const struct pool_span *columns = pool->spans + output[DEPTH] + output[HEIGHT];
     int64_t channels = window->input_channels;
     int64_t pitch = pixel_pitch(call->inputs[0]);
     int64_t output_pitch = pixel_pitch(call->outputs[0]);
@@ -105,8 +91,8 @@ INLINE void pool_lines(bool maximum, const opd_call *call, int64_t first, int64_
 
     for (int64_t line = first; line < end; line++) {
         int64_t plane = line / output[HEIGHT];
-        const struct span *z = &pool->spans[plane % output[DEPTH]];
-        const struct span *y = &pool->spans[output[DEPTH] + line % output[HEIGHT]];
+        const struct pool_span *z = &pool->spans[plane % output[DEPTH]];
+        const struct pool_span *y = &pool->spans[output[DEPTH] + line % output[HEIGHT]];
         int64_t row = (plane / output[DEPTH] * input[DEPTH] + z->first) * input[HEIGHT] + y->first;
         const element *start = (const element *)call->inputs[0]->data + row * input[WIDTH] * pitch;
         element *to = (element *)call->outputs[0]->data + line * output[WIDTH] * output_pitch;
@@ -149,36 +135,38 @@ static int64_t taps_before(const struct window *window, int axis, int64_t at, in
     return least(divide_up(distance, window->dilation[axis]), window->kernel[axis]);
 }
 
-static struct span find_span(const struct window *window, int axis, int64_t at, bool counts_pads)
+static struct pool_span find_span(const struct window *window, int axis, int64_t at,
+                                  bool counts_pads)
 {
     int64_t size = window->input[axis];
     int64_t skipped = taps_before(window, axis, at, 0);
     int64_t count = taps_before(window, axis, at, size) - skipped;
     int64_t padded = taps_before(window, axis, at, size + window->pad_end[axis]);
 
-    return (struct span){count ? tap_position(window, axis, at, skipped) : 0, count,
-                         (float)(counts_pads ? padded : count)};
+    return (struct pool_span){count ? tap_position(window, axis, at, skipped) : 0, count,
+                              (float)(counts_pads ? padded : count)};
 }
 
-static opd_status bind(opd_call *call, opd_error *error)
+opd_status pool_bind(opd_call *call, parallel_for_task *task, size_t extra, opd_error *error)
 {
-    struct pool plan;
+    struct pool_plan plan;
     const int64_t *output = plan.window.output;
     bool counts_pads = node_int(call->node, "count_include_pad", 0) != 0;
-    opd_status status = read_window(&plan.window, call->node, error);
+    opd_status status = pool_read_window(&plan.window, call->node, error);
 
     if (status) {
         return status;
     }
-    plan.work = parallel_for_new(call, call->inputs[0]->shape[0] * output[DEPTH] * output[HEIGHT],
-                                 node_is(call->node, "MaxPool") ? maximum_lines : average_lines);
+    plan.work =
+        parallel_for_new(call, call->inputs[0]->shape[0] * output[DEPTH] * output[HEIGHT], task);
     size_t spans = output[DEPTH] + output[HEIGHT] + output[WIDTH];
-    status = parallel_for_bind(call, &plan, sizeof plan, spans * sizeof(struct span), error);
+    status = parallel_for_bind(call, &plan, sizeof plan, spans * sizeof(struct pool_span) + extra,
+                               error);
     if (status) {
         return status;
     }
-    struct pool *pool = call->binding;
-    struct span *span = pool->spans;
+    struct pool_plan *pool = call->binding;
+    struct pool_span *span = pool->spans;
     for (int axis = 0; axis < AXES; axis++) {
         for (int64_t at = 0; at < output[axis]; at++) {
             *span++ = find_span(&plan.window, axis, at, counts_pads);
@@ -186,7 +174,14 @@ static opd_status bind(opd_call *call, opd_error *error)
         /* A dilation that reaches past the input is never a step, and could overflow as one. */
         pool->window.dilation[axis] = least(plan.window.dilation[axis], plan.window.input[axis]);
     }
+    pool->extra = span;
     return OPD_OK;
+}
+
+static opd_status bind(opd_call *call, opd_error *error)
+{
+    return pool_bind(call, node_is(call->node, "MaxPool") ? maximum_lines : average_lines, 0,
+                     error);
 }
 
 static const opd_signature signatures[] = {{INPUTS(PIXELS), OUTPUTS(PIXELS)}};

@@ -1,32 +1,9 @@
 /* Resize and Upsample of up to three spatial axes. An item is one line of the output: the input
  * lines that it needs are blended first, and then the pixels of that blend. A contiguous tensor is
  * taken as many samples of one channel. */
-#include "plugins/common/resize.h"
+#include "plugins/simd/pool/resize.h"
 
-#include "plugins/simd/core/parallel_for.h"
-#include "plugins/simd/core/window.h"
-
-/* The input positions behind one output position. */
-struct taps {
-    int64_t first;
-    int64_t count;
-    const float *weights;
-};
-
-struct resampler {
-    struct parallel_for work;
-    int64_t channels;
-    int64_t input_pitch;
-    int64_t output_pitch;
-    int64_t input[AXES];
-    int64_t output[AXES];
-    int64_t line_bytes;
-    const struct taps *taps[AXES];
-    struct taps tables[]; /* then their weights */
-};
-
-static opd_status read_resize(struct resize_geometry *resize, const opd_node *node,
-                              opd_error *error)
+opd_status resampler_read(struct resize_geometry *resize, const opd_node *node, opd_error *error)
 {
     if (resize_read(resize, node, error)) {
         return OPD_UNSUPPORTED;
@@ -42,7 +19,7 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 {
     struct resize_geometry resize;
 
-    if (read_resize(&resize, call->node, error)) {
+    if (resampler_read(&resize, call->node, error)) {
         return OPD_UNSUPPORTED;
     }
     const struct resize_axis *width = &resize.axes[resize.rank - 1];
@@ -105,10 +82,11 @@ INLINE void blend_pixel(float *to, const float *from, int64_t pitch, int64_t cha
 INLINE void blend_pixels(const struct resampler *resampler, int64_t channels, float *to,
                          const float *line, int64_t pitch)
 {
-    const struct taps *end = resampler->taps[WIDTH] + resampler->output[WIDTH];
+    const struct resampler_taps *end = resampler->taps[WIDTH] + resampler->output[WIDTH];
     int64_t output_pitch = resampler->output_pitch;
 
-    for (const struct taps *x = resampler->taps[WIDTH]; x < end; x++, to += output_pitch) {
+    for (const struct resampler_taps *x = resampler->taps[WIDTH]; x < end;
+         x++, to += output_pitch) {
         const float *from = line + x->first * pitch;
 
         if (x->count == 1) {
@@ -131,8 +109,8 @@ static void resize_lines(const opd_call *call, int64_t first, int64_t end, int64
 
     for (int64_t item = first; item < end; item++) {
         int64_t plane = item / output[HEIGHT];
-        const struct taps *z = &resampler->taps[DEPTH][plane % output[DEPTH]];
-        const struct taps *y = &resampler->taps[HEIGHT][item % output[HEIGHT]];
+        const struct resampler_taps *z = &resampler->taps[DEPTH][plane % output[DEPTH]];
+        const struct resampler_taps *y = &resampler->taps[HEIGHT][item % output[HEIGHT]];
         int64_t row = (plane / output[DEPTH] * input[DEPTH] + z->first) * input[HEIGHT] + y->first;
         const float *line = (const float *)call->inputs[0]->data + row * line_step;
         float *to =
@@ -161,7 +139,7 @@ static void fill_tables(struct resampler *resampler, const struct resize_geometr
                         double *exact)
 {
     const int64_t *output = resampler->output;
-    struct taps *taps = resampler->tables;
+    struct resampler_taps *taps = resampler->tables;
     float *weights = (float *)(taps + output[DEPTH] + output[HEIGHT] + output[WIDTH]);
 
     for (int axis = 0; axis < AXES; axis++) {
@@ -169,7 +147,7 @@ static void fill_tables(struct resampler *resampler, const struct resize_geometr
 
         resampler->taps[axis] = taps;
         for (int64_t at = 0; at < output[axis]; at++, taps++) {
-            *taps = (struct taps){.count = 1, .weights = weights};
+            *taps = (struct resampler_taps){.count = 1, .weights = weights};
             exact[0] = 1;
             if (own >= 2) {
                 taps->count = resize_sample(resize, own, at, &taps->first, exact);
@@ -179,9 +157,10 @@ static void fill_tables(struct resampler *resampler, const struct resize_geometr
             }
         }
     }
+    resampler->extra = weights;
 }
 
-static opd_status bind(opd_call *call, opd_error *error)
+opd_status resampler_bind(opd_call *call, parallel_for_task *task, size_t extra, opd_error *error)
 {
     const opd_tensor *x = call->inputs[0];
     bool by_pixels = call_is_channels_last(call);
@@ -194,7 +173,7 @@ static opd_status bind(opd_call *call, opd_error *error)
     int64_t most_taps = 1;
     double table_bytes = 0;
 
-    if (read_resize(&resize, call->node, error)) {
+    if (resampler_read(&resize, call->node, error)) {
         return OPD_UNSUPPORTED;
     }
     for (int axis = 0; axis < AXES; axis++) {
@@ -203,25 +182,37 @@ static opd_status bind(opd_call *call, opd_error *error)
 
         resampler.input[axis] = own >= 2 ? resize.axes[own].input : 1;
         resampler.output[axis] = own >= 2 ? resize.axes[own].output : 1;
-        table_bytes +=
-            (double)resampler.output[axis] * (double)(sizeof(struct taps) + taps * sizeof(float));
+        table_bytes += (double)resampler.output[axis] *
+                       (double)(sizeof(struct resampler_taps) + taps * sizeof(float));
         most_taps = most(most_taps, taps);
     }
     int64_t line = resampler.output[WIDTH] * resampler.channels;
-    resampler.work = parallel_for_new(call, tensor_count(call->outputs[0]) / line, resize_lines);
+    resampler.work = parallel_for_new(call, tensor_count(call->outputs[0]) / line, task);
     resampler.line_bytes =
         aligned_bytes(resampler.input[WIDTH] * resampler.channels + LANES, sizeof(float));
-    call->workspace_bytes = resampler.work.threads * resampler.line_bytes;
 
     double *exact =
         table_bytes < 0x1p48 ? call->host->allocate(call->host, most_taps * sizeof *exact) : NULL;
     opd_status status =
-        exact ? parallel_for_bind(call, &resampler, sizeof resampler, (size_t)table_bytes, error)
+        exact ? parallel_for_bind(call, &resampler, sizeof resampler, (size_t)table_bytes + extra,
+                                  error)
               : OPD_FAIL(error, OPD_OVERLOADED, "there is too little memory for the filter");
     if (!status) {
         fill_tables(call->binding, &resize, exact);
     }
     call->host->free(call->host, exact);
+    return status;
+}
+
+static opd_status bind(opd_call *call, opd_error *error)
+{
+    opd_status status = resampler_bind(call, resize_lines, 0, error);
+
+    if (!status) {
+        const struct resampler *resampler = call->binding;
+
+        call->workspace_bytes = resampler->work.threads * resampler->line_bytes;
+    }
     return status;
 }
 

@@ -1,0 +1,49 @@
+/* The int8 GEMM, which takes a microkernel over blocks of the output and finishes each while it is
+ * in L1. ukernels/int8.h describes the operands. Panels lie one after another. */
+#ifndef SIMD_INT8_GEMM_H
+#define SIMD_INT8_GEMM_H
+
+#include "plugins/simd/int8/epilogue.h"
+
+#define INT8_STRIP 128 /* columns of a block */
+
+/* Sums of so many products always fit 32 bits, whatever the zero points. Longer ones may, and ONNX
+ * lets them wrap, but a float kernel gives the right value. */
+#define INT8_MOST_DEPTH (INT32_MAX / (UINT8_MAX * UINT8_MAX))
+
+struct int8_gemm {
+    int64_t rows;
+    int64_t columns;
+    const char *const *inputs;
+    const int64_t *offsets;
+    int64_t steps;
+    int64_t shift;
+    const int8_t *weights;
+    const struct int8_channels *channels;
+    /* A panel of one vector, whose first column has 1 for each input that counts. NULL where the
+     * weights' zero points are 0. */
+    const int8_t *ones;
+    struct quantization input;
+    struct int8_target target;
+    const int8_t *ahead; /* the weights that the caller needs next, or NULL */
+};
+
+void int8_gemm_run(const struct int8_gemm *gemm);
+
+/* Nanoseconds of products. */
+double int8_gemm_cost(const struct int8_level *level, int64_t rows, int64_t steps, int64_t columns);
+
+/* Bytes of a packed matrix, and also where the panel that starts at column `columns` lies. */
+static inline int64_t int8_panels_bytes(const struct int8_level *level, int64_t steps,
+                                        int64_t columns)
+{
+    return steps * level->factors * round_up(columns, level->lanes);
+}
+
+/* Where weights[k][column] lies in a panel that is `width` columns wide. */
+static inline int64_t int8_panel_place(int64_t factors, int64_t width, int64_t k, int64_t column)
+{
+    return (k & -factors) * width + column * factors + (k & (factors - 1));
+}
+
+#endif

@@ -1,0 +1,80 @@
+#include "plugins/simd/int8/kernel.h"
+
+#define CALL_COST 200.0
+
+extern const struct int8_level int8_level_portable;
+#ifdef SIMD_X86_LEVELS
+extern const struct int8_level int8_level_avx2;
+extern const struct int8_level int8_level_avx_vnni;
+extern const struct int8_level int8_level_avx512;
+extern const struct int8_level int8_level_avx512_vnni;
+#endif
+
+void int8_claim_unary(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
+{
+    (void)kernel;
+    if (is_dequantized(node->inputs[0])) {
+        quantized_offer(offer, node, 1, INT8_STAGES | QUANTIZED_UNARY);
+    }
+}
+
+const struct int8_level *int8_level(const opd_host *host)
+{
+#ifdef SIMD_X86_LEVELS
+    static const struct {
+        uint64_t features;
+        const struct int8_level *level;
+    } levels[] = {
+        {OPD_CPU_AVX2 | OPD_CPU_AVX512 | OPD_CPU_AVX512_VNNI, &int8_level_avx512_vnni},
+        {OPD_CPU_AVX2 | OPD_CPU_AVX512, &int8_level_avx512},
+        {OPD_CPU_AVX2 | OPD_CPU_AVX_VNNI, &int8_level_avx_vnni},
+        {OPD_CPU_AVX2, &int8_level_avx2},
+    };
+
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        if ((host->cpu_features & levels[i].features) == levels[i].features) {
+            return levels[i].level;
+        }
+    }
+#endif
+    (void)host;
+    return &int8_level_portable;
+}
+
+opd_status int8_memory_bound_estimate(const opd_call *call, double arithmetic,
+                                      opd_estimate *estimate)
+{
+    double bytes = value_bytes(region_output(call->region));
+
+    for (size_t i = 0; i < call->region->input_count; i++) {
+        bytes += value_bytes(call->region->inputs[i]);
+    }
+    estimate->flops = (double)value_count(region_output(call->region));
+    estimate->cost = CALL_COST + overlapped(arithmetic, 0.9 * bytes / sizeof(float));
+    return OPD_OK;
+}
+
+void int8_copy_matrix(bool floats, void *to, const int64_t to_strides[2], const void *from,
+                      const int64_t from_strides[2], int64_t rows, int64_t columns)
+{
+    int64_t to_step = to_strides[1];
+    int64_t from_step = from_strides[1];
+
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t there = row * to_strides[0];
+        int64_t here = row * from_strides[0];
+
+        if (floats) {
+            for (int64_t i = 0; i < columns; i++) {
+                ((float *)to)[there + i * to_step] = ((const float *)from)[here + i * from_step];
+            }
+        } else if (to_step == 1 && from_step == 0) {
+            memset((uint8_t *)to + there, ((const uint8_t *)from)[here], (size_t)columns);
+        } else {
+            for (int64_t i = 0; i < columns; i++) {
+                ((uint8_t *)to)[there + i * to_step] =
+                    ((const uint8_t *)from)[here + i * from_step];
+            }
+        }
+    }
+}

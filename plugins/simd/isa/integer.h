@@ -1,0 +1,329 @@
+/* The integer half of the vector layer.
+ *
+ * A lane of a sum takes DOT_FACTORS products at once. With SIMD_DOT_BYTES these are of unsigned by
+ * signed bytes, as in VNNI. Other levels widen both to 16 bits, since their instruction for bytes
+ * saturates. Sums wrap around, so their order never matters.
+ *
+ * Packing and zipping work within blocks of 16 bytes, as x86 does. */
+#ifndef SIMD_ISA_INTEGER_H
+#define SIMD_ISA_INTEGER_H
+
+#include "plugins/simd/isa/vector_math.h"
+
+#define BYTES (4 * LANES)
+
+#ifdef SIMD_DOT_BYTES
+#define DOT_FACTORS 4
+#else
+#define DOT_FACTORS 2
+#endif
+
+typedef uint8_t bvec __attribute__((vector_size(BYTES)));
+typedef int16_t wvec __attribute__((vector_size(BYTES)));
+
+#if defined(SIMD_AVX512)
+#define X86(name, ...) _mm512_##name(__VA_ARGS__)
+typedef __m512i xvec;
+#elif defined(SIMD_AVX2)
+#define X86(name, ...) _mm256_##name(__VA_ARGS__)
+typedef __m256i xvec;
+#elif defined(__SSE2__) && LANES == 4
+#include <emmintrin.h>
+#define X86(name, ...) _mm_##name(__VA_ARGS__)
+typedef __m128i xvec;
+#endif
+
+INLINE ivec ivec_load(const void *from)
+{
+    ivec value;
+
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void ivec_store(void *to, ivec value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE bvec bvec_load(const void *from)
+{
+    return (bvec)ivec_load(from);
+}
+
+/* The DOT_FACTORS factors at `from`, in every lane. */
+INLINE ivec ivec_splat_at(const void *from)
+{
+    int32_t lane;
+
+    memcpy(&lane, from, sizeof lane);
+    return lane + (ivec){0};
+}
+
+INLINE vec ivec_to_float(ivec x)
+{
+    return __builtin_convertvector(x, vec);
+}
+
+/* Per level:
+ *   ivec_round       to nearest even; what is NaN or below -2^22 gives at most -2^22
+ *   wvec_pack        saturates four lanes of a and then four of b; bvec_pack eight, to unsigned
+ *   wvec_add         saturates too
+ *   bvec_zip, wvec_zip  the low or high half of a[0], b[0], a[1], b[1] and so on
+ *   wvec_dot         in each lane, the sum of two products */
+#ifdef X86
+
+INLINE ivec ivec_round(vec x)
+{
+    return (ivec)X86(cvtps_epi32, x);
+}
+
+#define X86_BINARY(result, name, operand, instruction)                                             \
+    INLINE result name(operand a, operand b)                                                       \
+    {                                                                                              \
+        return (result)X86(instruction, (xvec)a, (xvec)b);                                         \
+    }
+
+X86_BINARY(wvec, wvec_pack, ivec, packs_epi32)
+X86_BINARY(bvec, bvec_pack, wvec, packus_epi16)
+X86_BINARY(wvec, wvec_add, wvec, adds_epi16)
+X86_BINARY(bvec, bvec_max, bvec, max_epu8)
+X86_BINARY(ivec, wvec_dot, wvec, madd_epi16)
+
+INLINE wvec bvec_zip(bvec a, bvec b, bool high)
+{
+    return (wvec)(high ? X86(unpackhi_epi8, (xvec)a, (xvec)b)
+                       : X86(unpacklo_epi8, (xvec)a, (xvec)b));
+}
+
+INLINE ivec wvec_zip(wvec a, wvec b, bool high)
+{
+    return (ivec)(high ? X86(unpackhi_epi16, (xvec)a, (xvec)b)
+                       : X86(unpacklo_epi16, (xvec)a, (xvec)b));
+}
+
+#else
+
+#define LANEWISE(type, formula)                                                                    \
+    type result;                                                                                   \
+    for (int i = 0; i < (int)(sizeof result / sizeof result[0]); i++) {                            \
+        result[i] = (formula);                                                                     \
+    }
+
+INLINE int32_t saturate(int32_t value, int32_t low, int32_t high)
+{
+    return value < low ? low : value > high ? high : value;
+}
+
+INLINE ivec ivec_round(vec x)
+{
+    vec low = vec_splat(-0x1p22F);
+    vec near = vec_at_most(vec_if_less(low, x, x, low), -low);
+
+    return (ivec)(near + ROUNDER) - (ivec)vec_splat(ROUNDER);
+}
+
+INLINE wvec wvec_pack(ivec a, ivec b)
+{
+    LANEWISE(wvec, saturate((i & 4 ? b : a)[i / 8 * 4 + i % 4], INT16_MIN, INT16_MAX))
+    return result;
+}
+
+INLINE bvec bvec_pack(wvec a, wvec b)
+{
+    LANEWISE(bvec, saturate((i & 8 ? b : a)[i / 16 * 8 + i % 8], 0, UINT8_MAX))
+    return result;
+}
+
+INLINE wvec wvec_add(wvec a, wvec b)
+{
+    LANEWISE(wvec, saturate(a[i] + b[i], INT16_MIN, INT16_MAX))
+    return result;
+}
+
+INLINE bvec bvec_max(bvec a, bvec b)
+{
+    return b ^ ((a ^ b) & (bvec)(a > b));
+}
+
+INLINE ivec wvec_dot(wvec a, wvec b)
+{
+    LANEWISE(ivec, a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])
+    return result;
+}
+
+INLINE wvec bvec_zip(bvec a, bvec b, bool high)
+{
+    LANEWISE(bvec, (i & 1 ? b : a)[i / 16 * 16 + 8 * high + i % 16 / 2])
+    return (wvec)result;
+}
+
+INLINE ivec wvec_zip(wvec a, wvec b, bool high)
+{
+    LANEWISE(wvec, (i & 1 ? b : a)[i / 8 * 8 + 4 * high + i % 8 / 2])
+    return (ivec)result;
+}
+
+#endif
+
+/* Per level:
+ *   wvec_load_signed, wvec_load_unsigned  2 * LANES bytes, widened
+ *   ivec_load_bytes                       LANES unsigned bytes, widened */
+#if defined(SIMD_AVX512)
+
+INLINE wvec wvec_load_signed(const void *from)
+{
+    return (wvec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+}
+
+INLINE wvec wvec_load_unsigned(const void *from)
+{
+    return (wvec)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
+}
+
+INLINE ivec ivec_load_bytes(const void *from)
+{
+    return (ivec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+#elif defined(SIMD_AVX2)
+
+INLINE wvec wvec_load_signed(const void *from)
+{
+    return (wvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
+
+INLINE wvec wvec_load_unsigned(const void *from)
+{
+    return (wvec)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
+}
+
+INLINE ivec ivec_load_bytes(const void *from)
+{
+    return (ivec)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+
+#else
+
+INLINE wvec wvec_load_signed(const void *from)
+{
+    return bvec_zip(bvec_load(from), bvec_load(from), false) >> 8;
+}
+
+INLINE wvec wvec_load_unsigned(const void *from)
+{
+    return bvec_zip(bvec_load(from), (bvec){0}, false);
+}
+
+INLINE ivec ivec_load_bytes(const void *from)
+{
+    return wvec_zip(wvec_load_unsigned(from), (wvec){0}, false);
+}
+
+#endif
+
+#ifdef SIMD_AVX512
+#define DOT_BYTES "vpdpbusd %2, %1, %0"
+#else
+#define DOT_BYTES "%{vex%} vpdpbusd %2, %1, %0"
+#endif
+
+/* sum + the products of the inputs' and the weights' factors. It is in assembly for the reason that
+ * vec_accumulate is. */
+INLINE ivec ivec_dot(ivec sum, ivec inputs, ivec weights)
+{
+#if defined(SIMD_DOT_BYTES)
+    __asm__ volatile(DOT_BYTES : "+v"(sum) : "v"(inputs), "v"(weights));
+#elif defined(SIMD_AVX512) || defined(SIMD_AVX2)
+    ivec products;
+
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(inputs), "v"(weights));
+#else
+    sum = (ivec)((uvec)sum + (uvec)wvec_dot((wvec)inputs, (wvec)weights));
+#endif
+    return sum;
+}
+
+/* The same with a vector of weights that is not worth a register. */
+INLINE ivec ivec_dot_at(ivec sum, ivec inputs, const void *weights)
+{
+#if defined(SIMD_DOT_BYTES)
+    __asm__ volatile(DOT_BYTES : "+v"(sum) : "v"(inputs), "m"(*(const unaligned_vec *)weights));
+    return sum;
+#else
+    return ivec_dot(sum, inputs, ivec_load(weights));
+#endif
+}
+
+/* DOT_FACTORS * LANES signed bytes, as factors. */
+INLINE ivec ivec_load_weights(const int8_t *from)
+{
+    return DOT_FACTORS == 4 ? ivec_load(from) : (ivec)wvec_load_signed(from);
+}
+
+/* Writes the first `count` bytes, which may be more than it has, and nothing else. */
+INLINE void bvec_store_up_to(uint8_t *to, bvec value, int64_t count)
+{
+    if (count >= BYTES) {
+        memcpy(to, &value, BYTES);
+        return;
+    }
+#ifdef SIMD_AVX512
+    _mm512_mask_storeu_epi8(to, (1ULL << count) - 1, (xvec)value);
+#else
+    const uint8_t *from = (const uint8_t *)&value;
+
+    UNROLL
+    for (int piece = BYTES / 2; piece > 0; piece /= 2) {
+        if (count & piece) {
+            memcpy(to, from, (size_t)piece);
+            to += piece;
+            from += piece;
+        }
+    }
+#endif
+}
+
+/* Writes part `index` of `parts` equal ones, of which there are 1, 2 or 4. */
+INLINE void bvec_store_part(uint8_t *to, bvec value, int index, int parts)
+{
+#ifdef SIMD_AVX512
+    if (parts == 4) {
+        _mm_storeu_si128((void *)to, index == 0   ? _mm512_castsi512_si128((xvec)value)
+                                     : index == 1 ? _mm512_extracti32x4_epi32((xvec)value, 1)
+                                     : index == 2 ? _mm512_extracti32x4_epi32((xvec)value, 2)
+                                                  : _mm512_extracti32x4_epi32((xvec)value, 3));
+        return;
+    }
+    if (parts == 2) {
+        _mm256_storeu_si256((void *)to, index ? _mm512_extracti64x4_epi64((xvec)value, 1)
+                                              : _mm512_castsi512_si256((xvec)value));
+        return;
+    }
+#elif defined(SIMD_AVX2)
+    if (parts == 2) {
+        _mm_storeu_si128((void *)to, index ? _mm256_extracti128_si256((xvec)value, 1)
+                                           : _mm256_castsi256_si128((xvec)value));
+        return;
+    }
+#endif
+    memcpy(to, (const uint8_t *)&value + index * (BYTES / parts), (size_t)(BYTES / parts));
+}
+
+/* Adds the zero point and saturates. Each block has four bytes from each of the vectors in turn. */
+INLINE bvec bvec_narrow(ivec a, ivec b, ivec c, ivec d, wvec zero_point)
+{
+    return bvec_pack(wvec_add(wvec_pack(a, b), zero_point), wvec_add(wvec_pack(c, d), zero_point));
+}
+
+/* Puts that result in order: all of a, then all of b, and so on. */
+#define PICK_BY_VECTOR(i, blocks) ((i) % (blocks)*4 + (i) / (blocks))
+
+INLINE bvec bvec_order(bvec x)
+{
+    return (bvec)VEC_PICK((ivec)x, (ivec)x, PICK_BY_VECTOR, LANES / 4);
+}
+
+#endif

@@ -1,0 +1,167 @@
+/* The int8 microkernels of one level, as a table. The drivers in int8/ are compiled once, and reach
+ * the instruction set only through it.
+ *
+ * No result here depends on the level: sums are exact, and what follows them in float32 uses no
+ * fused multiply-add. Like all readers, these may load a whole vector at an operand's last element.
+ */
+#ifndef SIMD_UKERNELS_INT8_H
+#define SIMD_UKERNELS_INT8_H
+
+#include "plugins/common/quantized.h"
+#include "plugins/simd/isa/index_math.h"
+
+#define INT8_MOST_LANES 16
+#define INT8_MOST_PANEL 64
+#define INT8_STRIP_PIXELS 4 /* a depthwise microkernel reads as far as for so many more pixels */
+
+/* Rows of floats, or of quantised bytes. A pitch counts elements, and is 0 to repeat one row. */
+struct int8_rows {
+    void *data;
+    int64_t pitch;
+    bool floats;
+    struct quantization quantization;
+};
+
+static inline struct int8_rows int8_rows_at(struct int8_rows rows, int64_t row, int64_t column)
+{
+    rows.data = (char *)rows.data + (row * rows.pitch + column) * (rows.floats ? 4 : 1);
+    return rows;
+}
+
+/* What turns a channel's sum of x * w into a real number:
+ *
+ *     (sum - x's zero point * total - zero_point * the sum of x) * x's scale * multiplier + bias
+ *
+ * A packing holds one of these for each INT8_MOST_LANES channels. */
+struct int8_channels {
+    int32_t totals[INT8_MOST_LANES]; /* of w - zero_point */
+    int32_t zero_points[INT8_MOST_LANES];
+    float multipliers[INT8_MOST_LANES];
+    float biases[INT8_MOST_LANES];
+};
+
+/* Where a product's results go. Bytes are clamped before they are rounded, and floats are not. */
+struct int8_sink {
+    struct quantization input;
+    struct int8_rows output;
+    float low;
+    float high;
+};
+
+/* Some rows by one panel. The sum goes in steps of `factors` inputs, which for a row lie at its
+ * pointer plus that step's offset in bytes. For each step a panel holds, column after column, the
+ * `factors` weights as int8. It is a whole number of vectors wide, and so many are written. */
+struct int8_gemm_args {
+    int64_t rows;
+    int64_t columns;
+    const char *const *inputs;
+    const int64_t *offsets;
+    int64_t steps;
+    int64_t shift; /* added to every offset */
+    const int8_t *weights;
+    const struct int8_channels *channels; /* NULL: the output's floats get the bare int32 sums */
+    int64_t first_channel;
+    const int32_t *input_sums; /* `lanes` apart, or NULL where the weights' zero points are 0 */
+    struct int8_sink sink;
+    uintptr_t ahead; /* fetched into L2 meanwhile, `ahead_step` bytes for each step of a tile */
+    uintptr_t ahead_step;
+};
+
+/* Lines of output pixels, by some channels. A group is `factors` taps that lie anywhere, with the
+ * `width` - 1 pixels after each. Channels come in blocks of `factors` vectors, in the order of
+ * int8_block_place(). For each block, group and pixel, the weights hold those vectors of factors.
+ * Floats are written in whole blocks. */
+struct int8_depthwise_args {
+    int64_t lines;
+    int64_t pixels; /* of each line; the output has no gap between lines */
+    int64_t channels;
+    const char *input;
+    int64_t line_step;  /* in bytes, from one output's input to the next */
+    int64_t pixel_step; /* the same, divided by `stride` */
+    int width;          /* 3, 5 or 7 with a stride of 1 or 2, or else 1 with a stride of 1 */
+    int stride;
+    int64_t groups;
+    const int64_t *offsets;
+    const char *weights;
+    const struct int8_channels *parameters;
+    struct int8_sink sink;
+};
+
+enum int8_operation {
+    INT8_COPY, /* of the first operand */
+    INT8_ADD,
+    INT8_SUBTRACT,
+    INT8_MULTIPLY,
+    INT8_OPERATIONS,
+};
+
+/* output = clamp(operands[0] operation operands[1]). The output may be an operand. */
+struct int8_pointwise_args {
+    enum int8_operation operation;
+    struct int8_rows operands[2];
+    struct int8_rows output;
+    float low;
+    float high;
+};
+
+/* The taps of one pixel of a pool or of Resize, on three axes. */
+struct int8_box {
+    int64_t counts[3];
+    int64_t steps[3];
+};
+
+typedef void int8_lookup(const uint8_t *table, const struct int8_rows *to,
+                         const struct int8_rows *from, int64_t rows, int64_t columns);
+
+/* Those that multiply no bytes, which levels with the same vectors share. */
+struct int8_row_ukernels {
+    void (*pointwise)(const struct int8_pointwise_args *args, int64_t rows, int64_t columns);
+    int8_lookup *lookup;
+    int8_lookup *lookup_vbmi; /* or NULL */
+    void (*activate)(const struct activation *activation, float *to, int64_t to_pitch,
+                     const float *from, int64_t from_pitch, int64_t rows, int64_t columns);
+    double (*activation_cost)(const struct activation *activation);
+    void (*maximum)(uint8_t *to, const uint8_t *from, const struct int8_box *box, int64_t channels);
+    /* Writes (sum - offset) * scale, in whole vectors. */
+    void (*average)(float *to, const uint8_t *from, const struct int8_box *box, int64_t channels,
+                    int32_t offset, float scale);
+    /* Writes the real numbers' sum, each times its weights on the axes, in whole vectors. */
+    void (*blend)(float *to, const uint8_t *from, const struct int8_box *box, int64_t channels,
+                  const float *const weights[3], struct quantization quantization);
+    /* Widens range[0] and range[1] to take in these floats. It passes over NaN. */
+    void (*extend_range)(float range[2], const float *from, int64_t count);
+};
+
+struct int8_level {
+    int lanes;
+    int factors; /* 4 if inputs are bytes, and 2 if they are widened to int16 */
+    int panel;
+    double products; /* per nanosecond, on opd_estimate's nominal core */
+    void (*gemm)(struct int8_gemm_args *args);
+    void (*depthwise)(const struct int8_depthwise_args *args);
+
+    /* Writes rows of bytes as factors with no gaps, or `count` times one value. Either may
+     * overwrite a vector more. */
+    void (*stage)(char *to, const uint8_t *from, int64_t pitch, int64_t rows, int64_t columns);
+    void (*fill)(char *to, uint8_t value, int64_t count);
+
+    /* Fills a panel with these rows of bytes, each less 128. */
+    void (*pack)(int8_t *to, const uint8_t *from, int64_t pitch, int64_t depth, int64_t columns);
+
+    const struct int8_row_ukernels *rows;
+    const struct int8_level *widening; /* with the same vectors, and 2 factors */
+};
+
+/* Bytes of an input, once it is staged. */
+static inline int64_t int8_factor_size(const struct int8_level *level)
+{
+    return 4 / level->factors;
+}
+
+/* Where a channel stands among its block's lanes. Zipping leaves four in each vector in turn. */
+static inline int64_t int8_block_place(int64_t lanes, int64_t factors, int64_t channel)
+{
+    return channel / 4 % factors * lanes + channel / (4 * factors) * 4 + channel % 4;
+}
+
+#endif

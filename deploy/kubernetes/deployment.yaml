@@ -46,6 +46,10 @@ spec:
             - --http=*:8000
             - --http-cert=/tls/tls.crt
             - --http-key=/tls/tls.key
+            - --grpc=*:8001
+            - --grpc-cert=/tls/tls.crt
+            - --grpc-key=/tls/tls.key
+            - --metrics=*:8002
             - --token-file=/secrets/tokens
             - --models=/models
             - --state-dir=/state
@@ -59,6 +63,10 @@ spec:
           ports:
             - name: https
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
+            - name: metrics
+              containerPort: 8002
           startupProbe:
             httpGet:
               path: /v2/health/live

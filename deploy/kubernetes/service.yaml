@@ -12,3 +12,12 @@ spec:
       port: 8000
       targetPort: https
       appProtocol: https
+    # Inside TLS, which a mesh must pass through.
+    - name: grpc
+      port: 8001
+      targetPort: grpc
+      appProtocol: tls
+    - name: metrics
+      port: 8002
+      targetPort: metrics
+      appProtocol: https

@@ -9,14 +9,17 @@ spec:
       version: "1"
   protocolVersions:
     - v2
+    - grpc-v2
   annotations:
-    prometheus.kserve.io/port: "8080"
+    prometheus.kserve.io/port: "8002"
     prometheus.kserve.io/path: /metrics
   containers:
     - name: kserve-container
       image: opd:0.1.0 # where you pushed the image
       args:
         - --http=*:8080
+        - --grpc=*:9000
+        - --metrics=*:8002
         # Whoever reaches the pod may use its models. KServe checks nobody by default.
         - --allow-anonymous
         - --models=/mnt/models

@@ -2,7 +2,6 @@
 
 import asyncio
 import http.client
-import itertools
 import json
 import os
 import re
@@ -14,17 +13,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2_grpc
 
 import opd
+from support import rpc
 from support.daemon import Daemon, opctl, wait_until
 from support.faults import echo_model, image
 from support.remote import Authority
 
 # A loopback address of this process's own, so that fixed ports are free.
 HOST = f"127.{1 + (os.getpid() >> 16)}.{os.getpid() >> 8 & 255}.{os.getpid() & 255}"
-HTTP, NATIVE, TLS = 18000, 17400, 17443
+HTTP, GRPC, NATIVE, TLS = 18000, 18001, 17400, 17443
 
 
 class Site:
@@ -48,7 +50,8 @@ class Site:
 
     def start(self, index):
         flags = ["--listen", f"tcp://{HOST}:{NATIVE + 1 + index}", "--threads", 1]
-        flags += ["--http", f"{HOST}:{HTTP + 1 + index}", "--stop-delay-ms", 1000]
+        flags += ["--http", f"{HOST}:{HTTP + 100 * (1 + index)}", "--stop-delay-ms", 1000]
+        flags += ["--grpc", f"{HOST}:{GRPC + 100 * (1 + index)}"]
         return self.stack.enter_context(Daemon({"echo": echo_model()}, flags))
 
     def answers(self, port):
@@ -66,7 +69,7 @@ class Site:
         before = returns()
         self.daemons[index].stop()
         self.daemons[index] = self.start(index)
-        wait_until(lambda: returns() >= before + 2)
+        wait_until(lambda: returns() >= before + 3)
 
     def served(self, index):
         return self.daemons[index].client.call("stats")["models"][0]["requests"]
@@ -98,6 +101,15 @@ def over_http(site, seeds):
             body = response.read()
             assert response.status == 200, body
             assert (np.float32(json.loads(body)["outputs"][0]["data"]) == data).all()
+
+
+def over_grpc(site, seeds):
+    """One kept connection, and no retry."""
+    with grpc.insecure_channel(f"{HOST}:{GRPC}", [("grpc.enable_retries", 0)]) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        for seed in seeds:
+            answer = stub.ModelInfer(rpc.request("echo", x=image(seed)), timeout=60)
+            assert answer.raw_output_contents == [image(seed).tobytes()]
 
 
 def check_each(client, seeds):
@@ -133,24 +145,29 @@ def over_libopd(site, seeds):
 
 
 def test_no_request_fails_while_each_daemon_restarts(site):
-    ways = [over_http, over_http, over_python, over_tls, over_asyncio, over_libopd]
+    ways = [over_http, over_http, over_grpc, over_grpc]
+    ways += [over_python, over_tls, over_asyncio, over_libopd]
     enough = threading.Event()
-    counters = [itertools.count() for _ in ways]
+    sent = [0] * len(ways)
+
+    def seeds(index):
+        while not enough.is_set():
+            yield sent[index]
+            sent[index] += 1
+
     with ThreadPoolExecutor(len(ways)) as pool:
-        loads = [
-            pool.submit(way, site, itertools.takewhile(lambda _: not enough.is_set(), counter))
-            for way, counter in zip(ways, counters, strict=True)
-        ]
+        loads = [pool.submit(way, site, seeds(index)) for index, way in enumerate(ways)]
         try:
             for index in (0, 1, None):
                 wait_until(lambda: min(site.served(0), site.served(1)) > 50)
+                wait_until(lambda: min(sent) > 0 or any(load.done() for load in loads))
                 if index is not None:
                     site.restart(index)
         finally:
             enough.set()
         for load in loads:
             load.result()
-    assert all(next(counter) > 2 for counter in counters)
+    assert min(sent) > 1
 
 
 def test_a_tls_proxy_carries_large_tensors_and_is_verified(site, tmp_path):

@@ -5,44 +5,7 @@
 
 #include "daemon/server/frontends/http/inference_body.h"
 #include "tests/fuzz/fuzz.h"
-
-enum {
-    MOST_BYTES = 1 << 20
-};
-
-/* Returns the size that the message needs, or 0. */
-static size_t translate(const struct inference *inference, char *message, size_t capacity)
-{
-    struct pack pack;
-    opd_error error;
-
-    pack_init_fixed(&pack, message, capacity);
-    pack_map(&pack, NULL);
-    pack_int(&pack, "v", PROTOCOL_VERSION);
-    pack_string(&pack, "method", "infer");
-    pack_string(&pack, "model", "net");
-    return fuzz_check(inference_pack(inference, &pack, &error), &error) ? 0 : pack.size;
-}
-
-static void pass_on(const struct inference *inference)
-{
-    size_t size = translate(inference, NULL, 0);
-    struct request request;
-    opd_error error;
-
-    if (size == 0 || size > MOST_BYTES) {
-        return;
-    }
-    char *message = malloc(size);
-    REQUIRE(message);
-    size_t written = translate(inference, message, size);
-    REQUIRE(written == 0 || written == size);
-    if (written > 0) {
-        (void)fuzz_check(request_parse(&request, message, size, MOST_BYTES, &error), &error);
-        request_fini(&request);
-    }
-    free(message);
-}
+#include "tests/fuzz/inference.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
@@ -58,7 +21,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     inference->json_size = json_size;
     inference->batches = true;
     if (!fuzz_check(inference_decode(inference, &error), &error)) {
-        pass_on(inference);
+        fuzz_translate(inference);
     }
     inference_free(inference);
     free(body);

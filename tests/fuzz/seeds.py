@@ -13,6 +13,7 @@ import onnx
 from onnx import helper
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from tritonclient.grpc import service_pb2
 
 from fuzz.nodes import Use, X, i, uses
 from support.client import CHANNELS_LAST, CLIENT_GREETING, FIRST_ID, encode, outline, tensor
@@ -206,6 +207,38 @@ def http() -> Iterator[bytes]:
             yield json.dumps({"inputs": inputs, **extra}).encode() + tail
 
 
+def grpc() -> Iterator[bytes]:
+    options = {
+        "priority": {"uint64_param": 1},
+        "timeout": {"int64_param": 9000},
+        "layout": {"string_param": "NHWC"},
+        "strict": {"bool_param": True},
+        "other": {"double_param": 0.5},
+    }
+    outputs = [{"name": "y", "parameters": {"classification": {"int64_param": 2}}}]
+    for datatype, contents, raw in [
+        ("FP32", {"fp32_contents": [1.5, -2, 0, 4]}, bytes(range(16))),
+        ("FP64", {"fp64_contents": [1.5, -2, 0, 4]}, bytes(range(32))),
+        ("INT8", {"int_contents": [1, -2, 3, 127]}, b"abcd"),
+        ("INT64", {"int64_contents": [1, -2, 3, 2**62]}, bytes(range(32))),
+        ("BOOL", {"bool_contents": [True, False] * 2}, bytes(4)),
+        ("UINT8", {"uint_contents": [1, 2, 3, 255]}, b"abcd"),
+        ("BYTES", {"bytes_contents": [b"abcd"]}, b"\4\0\0\0abcd"),
+    ]:
+        shape = [1] if datatype == "BYTES" else [1, 2, 2, 1]
+        color = {"color": {"string_param": "gray"}} if datatype == "UINT8" else {}
+        x = {"name": "x", "datatype": datatype, "shape": shape, "parameters": color}
+        for inputs, raws in (
+            ([{**x, "contents": contents}], []),
+            ([x, {**x, "name": "z"}], [raw] * 2),
+        ):
+            for extra in ({}, {"id": "é", "outputs": outputs, "parameters": options}):
+                yield service_pb2.ModelInferRequest(
+                    model_name="net", inputs=inputs, raw_input_contents=raws, **extra
+                ).SerializeToString()
+    yield b"99999999H"
+
+
 def config() -> Iterator[bytes]:
     """The keys come from the tables in the source, so that a new one is not missed."""
     values = ["2", "true", "16M", "float16", "labels.txt", "1x3x8x8, a=4x* b=2", "0.5, 1, 2"]
@@ -273,6 +306,7 @@ def link() -> Iterator[bytes]:
 
 TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "config": config,
+    "grpc": grpc,
     "http": http,
     "image": image,
     "link": link,

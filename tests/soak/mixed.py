@@ -13,6 +13,7 @@ from itertools import cycle
 import numpy as np
 import onnx
 
+from soak import grpc_traffic
 from soak.common import (
     MIB,
     Figures,
@@ -22,6 +23,7 @@ from soak.common import (
     shared_files,
     worker_pids,
 )
+from support import rpc
 from support.cgroup import MemoryLimit
 from support.client import Array, Client, Input, Map, Result, checked, encode, tensor
 from support.daemon import Daemon, ModelSource, wait_until
@@ -341,8 +343,8 @@ def show_growth(
 
 
 def main(requests: int) -> None:
-    progress = Progress(tallies=[Counter() for _ in range(CONNECTIONS)])
-    flags = ["--workers", "2", "--threads", "1", "--listen", "tcp://127.0.0.1:0"]
+    progress = Progress(tallies=[Counter() for _ in range(CONNECTIONS + 1)])
+    flags = ["--workers", "2", "--threads", "1", "--listen", "tcp://127.0.0.1:0", *rpc.FLAGS]
     # Each batch size has a plan. With few, the cache is full early, and any later growth is a leak.
     flags += ["--max-batch", "8", "--max-model-bytes", str(MODEL_BYTES)]
     footprints = []
@@ -350,12 +352,14 @@ def main(requests: int) -> None:
     with (
         MemoryLimit(MEMORY_LIMIT) as limit,
         Daemon(make_models(), flags, launcher=limit.launcher) as daemon,
-        ThreadPoolExecutor(CONNECTIONS) as pool,
+        ThreadPoolExecutor(CONNECTIONS + 1) as pool,
     ):
         urls = re.findall(r"listening on (\S+)", daemon.log)
         talks = [
             pool.submit(Conversation(urls[i % 2], i, progress).run) for i in range(CONNECTIONS)
         ]
+        own = rpc.address_of(daemon), progress.tallies[-1], lambda: progress.over
+        talks.append(pool.submit(grpc_traffic.run, *own))
 
         def wait_for_share(share: float) -> None:
             goal = share * requests
@@ -390,6 +394,7 @@ def main(requests: int) -> None:
     with Figures() as figures:
         figures.show("requests answered", disturbed, least=requests)
         figures.show("  and then with the same workers", progress.total("answered") - disturbed)
+        figures.show("  and over gRPC", progress.total("grpc"), least=1)
         figures.show("lost", progress.total("lost"), most=0)
         figures.show("wrong", progress.total("wrong"), most=0)
         figures.show("cancelled", progress.total("cancelled"), least=1)

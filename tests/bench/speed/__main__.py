@@ -9,7 +9,17 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.speed import footprint, latency, loading, peers, precision, sharing, whole, winograd
+from bench.speed import (
+    footprint,
+    latency,
+    loading,
+    peers,
+    precision,
+    protocols,
+    sharing,
+    whole,
+    winograd,
+)
 from bench.speed.common import Case, Options, Report
 from models.catalogue import DETR, WHOLE_DETECTORS
 
@@ -32,6 +42,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
         "vgg16 resnet18 resnet50 resnet50:8 mobilenet_v2 shufflenet_v2_x1_0",
     ),
     "overhead": (latency.overhead, "mobilenet_v2 resnet50"),
+    "grpc": (protocols.over_grpc, ""),
     "run-op": (latency.run_op, ""),
     "threads": (latency.threads, "resnet50"),
     "batch": (latency.batch, "resnet50:8"),

@@ -36,7 +36,11 @@ static unsigned field_for(opd_dtype dtype)
     case OPD_INT64:
         return INT64_CONTENTS;
     case OPD_UINT8:
+    case OPD_UINT16:
+    case OPD_UINT32:
         return UINT_CONTENTS;
+    case OPD_UINT64:
+        return UINT64_CONTENTS;
     case OPD_FLOAT32:
         return FP32_CONTENTS;
     case OPD_FLOAT64:
@@ -79,7 +83,7 @@ static opd_status add_integer(struct elements *elements, uint64_t varint, opd_er
                     : number == INT_CONTENTS ? (int32_t)varint
                                              : (int64_t)varint;
 
-    if (!datatype_holds(elements->dtype, value)) {
+    if (number != UINT64_CONTENTS && !datatype_holds(elements->dtype, value)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "element %zu is %" PRId64 ", which %s cannot hold", elements->count, value,
                         datatype_name(elements->dtype));

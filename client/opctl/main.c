@@ -14,6 +14,11 @@
 #define TIMES (OPTION(SHAPE) | OPTION(RUNS) | OPTION(WARMUP) | OPTION(PRIORITY))
 #define LOADS (OPTION(CONCURRENCY) | OPTION(RATE) | OPTION(DURATION) | OPTION(CONNECTIONS))
 
+#define QUEUES (OPTION(DEVICE) | OPTION(PRIORITY))
+#define DETECTS                                                                                    \
+    (OPTION(MIN_SCORE) | OPTION(IOU) | OPTION(MAX_DETECTIONS) | OPTION(CLASS) | OPTION(AGNOSTIC) | \
+     OPTION(DECODER) | OPTION(DRAW))
+
 #define MADE_UP_INPUTS                                                                             \
     "An input without a file has the model's shape, in the format that the model\n"                \
     "prefers. A free first axis is 1, a free channel axis 3, and any other 224.\n"
@@ -48,13 +53,31 @@ static const struct command {
      "An input accepts the formats that need no conversion. Without a model, shows\n"
      "the daemon's version, limits and features.\n",
      "describe resnet50"},
-    {"classify", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER,
-     MODEL | OPTION(TOP_K) | OPTION(DEVICE) | OPTION(PRIORITY), command_classify,
-     "Show the best classes of JPEG and PNG files",
+    {"classify", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, MODEL | OPTION(TOP_K) | QUEUES,
+     command_classify, "Show the best classes of JPEG and PNG files",
      "The model's settings say how it takes images, and name its classes. Five are\n"
      "shown by default. A folder stands for the .jpg and .png files below it, and - for\n"
      "standard input. A file that fails is reported, and the others go on.\n",
      "classify resnet50 cat.jpg photos/ --top-k 3"},
+    {"detect", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, OPTION(MODEL_VERSION) | DETECTS | QUEUES,
+     command_detect, "Show the objects in image files, with their boxes",
+     "Boxes are x1,y1,x2,y2 in the picture's own pixels. Masks, keypoints and oriented\n"
+     "boxes come with --json and --draw. Files and folders are taken as by classify.\n",
+     "detect yolo11n photos/ --min-score 0.5 --class person --draw found/"},
+    {"segment", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, MODEL | OPTION(OUTPUT_DIR) | QUEUES,
+     command_segment, "Save the class of each pixel of image files",
+     "Each result is DIR/NAME.png, of the picture's size. Its pixels are the classes, as\n"
+     "indices into a palette. Files and folders are taken as by classify.\n",
+     "segment segformer street.jpg --output-dir maps/"},
+    {"embed", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, MODEL | OPTION(OUTPUT_DIR) | QUEUES,
+     command_embed, "Show or save the embeddings of image files",
+     "Each is a vector of length 1, and is saved as DIR/NAME.npy. Files and folders are\n"
+     "taken as by classify.\n",
+     "embed dinov2 photos/ --output-dir vectors/"},
+    {"render", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, MODEL | OPTION(OUTPUT_DIR) | QUEUES,
+     command_render, "Save the picture that a model makes of each image file",
+     "Each result is DIR/NAME.png. Files and folders are taken as by classify.\n",
+     "render upscale small.jpg --output-dir large/"},
     {"infer", "MODEL [INPUT=]FILE.npy...", 1, ANY_NUMBER,
      MODEL | SENDS | SAVES | OPTION(TOP_K) | OPTION(LABELS) | OPTION(PRIORITY), command_infer,
      "Run a model on .npy files",

@@ -59,9 +59,10 @@ enum {
     X(KEY_CLASSES, "classes", ON_DETECT, ON_NONE)                                                  \
     X(KEY_AGNOSTIC, "agnostic", ON_DETECT, ON_NONE)                                                \
     X(KEY_MASKS, "masks", ON_DETECT, ON_NONE)                                                      \
+    X(KEY_DRAW, "draw", ON_DETECT, ON_NONE)                                                        \
     X(KEY_DECODER, "decoder", ON_DETECT, ON_NONE)                                                  \
     X(KEY_OUTPUT, "output", ON_ONE_OUTPUT, ON_NONE)                                                \
-    X(KEY_PNG, "png", ON_PICTURE, ON_NONE)                                                         \
+    X(KEY_PNG, "png", ON_PICTURE | ON_DETECT, ON_NONE)                                             \
     X(KEY_ROUND, "round", ON_TUNE, ON_NONE)                                                        \
     X(KEY_IDS, "ids", ON_CANCEL, ON_CANCEL)                                                        \
     X(KEY_ATTRS, "attrs", ON_OP, ON_NONE)                                                          \
@@ -415,6 +416,7 @@ static void read_task(struct parser *parser)
     task->max_detections = read_positive(parser, KEY_MAX_DETECTIONS, INT64_MAX);
     task->agnostic = field(parser, KEY_AGNOSTIC) ? read_flag(parser, KEY_AGNOSTIC) : SETTING_UNSET;
     task->masks = !field(parser, KEY_MASKS) || read_flag(parser, KEY_MASKS);
+    task->draw = read_flag(parser, KEY_DRAW);
     task->output = read_text(parser, KEY_OUTPUT);
     task->png = read_flag(parser, KEY_PNG);
 

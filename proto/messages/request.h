@@ -57,6 +57,7 @@ struct task_request {
     int64_t max_detections; /* 0 when absent */
     int agnostic;           /* 0, 1 or SETTING_UNSET */
     bool masks;
+    bool draw;
     const msgpack_object_array *classes; /* indices and labels; NULL for all */
     const char *output;
     bool png; /* results are files, and not tensors */

@@ -23,19 +23,26 @@ opd_request *model_request(const struct cli *cli, const char *method)
     return request;
 }
 
+void add_queue_options(const struct cli *cli, opd_request *request)
+{
+    const struct options *options = cli->options;
+
+    opd_request_add_string(request, "device", option_text(options, OPTION_DEVICE));
+    opd_request_add_int(request, "priority",
+                        option_int(options, OPTION_PRIORITY, 0, INT32_MIN, INT32_MAX));
+    if (option_is_set(options, OPTION_TIMEOUT) && option_timeout_ms(options) > 0) {
+        opd_request_add_int(request, "timeout_ms", option_timeout_ms(options));
+    }
+}
+
 void add_run_options(const struct cli *cli, opd_request *request)
 {
     const struct options *options = cli->options;
     const struct words *selected = &options->values[OPTION_SELECT];
 
     opd_request_add_string(request, "format", option_text(options, OPTION_OUTPUT_FORMAT));
-    opd_request_add_string(request, "device", option_text(options, OPTION_DEVICE));
     opd_request_add_bool(request, "strict", option_is_set(options, OPTION_STRICT));
-    opd_request_add_int(request, "priority",
-                        option_int(options, OPTION_PRIORITY, 0, INT32_MIN, INT32_MAX));
-    if (option_is_set(options, OPTION_TIMEOUT) && option_timeout_ms(options) > 0) {
-        opd_request_add_int(request, "timeout_ms", option_timeout_ms(options));
-    }
+    add_queue_options(cli, request);
     if (selected->count > 0) {
         opd_request_begin_list(request, "outputs");
         for (size_t i = 0; i < selected->count; i++) {

@@ -16,7 +16,10 @@ struct cli {
 /* A request that names the subject as its model. */
 opd_request *model_request(const struct cli *cli, const char *method);
 
-/* Adds the options that say how to plan and run. */
+/* Adds the options that say where and when to run. */
+void add_queue_options(const struct cli *cli, opd_request *request);
+
+/* Adds those, and the ones that say how to plan. */
 void add_run_options(const struct cli *cli, opd_request *request);
 
 /* The client, with the URL, token and time limit of the options. */

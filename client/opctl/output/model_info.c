@@ -71,6 +71,18 @@ static void print_settings(const json_t *description)
     }
 }
 
+static void print_task(const json_t *task)
+{
+    if (!field_text(task, "decoder")[0]) {
+        say("Its task is %s.", field_text(task, "type"));
+        return;
+    }
+    const json_t *iou = json_object_get(task, "iou");
+    say("Its task is detect, with the decoder %s: min_score %s, iou %s, max_detections %s.",
+        field_text(task, "decoder"), field_text(task, "min_score"),
+        json_is_number(iou) ? json_text(iou) : "by layout", field_text(task, "max_detections"));
+}
+
 void print_interface(const json_t *description)
 {
     struct table table = TABLE("ROLE", "NAME", "DTYPE", "SHAPE", "PREFERS", "ACCEPTS");
@@ -80,6 +92,9 @@ void print_interface(const json_t *description)
     table_print(&table);
     say_gap();
     print_settings(description);
+    if (json_is_object(json_object_get(description, "task"))) {
+        print_task(json_object_get(description, "task"));
+    }
     if (!field_is_true(description, "batchable")) {
         say("Requests are not batched: %s", field_text(description, "why_not"));
     } else if (field_is_true(description, "any_batch")) {

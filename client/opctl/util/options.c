@@ -45,7 +45,7 @@ static const struct declaration {
                      "image",
                      0},
     [OPTION_OUTPUT] = {"output", "[OUTPUT=]FILE", "save an output as a .npy file", 'o'},
-    [OPTION_OUTPUT_DIR] = {"output-dir", "DIR", "save every output as DIR/NAME.npy", 0},
+    [OPTION_OUTPUT_DIR] = {"output-dir", "DIR", "save every result as a file in DIR", 0},
     [OPTION_OUTPUT_AXES] = {"output-axes", "AXES",
                             "save outputs with their axes in this order,\nsuch as nhwc, wherever "
                             "the rank fits",
@@ -60,6 +60,16 @@ static const struct declaration {
                        "name classes by the lines of a file; alone, it\n"
                        "implies --top-k 5",
                        0},
+    [OPTION_MIN_SCORE] = {"min-score", "SCORE",
+                          "keep what scores above this (default: the\nmodel's, usually 0.25)", 0},
+    [OPTION_IOU] = {"iou", "OVERLAP",
+                    "drop a box that overlaps a better one by more\n(default: the model's)", 0},
+    [OPTION_MAX_DETECTIONS] = {"max-detections", "N",
+                               "keep the N best (default: the model's, usually\n300)", 0},
+    [OPTION_CLASS] = {"class", "CLASS", "keep only this label or index; may be repeated", 0},
+    [OPTION_AGNOSTIC] = {"agnostic", NULL, "let boxes of different classes suppress each other", 0},
+    [OPTION_DECODER] = {"decoder", "NAME", "read the outputs as this family's, such as yolox", 0},
+    [OPTION_DRAW] = {"draw", "DIR", "save each picture with its detections as\nDIR/NAME.png", 0},
     [OPTION_STRICT] = {"strict", NULL, "fail if a layout conversion would be needed", 0},
     [OPTION_DEVICE] = {"device", "NAME", "run on this device, such as cpu", 0},
     [OPTION_PRIORITY] = {"priority", "N", "higher runs first (default: 0)", 0},
@@ -217,6 +227,18 @@ int64_t option_int(const struct options *options, enum option_id id, int64_t fal
     if (errno != 0 || end == text || *end != '\0' || value < least || value > most) {
         fail_usage("--%s is \"%s\"; expected a whole number from %" PRId64 " to %" PRId64,
                    declarations[id].name, text, least, most);
+    }
+    return value;
+}
+
+double option_fraction(const struct options *options, enum option_id id)
+{
+    const char *text = option_text(options, id);
+    char *end = NULL;
+    double value = strtod(text, &end);
+
+    if (end == text || *end != '\0' || !(value >= 0 && value <= 1)) {
+        fail_usage("--%s is \"%s\"; expected a number from 0 to 1", declarations[id].name, text);
     }
     return value;
 }

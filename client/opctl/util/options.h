@@ -26,6 +26,13 @@ enum option_id {
     OPTION_SELECT,
     OPTION_TOP_K,
     OPTION_LABELS,
+    OPTION_MIN_SCORE,
+    OPTION_IOU,
+    OPTION_MAX_DETECTIONS,
+    OPTION_CLASS,
+    OPTION_AGNOSTIC,
+    OPTION_DECODER,
+    OPTION_DRAW,
     OPTION_STRICT,
     OPTION_DEVICE,
     OPTION_PRIORITY,
@@ -80,6 +87,7 @@ const char *option_text(const struct options *options, enum option_id id); /* or
 int64_t option_int(const struct options *options, enum option_id id, int64_t fallback,
                    int64_t least, int64_t most);
 double option_positive(const struct options *options, enum option_id id, double fallback, int most);
+double option_fraction(const struct options *options, enum option_id id); /* that is set */
 double option_seconds(const struct options *options, enum option_id id, double fallback,
                       double least, int most);
 int64_t option_timeout_ms(const struct options *options);

@@ -32,6 +32,7 @@ class DetectOptions(_QueueOptions, total=False):
     classes: Sequence[int | str] | None
     agnostic: bool | None
     masks: bool | None
+    draw: bool | None
     decoder: str | None
 
 

@@ -13,11 +13,18 @@ _Item = TypeVar("_Item")
 
 
 class Samples(list[_Item]):
-    """A list with one item for each sample. `info` is as for `Result`."""
+    """A list with one item for each sample."""
+
+    info: Map
+    """As for `Result`."""
+
+    pictures: list[Array]
+    """With `draw`, each sample's picture with its detections, as RGB [H,W,3]; else empty."""
 
     def __init__(self, items: Iterable[_Item] = (), info: Map | None = None) -> None:
         super().__init__(items)
         self.info = info or {}
+        self.pictures = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +78,9 @@ def _detection(entry: Map) -> Detection:
 def detections(reply: Map) -> Samples[list[Detection]]:
     with reading():
         found = [list(map(_detection, sample)) for sample in reply["detections"]]
-        return Samples(found, reply["info"])
+        samples = Samples(found, reply["info"])
+        samples.pictures = [Output(tensor).numpy() for tensor in reply.get("pictures", ())]
+        return samples
 
 
 def arrays(reply: Map, key: str) -> Samples[Array]:

@@ -275,6 +275,7 @@ static void finish_item(struct job_item *item)
     request_fini(&item->request);
     pack_fini(&item->steps);
     pack_fini(&item->results);
+    pack_fini(&item->drawings);
 }
 
 void job_run(struct worker_job *job)

@@ -37,6 +37,7 @@ struct job_item {
 
     const struct task_options *task; /* NULL unless it is a task's request */
     struct pack results;             /* an open array */
+    struct pack drawings;            /* another */
     int64_t result_count;
     int64_t turn; /* of a serial request: the first sample of the current run, and their number */
     int64_t turn_samples;

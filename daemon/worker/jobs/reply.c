@@ -193,17 +193,22 @@ static opd_status write_results(struct worker_job *job, struct job_item *item, s
                                 opd_error *error)
 {
     pack_end(&item->results);
-    size_t size = ENVELOPE_BYTES + item->results.size + more;
+    pack_end(&item->drawings);
+    size_t size = ENVELOPE_BYTES + item->results.size + item->drawings.size + more;
     if (reply_reserve(job, item, size, error)) {
         return error->status;
     }
-    if (item->results.failed || !memory_commit(item->reply, size)) {
+    if (item->results.failed || item->drawings.failed || !memory_commit(item->reply, size)) {
         return FAIL_NO_MEMORY(error);
     }
     pack_init_fixed(&item->writer, item->reply, item->reply_capacity);
     pack_success(&item->writer);
     pack_raw(&item->writer, task_results_key(item->request.task.type), item->results.data,
              item->results.size);
+    if (item->request.task.draw) {
+        pack_raw(&item->writer, task_results_key(TASK_RENDER), item->drawings.data,
+                 item->drawings.size);
+    }
     return OPD_OK;
 }
 

@@ -17,6 +17,8 @@ static void empty_results(struct job_item *item)
 {
     pack_fini(&item->results);
     pack_array(&item->results, NULL);
+    pack_fini(&item->drawings);
+    pack_array(&item->drawings, NULL);
     item->result_count = 0;
 }
 
@@ -90,11 +92,12 @@ static opd_status add_sample(struct job_item *item, struct task_sample sample, i
     struct pool scratch = {0};
 
     sample.scratch = &scratch;
+    sample.drawings = &item->drawings;
     locate(item, index, &sample);
     opd_status status = decoders[item->request.task.type](&sample, &item->results, error);
     pool_fini(&scratch);
     item->result_count++;
-    if (!status && item->results.size > sample.max_bytes) {
+    if (!status && item->results.size + item->drawings.size > sample.max_bytes) {
         return OPD_FAIL(error, OPD_TOO_LARGE,
                         "the results pass the limit of %zu bytes (--max-request-bytes)",
                         sample.max_bytes);

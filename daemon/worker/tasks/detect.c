@@ -3,9 +3,8 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/worker/decoders/decoders.h"
-#include "daemon/worker/tasks/instance_mask.h"
+#include "daemon/worker/tasks/draw.h"
 #include "daemon/worker/tasks/suppress.h"
-#include "daemon/worker/tasks/task_sample.h"
 
 static double to_picture(const struct transform *transform, int axis, double place)
 {
@@ -46,90 +45,123 @@ static void place_oriented(const struct transform *transform, const struct detec
     }
 }
 
-static void pack_keypoints(const struct decoding *decoding, const struct transform *transform,
-                           const float *values, struct pack *results)
+static bool place_keypoints(const struct task_sample *sample, const struct decoding *decoding,
+                            const float *values, struct placed_detection *placed)
 {
+    const struct transform *transform = &sample->transform;
     int64_t stride = decoding->keypoint_strides[1];
-    bool has_score = decoding->keypoint_shape[1] > 2;
 
-    pack_array(results, "keypoints");
-    for (int64_t i = 0; i < decoding->keypoint_shape[0]; i++) {
+    placed->keypoint_count = (size_t)decoding->keypoint_shape[0];
+    placed->keypoints =
+        pool_allocate(sample->scratch, placed->keypoint_count, sizeof *placed->keypoints);
+    for (int64_t i = 0; placed->keypoints && i < decoding->keypoint_shape[0]; i++) {
         const float *point = values + i * decoding->keypoint_strides[0];
-        double placed[] = {
-            clip(transform, AXIS_X, to_picture(transform, AXIS_X, point[0])),
-            clip(transform, AXIS_Y, to_picture(transform, AXIS_Y, point[stride])),
-            !has_score                    ? 1
-            : isfinite(point[2 * stride]) ? point[2 * stride]
-                                          : 0,
-        };
+        float score = decoding->keypoint_shape[1] > 2 ? point[2 * stride] : 1;
 
-        pack_doubles(results, NULL, 3, placed);
+        for (int axis = 0; axis < 2; axis++) {
+            placed->keypoints[i][axis] =
+                clip(transform, axis, to_picture(transform, axis, point[axis * stride]));
+        }
+        placed->keypoints[i][2] = isfinite(score) ? score : 0;
     }
-    pack_end(results);
+    return placed->keypoints != NULL;
 }
 
-static void pack_mask(const struct transform *transform, const struct mask_runs *runs,
-                      struct pack *results)
-{
-    int64_t size[] = {transform->picture_size[AXIS_Y], transform->picture_size[AXIS_X]};
-
-    pack_map(results, "mask");
-    pack_ints(results, "size", 2, size);
-    pack_ints(results, "counts", runs->count, runs->counts);
-    pack_end(results);
-}
-
-static bool pack_detection(const struct task_sample *sample, const struct decoding *decoding,
-                           const struct detection *detection, struct pool *pool,
-                           struct pack *results)
+static bool place(const struct task_sample *sample, const struct decoding *decoding,
+                  const struct detection *detection, struct placed_detection *placed)
 {
     const struct transform *transform = &sample->transform;
     const struct port *port = sample->options->port;
     const struct box *from = &detection->box;
-    double box[] = {
-        to_picture(transform, AXIS_X, from->x1), to_picture(transform, AXIS_Y, from->y1),
-        to_picture(transform, AXIS_X, from->x2), to_picture(transform, AXIS_Y, from->y2)};
-    bool has_mask = decoding->masks && sample->options->request->masks;
-    struct mask_runs runs = {0};
-    double oriented[5];
+    double *box = placed->box;
 
+    *placed = (struct placed_detection){
+        .index = detection->index,
+        .label =
+            (size_t)detection->index < port->label_count ? port->labels[detection->index] : NULL,
+        .score = detection->score,
+        .box = {to_picture(transform, AXIS_X, from->x1), to_picture(transform, AXIS_Y, from->y1),
+                to_picture(transform, AXIS_X, from->x2), to_picture(transform, AXIS_Y, from->y2)},
+        .is_oriented = decoding->oriented,
+    };
     if (decoding->oriented) {
-        place_oriented(transform, detection, oriented, box);
+        place_oriented(transform, detection, placed->oriented_box, box);
     }
     for (int i = 0; i < 4; i++) {
         box[i] = clip(transform, i % 2, i < 2 ? box[i] : fmax(box[i], box[i - 2]));
     }
-    if (has_mask && !instance_mask_encode(decoding, detection, transform, box, pool, &runs)) {
-        return false;
-    }
-    /* To YOLO, an instance without a pixel is none. */
-    if (has_mask && decoding->weight_stride && runs.count < 2) {
-        return true;
-    }
+    return decoding->keypoint_shape[0] == 0 ||
+           place_keypoints(sample, decoding, detection->keypoints, placed);
+}
+
+static void pack_detection(const struct transform *transform, const struct placed_detection *placed,
+                           const struct mask_runs *runs, struct pack *results)
+{
     pack_map(results, NULL);
-    pack_int(results, "index", detection->index);
-    pack_string(results, "label",
-                (size_t)detection->index < port->label_count ? port->labels[detection->index]
-                                                             : NULL);
-    pack_double(results, "score", detection->score);
-    pack_doubles(results, "box", 4, box);
-    if (decoding->oriented) {
-        pack_doubles(results, "oriented_box", 5, oriented);
+    pack_int(results, "index", placed->index);
+    pack_string(results, "label", placed->label);
+    pack_double(results, "score", placed->score);
+    pack_doubles(results, "box", 4, placed->box);
+    if (placed->is_oriented) {
+        pack_doubles(results, "oriented_box", 5, placed->oriented_box);
     }
-    if (decoding->keypoint_shape[0] > 0) {
-        pack_keypoints(decoding, transform, detection->keypoints, results);
+    if (placed->keypoint_count > 0) {
+        pack_array(results, "keypoints");
+        for (size_t i = 0; i < placed->keypoint_count; i++) {
+            pack_doubles(results, NULL, 3, placed->keypoints[i]);
+        }
+        pack_end(results);
     }
-    if (has_mask) {
-        pack_mask(transform, &runs, results);
+    if (runs->count > 0) {
+        pack_map(results, "mask");
+        pack_ints(results, "size", 2,
+                  (int64_t[]){transform->picture_size[AXIS_Y], transform->picture_size[AXIS_X]});
+        pack_ints(results, "counts", runs->count, runs->counts);
+        pack_end(results);
     }
     pack_end(results);
-    return true;
+}
+
+/* Masks are made one at a time, and lie below all else. The best detection is drawn last. */
+static bool report(const struct task_sample *sample, const struct decoding *decoding,
+                   struct result_picture *drawing, struct pack *results)
+{
+    const struct transform *transform = &sample->transform;
+    struct placed_detection *all = pool_allocate(sample->scratch, decoding->count, sizeof *all);
+    bool has_masks = decoding->masks && sample->options->request->masks;
+    bool done = all != NULL;
+    size_t count = 0;
+
+    pack_array(results, NULL);
+    for (size_t i = 0; done && i < decoding->count && results->size <= sample->max_bytes; i++) {
+        const struct detection *detection = &decoding->detections[i];
+        struct mask_runs runs = {0};
+        struct pool pool = {0};
+
+        done = place(sample, decoding, detection, &all[count]) &&
+               (!has_masks ||
+                instance_mask_encode(decoding, detection, transform, all[count].box, &pool, &runs));
+        /* To YOLO, an instance without a pixel is none. */
+        if (done && !(decoding->weight_stride && runs.count == 1)) {
+            pack_detection(transform, &all[count++], &runs, results);
+        }
+        if (done && drawing->data) {
+            draw_mask(drawing, transform, detection->index, &runs);
+        }
+        pool_fini(&pool);
+    }
+    pack_end(results);
+    while (drawing->data && count > 0) {
+        draw_detection(drawing, transform, &all[--count]);
+    }
+    return done;
 }
 
 opd_status detect_sample(const struct task_sample *sample, struct pack *results, opd_error *error)
 {
     const struct task_options *options = sample->options;
     const struct box_layout *layout;
+    struct result_picture drawing = {0};
     struct decoding decoding = {
         .outputs = sample->outputs,
         .output_count = sample->output_count,
@@ -148,14 +180,12 @@ opd_status detect_sample(const struct task_sample *sample, struct pack *results,
     }
     layout->read(&decoding);
     suppress(&decoding, options->task.iou == SETTING_UNSET ? layout->iou : options->task.iou);
-    pack_array(results, NULL);
-    for (size_t i = 0; i < decoding.count && results->size <= sample->max_bytes; i++) {
-        struct pool pool = {0};
-
-        decoding.out_of_memory |=
-            !pack_detection(sample, &decoding, &decoding.detections[i], &pool, results);
-        pool_fini(&pool);
+    if (options->request->draw && result_picture_copy_source(&drawing, RESULT_RGB, sample, error)) {
+        return error->status;
     }
-    pack_end(results);
-    return decoding.out_of_memory ? FAIL_NO_MEMORY(error) : OPD_OK;
+    if (decoding.out_of_memory || !report(sample, &decoding, &drawing, results)) {
+        memory_free(drawing.data);
+        return FAIL_NO_MEMORY(error);
+    }
+    return drawing.data ? result_picture_finish(&drawing, sample, sample->drawings, error) : OPD_OK;
 }

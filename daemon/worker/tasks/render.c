@@ -74,40 +74,19 @@ static opd_status draw_cutout(const struct task_sample *sample, const struct gri
 {
     struct rectangle region = sample->transform.region;
     struct grid_tap *taps[2];
-    struct raster source;
 
-    if (!sample->source) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "the model gives a picture its transparency, so it needs an image or "
-                        "pixels, and no tensor");
-    }
     if (!grid_find_taps(matte, &sample->transform, region, sample->scratch, taps)) {
         return FAIL_NO_MEMORY(error);
     }
-    *picture =
-        (struct result_picture){RESULT_RGBA, {region.size[AXIS_X], region.size[AXIS_Y]}, NULL};
-    if (samples_open_source(sample->source, sample->in_source, &source, error) ||
-        result_picture_begin(picture, sample, error)) {
+    if (result_picture_copy_source(picture, RESULT_RGBA, sample, error)) {
         return error->status;
     }
-    uint8_t *to = picture->data;
-    for (int64_t y = 0; y < region.size[AXIS_Y]; y++) {
-        for (int64_t x = 0; x < region.size[AXIS_X]; x++) {
-            const uint8_t *from =
-                source.data + x * source.stride[AXIS_X] + y * source.stride[AXIS_Y];
-            const struct grid_tap *across = &taps[AXIS_X][x];
-            const struct grid_tap *down = &taps[AXIS_Y][y];
-
-            for (int64_t channel = 0; channel < 3; channel++) {
-                *to++ = from[channel % source.channels * source.channel_stride];
-            }
-            *to++ = across->unseen || down->unseen
-                        ? 0
-                        : to_pixel(levels, 0, grid_read(matte, across, down, 0));
+    uint8_t *pixel = picture->data;
+    for (const struct grid_tap *y = taps[AXIS_Y]; y < taps[AXIS_Y] + region.size[AXIS_Y]; y++) {
+        for (const struct grid_tap *x = taps[AXIS_X]; x < taps[AXIS_X] + region.size[AXIS_X]; x++) {
+            pixel[3] = x->unseen || y->unseen ? 0 : to_pixel(levels, 0, grid_read(matte, x, y, 0));
+            pixel += 4;
         }
-    }
-    if (sample->in_source + 1 == sample->source->picture->samples) {
-        samples_close_source(sample->source);
     }
     return OPD_OK;
 }

@@ -43,6 +43,42 @@ opd_status result_picture_begin(struct result_picture *picture, const struct tas
     return picture->data ? OPD_OK : FAIL_NO_MEMORY(error);
 }
 
+opd_status result_picture_copy_source(struct result_picture *picture, enum result_pixels pixels,
+                                      const struct task_sample *sample, opd_error *error)
+{
+    struct raster source;
+
+    if (!sample->source) {
+        return OPD_FAIL(
+            error, OPD_INVALID_ARGUMENT,
+            "the result is made from the request's own picture, so it needs an image or "
+            "pixels, and no tensor");
+    }
+    if (samples_open_source(sample->source, sample->in_source, &source, error)) {
+        return error->status;
+    }
+    *picture = (struct result_picture){pixels, {source.size[AXIS_X], source.size[AXIS_Y]}, NULL};
+    if (result_picture_begin(picture, sample, error)) {
+        return error->status;
+    }
+    uint8_t *to = picture->data;
+    int64_t step = source.channels == 1 ? 0 : source.channel_stride;
+    for (int64_t y = 0; y < source.size[AXIS_Y]; y++) {
+        for (int64_t x = 0; x < source.size[AXIS_X]; x++, to += kinds[pixels].bytes) {
+            const uint8_t *from =
+                source.data + x * source.stride[AXIS_X] + y * source.stride[AXIS_Y];
+
+            for (int64_t channel = 0; channel < 3; channel++) {
+                to[channel] = from[channel * step];
+            }
+        }
+    }
+    if (sample->in_source + 1 == sample->source->picture->samples) {
+        samples_close_source(sample->source);
+    }
+    return OPD_OK;
+}
+
 /* That of PASCAL VOC, which deals an index's bits out to red, green and blue from the top down. */
 static void make_palette(uint8_t palette[PALETTE_COLORS][3])
 {
@@ -92,7 +128,7 @@ static opd_status pack_tensor(const struct result_picture *picture, struct pack 
     bool wide = picture->pixels == RESULT_MANY_CLASSES;
     opd_tensor tensor;
 
-    if (opd_tensor_init(&tensor, NULL, wide ? OPD_INT32 : OPD_UINT8, shape[2] ? 3 : 2, shape,
+    if (opd_tensor_init(&tensor, NULL, wide ? OPD_UINT16 : OPD_UINT8, shape[2] ? 3 : 2, shape,
                         OPD_CONTIGUOUS, error)) {
         return error->status;
     }
@@ -101,14 +137,7 @@ static opd_status pack_tensor(const struct result_picture *picture, struct pack 
     if (!to) {
         return FAIL_NO_MEMORY(error);
     }
-    if (!wide) {
-        memcpy(to, picture->data, bytes);
-    }
-    for (size_t i = 0; wide && i < count_pixels(picture); i++) {
-        int32_t index = ((const uint16_t *)picture->data)[i];
-
-        memcpy(to + i * sizeof index, &index, sizeof index);
-    }
+    memcpy(to, picture->data, bytes);
     return OPD_OK;
 }
 

@@ -9,7 +9,7 @@ enum result_pixels {
     RESULT_RGB,
     RESULT_RGBA,
     RESULT_CLASSES,      /* uint8_t; a file has them as indices into a palette */
-    RESULT_MANY_CLASSES, /* uint16_t; a tensor has them as int32 */
+    RESULT_MANY_CLASSES, /* uint16_t */
 };
 
 /* Row by row and pixel by pixel. */
@@ -23,6 +23,11 @@ struct result_picture {
  * memory_free(). */
 opd_status result_picture_begin(struct result_picture *picture, const struct task_sample *sample,
                                 opd_error *error);
+
+/* The same for a copy of the sample's own picture, as RESULT_RGB or RESULT_RGBA. The fourth channel
+ * is left for the caller. */
+opd_status result_picture_copy_source(struct result_picture *picture, enum result_pixels pixels,
+                                      const struct task_sample *sample, opd_error *error);
 
 /* Adds it to the results, and frees its memory. */
 opd_status result_picture_finish(struct result_picture *picture, const struct task_sample *sample,

@@ -29,8 +29,9 @@ struct task_sample {
     struct transform transform;
     struct image_samples *source; /* NULL if the request has a tensor */
     int64_t in_source;
-    struct pool *scratch; /* which ends with the sample */
-    size_t max_bytes;     /* of the results */
+    struct pool *scratch;  /* which ends with the sample */
+    struct pack *drawings; /* for `draw`: an open array, which gets one item too */
+    size_t max_bytes;      /* of the results */
 };
 
 typedef opd_status task_decoder(const struct task_sample *sample, struct pack *results,

@@ -100,6 +100,7 @@ OPD_EXPORT opd_request *opd_request_new(const char *method);
 OPD_EXPORT void opd_request_free(opd_request *request);
 
 /* Adds to the request's `inputs`. For run_op `name` is NULL, and a NULL tensor is an absent input.
+ * For detect, segment, embed and render it may be NULL, which means the model's picture.
  *
  * A tensor goes as it lies, with its strides, and is never reordered. Gaps are closed, so a crop
  * does not send its parent. For explain, `data` is not read and may be NULL. */
@@ -152,6 +153,25 @@ OPD_EXPORT size_t opd_reply_output_count(const opd_reply *reply);
 OPD_EXPORT const opd_tensor *opd_reply_output(const opd_reply *reply, size_t index);
 OPD_EXPORT const char *opd_reply_output_name(const opd_reply *reply, size_t index);
 OPD_EXPORT const opd_tensor *opd_reply_find_output(const opd_reply *reply, const char *name);
+
+/* The samples that a reply of detect, segment, embed or render has results for. */
+OPD_EXPORT size_t opd_reply_sample_count(const opd_reply *reply);
+
+typedef struct opd_detection {
+    int64_t index;
+    const char *label; /* NULL if the model has none for the class */
+    double score;
+    double box[4];        /* x1, y1, x2, y2, in the picture's own pixels */
+    const opd_item *item; /* the whole entry, with any `mask`, `keypoints` and `oriented_box` */
+} opd_detection;
+
+/* A sample's detections, best first. The second function is false if there is no such one. */
+OPD_EXPORT size_t opd_reply_detection_count(const opd_reply *reply, size_t sample);
+OPD_EXPORT bool opd_reply_detection(const opd_reply *reply, size_t sample, size_t index,
+                                    opd_detection *detection);
+
+/* A sample's class map, embedding or picture, contiguous and aligned. False if it has none. */
+OPD_EXPORT bool opd_reply_result(const opd_reply *reply, size_t sample, opd_tensor *tensor);
 
 /* The whole reply, which is a map. */
 OPD_EXPORT const opd_item *opd_reply_root(const opd_reply *reply);

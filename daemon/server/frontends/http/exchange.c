@@ -27,6 +27,11 @@ const char *exchange_header(const struct http_exchange *exchange, const char *na
     return MHD_lookup_connection_value(exchange->peer->connection, MHD_HEADER_KIND, name);
 }
 
+const char *exchange_query(const struct http_exchange *exchange, const char *key)
+{
+    return MHD_lookup_connection_value(exchange->peer->connection, MHD_GET_ARGUMENT_KIND, key);
+}
+
 opd_status exchange_header_size(const struct http_exchange *exchange, const char *name,
                                 size_t *size, opd_error *error)
 {
@@ -156,6 +161,22 @@ void exchange_call(struct http_exchange *exchange, struct rpc_call *call, exchan
     if (exchange->peer->left) {
         exchange_abandon(exchange);
     }
+}
+
+opd_status exchange_call_spare(struct http_exchange *exchange, exchange_step *next,
+                               opd_error *error)
+{
+    struct body_buffer *message = &exchange->spare;
+    struct rpc_call *call = call_adopt(&exchange->peer->caller, message->block, message->data,
+                                       message->capacity, error);
+
+    buffer_free(&exchange->body);
+    if (!call) {
+        return error->status;
+    }
+    *message = (struct body_buffer){0};
+    exchange_call(exchange, call, next);
+    return OPD_OK;
 }
 
 opd_status exchange_call_method(struct http_exchange *exchange, const char *method,

@@ -70,8 +70,9 @@ struct http_exchange {
     struct http_response response;
 };
 
-/* NULL if the request has none. */
+/* These give NULL if the request has none. */
 const char *exchange_header(const struct http_exchange *exchange, const char *name);
+const char *exchange_query(const struct http_exchange *exchange, const char *key);
 
 /* Reads a header that is a number of bytes. *size is SIZE_MAX if it is absent. */
 opd_status exchange_header_size(const struct http_exchange *exchange, const char *name,
@@ -87,6 +88,10 @@ void exchange_pack_request(const struct http_exchange *exchange, const char *met
 
 /* Submits the call, and runs `next` when exchange->reply has come. */
 void exchange_call(struct http_exchange *exchange, struct rpc_call *call, exchange_step *next);
+
+/* The same for the message that fills exchange->spare. The body is freed. */
+opd_status exchange_call_spare(struct http_exchange *exchange, exchange_step *next,
+                               opd_error *error);
 
 /* The same for a method that takes no more than exchange_pack_request() gives. */
 opd_status exchange_call_method(struct http_exchange *exchange, const char *method,

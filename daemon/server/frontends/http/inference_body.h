@@ -14,6 +14,10 @@ opd_status inference_decode_raw(struct inference *inference, const struct interf
 opd_status inference_decode_photograph(struct inference *inference,
                                        const struct interface *interface, opd_error *error);
 
+/* Opens a response's JSON with the model's name and version, and a comma. */
+void inference_write_model(struct json_writer *writer, const char *model,
+                           const msgpack_object *info);
+
 /* Makes the response, whose binary tensors stay in the reply. With a zeroed writer it only tells
  * how much memory the writer needs, at most. */
 opd_status inference_encode(const struct inference *inference, const char *model,

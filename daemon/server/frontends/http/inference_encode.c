@@ -81,7 +81,8 @@ static opd_status write_parameters(struct json_writer *writer, const struct infe
     return OPD_OK;
 }
 
-static void write_model(struct json_writer *writer, const char *model, const msgpack_object *info)
+void inference_write_model(struct json_writer *writer, const char *model,
+                           const msgpack_object *info)
 {
     write_text(writer, "{\"model_name\":");
     write_string(writer, model, strlen(model));
@@ -94,7 +95,7 @@ static opd_status write_json(struct json_writer *writer, const struct inference 
                              const char *model, const msgpack_object *info,
                              const struct infer_result *results, size_t count, opd_error *error)
 {
-    write_model(writer, model, info);
+    inference_write_model(writer, model, info);
     if (inference->id) {
         write_text(writer, "\"id\":");
         write_string(writer, inference->id, strlen(inference->id));
@@ -141,7 +142,7 @@ static opd_status encode_photograph(struct json_writer *writer, const char *mode
                         "classifier; use /infer",
                         samples->size);
     }
-    write_model(writer, model, unpack_find(reply, "info"));
+    inference_write_model(writer, model, unpack_find(reply, "info"));
     write_text(writer, "\"classes\":");
     write_object(writer, samples->ptr);
     write_text(writer, "}\n");

@@ -61,17 +61,7 @@ static opd_status after_calling(struct http_exchange *exchange, opd_error *error
 
 static opd_status after_translating(struct http_exchange *exchange, opd_error *error)
 {
-    struct body_buffer *message = &exchange->spare;
-    struct rpc_call *call = call_adopt(&exchange->peer->caller, message->block, message->data,
-                                       message->capacity, error);
-
-    buffer_free(&exchange->body);
-    if (!call) {
-        return error->status;
-    }
-    *message = (struct body_buffer){0};
-    exchange_call(exchange, call, after_calling);
-    return OPD_OK;
+    return exchange_call_spare(exchange, after_calling, error);
 }
 
 /* Into exchange->spare. While that is empty, this only finds the message's size. */
@@ -107,8 +97,7 @@ static opd_status read_query(const struct http_exchange *exchange, json_t *param
                              opd_error *error)
 {
     for (size_t i = 0; i < COUNT_OF(query_keys); i++) {
-        const char *text = MHD_lookup_connection_value(exchange->peer->connection,
-                                                       MHD_GET_ARGUMENT_KIND, query_keys[i].key);
+        const char *text = exchange_query(exchange, query_keys[i].key);
         json_t *value =
             text && !query_keys[i].is_text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
 
@@ -121,9 +110,8 @@ static opd_status read_query(const struct http_exchange *exchange, json_t *param
     return OPD_OK;
 }
 
-/* Makes exchange->inference, and finds the model, which holds until the loop next turns. */
-static opd_status begin(struct http_exchange *exchange, struct served_model **model,
-                        opd_error *error)
+opd_status inference_begin(struct http_exchange *exchange, struct served_model **model,
+                           opd_error *error)
 {
     struct inference *inference = inference_new();
 
@@ -147,7 +135,7 @@ opd_status serve_infer(struct http_exchange *exchange, opd_error *error)
     struct served_model *model = NULL;
     size_t json_size;
 
-    if (begin(exchange, &model, error) ||
+    if (inference_begin(exchange, &model, error) ||
         exchange_header_size(exchange, HEADER_JSON_SIZE, &json_size, error)) {
         return error->status;
     }
@@ -169,7 +157,7 @@ opd_status serve_infer(struct http_exchange *exchange, opd_error *error)
 opd_status serve_classify(struct http_exchange *exchange, opd_error *error)
 {
     struct served_model *model = NULL;
-    opd_status status = begin(exchange, &model, error);
+    opd_status status = inference_begin(exchange, &model, error);
 
     status = status ? status
                     : inference_decode_photograph(exchange->inference, &model->interface, error);

@@ -138,13 +138,13 @@ provide_opd() {
     fi
 }
 
-# Makes $venv, or brings it up to date with tools/requirements.txt.
+# Makes $venv, or brings it up to date with tools/requirements.txt and tools/peers.txt.
 make_venv() (
-    local requirements=$root/tools/requirements.txt
+    local requirements=$root/tools/requirements.txt peers=$root/tools/peers.txt
     mkdir -p "${venv%/*}"
     exec 9>"$venv.lock"
     flock 9
-    if [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$venv/requirements.txt"; then
+    if [[ -x $venv/bin/python ]] && cat "$requirements" "$peers" | cmp -s - "$venv/requirements.txt"; then
         return
     fi
     say "Installing Python packages in $venv (PyTorch makes that several GB)"
@@ -155,5 +155,6 @@ make_venv() (
     fi
     # The downloads would not fit where /tmp is in memory, as on Debian 13.
     TMPDIR=${venv%/*} quietly "$venv.log" "$venv/bin/pip" install --requirement "$requirements"
-    cp "$requirements" "$venv/requirements.txt"
+    TMPDIR=${venv%/*} quietly "$venv.log" "$venv/bin/pip" install --no-deps --requirement "$peers"
+    cat "$requirements" "$peers" >"$venv/requirements.txt"
 )

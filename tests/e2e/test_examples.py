@@ -14,7 +14,8 @@ import pytest
 from support.daemon import SANITIZED, prefix
 from support.examples import ROOT, Reader, examples_of, shows
 from support.graphs import make_model, node, random
-from support.images import noise, save
+from support.images import mirror, noise, save
+from support.tasks import one_box_detector
 
 SETTINGS = b"[input]\nfit = crop\n[output]\npostprocess = softmax\nlabels = resnet50.labels\n"
 IMAGE = ["N", 3, 224, 224]
@@ -34,6 +35,9 @@ def models():
         "resnet50": make_model(nodes, {"x": IMAGE}, constants=weights),
         "resnet50.ini": SETTINGS,
         "resnet50.labels": "".join(f"cat {i}\n" for i in range(1000)).encode(),
+        "yolo11n": one_box_detector(),
+        **dict.fromkeys(["segformer", "upscale"], mirror(IMAGE, np.float32)),
+        **dict.fromkeys(["segformer.ini", "upscale.ini"], b"[input]"),
         "matting": make_model([node("Mul", "image mask", "y")], matting),
     }
 

@@ -60,7 +60,7 @@ def test_opctls_page_has_every_command_and_flag():
 
 def test_the_config_page_has_every_key_of_a_model(tmp_path):
     text = page("opd.ini.5")
-    for section in ("model", "input", "output"):
+    for section in ("model", "input", "output", "task"):
         (tmp_path / "net.ini").write_text(f"[{section}]\nunknown = 1")
         command = [prefix() / "bin/opd", "--check-config", "--models", tmp_path]
         refusal = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr

@@ -20,6 +20,7 @@ from support.client import CHANNELS_LAST, CLIENT_GREETING, FIRST_ID, encode, out
 from support.graphs import Shape, make_model, node
 from support.graphs import random as f
 from support.images import mirror, noise, pixels, save
+from support.tasks import exported
 
 DAEMON = Path(__file__).parents[2] / "daemon"
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
@@ -166,6 +167,8 @@ def image() -> Iterator[bytes]:
 
 
 def messages() -> Iterator[bytes]:
+    found = {"min_score": 0.5, "iou": 1, "classes": [0, "cat"], "decoder": "yolo", "draw": True}
+    yield encode("detect", model="net", **found, inputs=[pixels(noise(2, 2))])
     x = f(1, 3, 2, 2)
     options = {"outputs": ["y"], "top_k": 2, "version": 1, "format": "any", "strict": True}
     options |= {"timeout_ms": 9, "priority": -1, "device": "cpu", "profile": True, "token": "t"}
@@ -304,6 +307,24 @@ def link() -> Iterator[bytes]:
         yield (b"\1" + len(body).to_bytes(8, "big") + body) * 2
 
 
+def metadata() -> Iterator[bytes]:
+    names = {0: "men's", 1: 'a "b"\\', 2: "\x00\u2028\U000e0001é", 5: 7}
+    for keys in [
+        exported("pose", kpt_shape=(17, 3), names=names, args={"nms": True, "conf": 1e-3}),
+        exported("detect", head="RTDETRDecoder", imgsz=640),
+        exported("classify", names=json.dumps(["\U0001f600"])),
+        {"stride": 32, "names": ["a", "b"]},
+    ]:
+        yield "\n".join(f"{key} {value}" for key, value in keys.items()).encode()
+
+
+def tasks() -> Iterator[bytes]:
+    """Each decoder and each other task, with an output of shape [1,21,7]."""
+    for task, decoder in [*((0, n) for n in range(13)), (4, 0), (5, 0), (6, 0)]:
+        options = [task, 3, 0, decoder, 0, 0, 0, 0, 0, 0, 1, 0]
+        yield bytes([*options, 0, 0, 0, 3, 4, 13, 0, *range(40, 250, 9)])
+
+
 TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "config": config,
     "grpc": grpc,
@@ -311,8 +332,10 @@ TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "image": image,
     "link": link,
     "messages": messages,
+    "metadata": metadata,
     "onnx": onnx_files,
     "run_op": run_op,
+    "tasks": tasks,
 }
 
 

@@ -120,13 +120,29 @@ opd_status ports_apply(struct model *model, void *settings, opd_error *error)
     struct side outputs = {"output",  interface->outputs, interface->output_count,
                            PORT_FREE, postprocess_add,    NULL};
 
-    if (apply_sections(model, &inputs, unpack_find(settings, "inputs"), error) ||
+    const msgpack_object *input_sections = unpack_find(settings, "inputs");
+    /* A lone [input] may leave open what the model's task supplies, so its fault counts later. */
+    bool incomplete = apply_sections(model, &inputs, input_sections, error);
+    opd_error fault = incomplete ? *error : (opd_error){0};
+
+    if ((incomplete && (!inputs.sections || unpack_item(input_sections, 1))) ||
         apply_sections(model, &outputs, unpack_find(settings, "outputs"), error)) {
         return error->status;
     }
     size_t picture = task_find_input(interface);
-    if (task_setup(model, settings, picture == SIZE_MAX ? NULL : inputs.sections[picture], error)) {
+    const msgpack_object *section = picture == SIZE_MAX ? NULL : inputs.sections[picture];
+    opd_status status = task_setup(model, settings, section, error);
+    if (incomplete && !(section && interface->task_preprocess)) {
+        *error = fault;
+        return error->status;
+    }
+    if (status) {
         return prefix_place(unpack_item(unpack_find(settings, "tasks"), 0), error);
+    }
+    /* Without [task], a complete [input] is all that `infer` goes by. */
+    if (interface->task_preprocess &&
+        (!section || incomplete || unpack_item(unpack_find(settings, "tasks"), 0))) {
+        interface->inputs[picture].preprocess = interface->task_preprocess;
     }
     return OPD_OK;
 }

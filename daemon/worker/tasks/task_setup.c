@@ -155,11 +155,5 @@ opd_status task_setup(struct model *model, const msgpack_object *settings,
     interface->task = setup.task;
     interface->task_preprocess =
         pool_copy(setup.pool, &setup.preprocess, 1, sizeof setup.preprocess);
-
-    /* Without [task], an [input] section is all that `infer` goes by. */
-    struct port *port = &interface->inputs[task_find_input(interface)];
-    if (!input || setup.section) {
-        port->preprocess = interface->task_preprocess;
-    }
     return interface->task_preprocess ? OPD_OK : FAIL_NO_MEMORY(error);
 }

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.speed import (
+    boxes,
     footprint,
     latency,
     loading,
@@ -37,6 +38,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
         " google/vit-base-patch16-224 r3d_18",
     ),
     "whole": (whole.compare, " ".join([*WHOLE_DETECTORS, DETR, "espcn"])),
+    "boxes": (boxes.compare, ""),
     "bfloat16": (
         precision.bfloat16,
         "vgg16 resnet18 resnet50 resnet50:8 mobilenet_v2 shufflenet_v2_x1_0",

@@ -156,7 +156,9 @@ def test_streams_and_headers_have_limits(daemon, stub):
 def resets():
     message = prefixed(request("echo", x=image()).SerializeToString())
     for stream in range(1, 40000, 2):
-        yield opening(stream, "ModelInfer") + frame(rpc.DATA, rpc.END_STREAM, stream, message)
+        yield opening(stream, "ModelInfer")
+        if stream % 50 == 1:
+            yield frame(rpc.DATA, rpc.END_STREAM, stream, message)
         yield frame(rpc.RESET, 0, stream, struct.pack(">I", CANCEL))
 
 

@@ -18,18 +18,18 @@ enum {
 
 struct grpc_stream {
     struct grpc_session *session;
-    int32_t id;
     LIST_ENTRY(grpc_stream) link;
     TAILQ_ENTRY(grpc_stream) changed_link;
+    int32_t id;
     bool changed;
     bool awaited;
 
     struct grpc_headers headers;
+    uv_timer_t *deadline;
     size_t header_bytes;
     bool is_post;
     bool has_grpc_type;
     bool has_headers;
-    uv_timer_t *deadline;
 
     char prefix[MESSAGE_PREFIX];
     size_t prefix_size;
@@ -38,13 +38,13 @@ struct grpc_stream {
     size_t message_count;
     struct body_buffer backlog; /* what came while it was paused, which the window bounds; */
     size_t backlog_start;       /* and how much of that has been taken */
-    bool request_ended;
     struct grpc_exchange_list exchanges; /* in the order of their requests */
 
-    bool responding;  /* its headers are submitted */
     size_t next_part; /* of the first exchange's response */
-    bool ending;      /* it takes no more requests, and its status follows the last answer */
-    bool finished;    /* that status is submitted */
+    bool request_ended;
+    bool responding; /* its headers are submitted */
+    bool ending;     /* it takes no more requests, and its status follows the last answer */
+    bool finished;   /* that status is submitted */
     enum grpc_code code;
     char *message;
 };

@@ -55,6 +55,12 @@ bool value_scalar(const opd_value *value, double *scalar);
 /* Clip's bounds, infinite where absent. False if one is not known until the node runs. */
 bool clip_bounds(const opd_node *node, double *minimum, double *maximum);
 
+/* Whether a BatchNormalization takes its statistics from its input. */
+static inline bool batch_norm_trains(const opd_node *node)
+{
+    return node_int(node, "training_mode", 0) != 0 || node->output_count > 1;
+}
+
 /* OPD_BIT of each axis that a Reduce node reduces; none if noop_with_empty_axes applies. */
 opd_status reduce_axes(const opd_node *node, uint32_t *mask, opd_error *error);
 

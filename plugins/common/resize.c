@@ -189,25 +189,6 @@ static opd_status read_extent(struct resize_geometry *resize, const opd_node *no
     return apply_scales(resize, scales->data, value_count(scales), error);
 }
 
-/* Where a scale gives a fractional length, align_corners divides by the whole length in the
- * specification, as in PyTorch, but by the fractional one in ONNX's own test data. A model may mean
- * either, and the results are far apart. */
-static opd_status check_corners(const struct resize_geometry *resize, opd_error *error)
-{
-    for (int i = 0; i < resize->rank; i++) {
-        const struct resize_axis *axis = &resize->axes[i];
-        double length = round_like_scale((double)axis->input * axis->numerator);
-
-        if (length != (double)axis->output) {
-            return OPD_FAIL(error, OPD_UNSUPPORTED,
-                            "scales gives axis %d the length %g, for which align_corners is "
-                            "ambiguous; give sizes in its place",
-                            i, length);
-        }
-    }
-    return OPD_OK;
-}
-
 opd_status resize_read(struct resize_geometry *resize, const opd_node *node, opd_error *error)
 {
     const opd_value *roi = given(node, 1);
@@ -227,9 +208,6 @@ opd_status resize_read(struct resize_geometry *resize, const opd_node *node, opd
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "tf_crop_and_resize expects roi to be a list of %d floats",
                         2 * resize->listed_count);
-    }
-    if (resize->transform == RESIZE_ALIGN_CORNERS && !resize->by_sizes) {
-        return check_corners(resize, error);
     }
     return OPD_OK;
 }
@@ -265,7 +243,7 @@ static double coordinate(const struct resize_geometry *resize, const struct resi
                unscale(resize, axis, x + 0.5) - 0.5;
     case RESIZE_PYTORCH_HALF_PIXEL:
         return steps > 0 ? unscale(resize, axis, x + 0.5) - 0.5 : 0;
-    case RESIZE_ALIGN_CORNERS:
+    case RESIZE_ALIGN_CORNERS: /* by the whole length, also where a scale gives a fractional one */
         return steps > 0 ? x * last / steps : 0;
     case RESIZE_ASYMMETRIC:
         return unscale(resize, axis, x);

@@ -43,7 +43,7 @@ static opd_status read_channels(struct window *window, const opd_node *node, boo
                                 opd_error *error)
 {
     const opd_value *weights = node->inputs[1];
-    const opd_value *bias = node_input(node, 2);
+    const opd_value *bias = node_input(node, node_is(node, "DeformConv") ? 3 : 2);
     int64_t groups = node_int(node, "group", 1);
     int64_t channels = window->input_channels;
 
@@ -141,13 +141,10 @@ static opd_status read_pads(struct window *window, enum auto_pad *mode, const op
                         "auto_pad is \"%.64s\"; expected NOTSET, VALID, SAME_UPPER or SAME_LOWER",
                         name);
     }
-    for (int axis = 0; axis < window->rank; axis++) {
+    /* Old converters write both, and then auto_pad decides, as in ONNX Runtime's pools. */
+    for (int axis = 0; *mode == NOTSET && axis < window->rank; axis++) {
         window->pad_begin[axis] = pads[axis];
         window->pad_end[axis] = pads[window->rank + axis];
-        if (*mode != NOTSET && (window->pad_begin[axis] || window->pad_end[axis])) {
-            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                            "both pads and auto_pad %s are given; expected one of them", name);
-        }
     }
     return OPD_OK;
 }

@@ -22,8 +22,9 @@ struct window {
     int64_t pad_end[WINDOW_MAX_RANK];   /* without what ceil_mode or output_padding adds */
 };
 
-/* For Conv, ConvTranspose, and the pools, global ones included. Checks the attributes and the
- * shapes of all inputs, and reads no output, so it serves infer; after that it cannot fail. */
+/* For Conv, ConvTranspose, DeformConv and the pools, global ones included. Checks the attributes
+ * and the shapes of all inputs, and reads no output, so it serves infer; after that it cannot fail.
+ */
 opd_status window_read(struct window *window, const opd_node *node, opd_error *error);
 
 /* Puts axes of size 1 in front until the window has `rank` axes. */

@@ -88,6 +88,9 @@ static void claim_norm(const opd_kernel *kernel, const opd_node *node, opd_offer
 
 static opd_status supports_norm(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
+    if (batch_norm_trains(call->node)) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "it is in training mode");
+    }
     if (call->node->inputs[0]->rank < 2 || call->node->inputs[1]->rank != 1) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the statistics are not per channel");
     }

@@ -10,7 +10,10 @@ extern const opd_table depth_to_space_table;
 extern const opd_table cast_table;
 extern const opd_table convolution_table;
 extern const opd_table cumulative_table;
+extern const opd_table deformable_table;
 extern const opd_table einsum_table;
+extern const opd_table elimination_table;
+extern const opd_table fourier_table;
 extern const opd_table gather_table;
 extern const opd_table generate_table;
 extern const opd_table grid_sample_table;
@@ -22,16 +25,22 @@ extern const opd_table pad_table;
 extern const opd_table pool_table;
 extern const opd_table quantize_table;
 extern const opd_table top_k_table;
+extern const opd_table rearrange_table;
+extern const opd_table recurrent_table;
 extern const opd_table reduce_table;
 extern const opd_table repeat_table;
 extern const opd_table reshape_table;
 extern const opd_table resize_table;
 extern const opd_table roi_align_table;
+extern const opd_table roi_pool_table;
+extern const opd_table rotary_table;
 extern const opd_table scatter_table;
 extern const opd_table shuffle_table;
 extern const opd_table slice_table;
 extern const opd_table softmax_table;
 extern const opd_table nms_table;
+extern const opd_table unique_table;
+extern const opd_table unpool_table;
 extern const opd_table unary_table;
 
 /* clang-format off */
@@ -43,7 +52,10 @@ static const opd_table *const tables[] = {
     &cast_table,
     &convolution_table,
     &cumulative_table,
+    &deformable_table,
     &einsum_table,
+    &elimination_table,
+    &fourier_table,
     &gather_table,
     &generate_table,
     &grid_sample_table,
@@ -55,16 +67,22 @@ static const opd_table *const tables[] = {
     &pool_table,
     &quantize_table,
     &top_k_table,
+    &rearrange_table,
+    &recurrent_table,
     &reduce_table,
     &repeat_table,
     &reshape_table,
     &resize_table,
     &roi_align_table,
+    &roi_pool_table,
+    &rotary_table,
     &scatter_table,
     &shuffle_table,
     &slice_table,
     &softmax_table,
     &nms_table,
+    &unique_table,
+    &unpool_table,
     &unary_table,
     NULL,
 };

@@ -4,10 +4,12 @@
 /* clang-format off */
 #define FLOAT32_TABLES(X) \
     X(cast) \
+    X(deformable) \
     X(group_norm) \
     X(layer_norm) \
     X(lrn) \
     X(pad) \
+    X(recurrent) \
     X(resize) \
     X(softmax) \
     /* end */

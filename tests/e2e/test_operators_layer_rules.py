@@ -11,7 +11,6 @@ from support.single import ints, sample
 MOST = np.iinfo(np.int64).max
 X, W, V = sample(2, 4, 5, 6), sample(6, 4, 3, 3), sample(4)
 BOX, TWICE = np.float32([[0, 0, 1, 1]]), np.float32([1, 1, 2, 2])
-CORNERS = {"coordinate_transformation_mode": "align_corners"}
 
 # The operator, its inputs, its attributes, and part of the message.
 INVALID = [
@@ -23,7 +22,6 @@ INVALID = [
     ("Conv", [X, W], {"strides": [1, 0]}, "strides holds 0"),
     ("Conv", [X, W], {"pads": [0, 0, 0, MOST]}, "pads holds"),
     ("Conv", [X, W], {"pads": [1, 1]}, "pads has 2 values; expected 4"),
-    ("Conv", [X, W], {"pads": [1] * 4, "auto_pad": "VALID"}, "both pads and auto_pad"),
     ("Conv", [X, W], {"auto_pad": "SAME"}, "SAME_UPPER or SAME_LOWER"),
     ("Conv", [X, W], {"kernel_shape": [3, 2]}, "the weights have 3"),
     ("Conv", [X, W], {"dilations": [3, 1]}, "spans 7 positions"),
@@ -84,13 +82,6 @@ INVALID = [
 def test_invalid(client, op, inputs, attrs, message):
     with pytest.raises(OpdError, match=f"invalid_argument: .*{message}"):
         client.run_op(op, inputs, attrs=attrs)
-
-
-def test_unsupported(client):
-    with pytest.raises(OpdError, match=r"unsupported: .*training mode"):
-        client.run_op("BatchNormalization", [X, V, V, V, V], attrs={"training_mode": 1})
-    with pytest.raises(OpdError, match=r"unsupported: .*align_corners is ambiguous"):
-        client.run_op("Resize", [X, None, np.float32([1, 1, 0.5, 0.5])], attrs=CORNERS)
 
 
 def test_too_large(client):

@@ -38,7 +38,9 @@ def test_resize_against_the_evaluator(client):
             roi = floats(*[dice.pick(-0.25, 0, 0.25)] * count, *[dice.pick(0.5, 1, 1.25)] * count)
             attrs["extrapolation_value"] = 7.0
         if seed % 2:
-            fractional = 0.75 if transform == "align_corners" else 0.375  # which that refuses
+            fractional = (
+                0.75 if transform == "align_corners" else 0.375
+            )  # as ONNX's evaluator needs
             scales = floats(
                 *(dice.pick(0.25, fractional, 0.5, 1, 1.25, 2, 3) for _ in range(count))
             )

@@ -150,6 +150,26 @@ def espcn(factor: int = 4) -> nn.Module:
     )
 
 
+class Crnn(nn.Module):
+    """Reads a line of text that is 32 pixels high, and scores the letters of each fourth column."""
+
+    def __init__(self, letters: int = 97, hidden: int = 256) -> None:
+        super().__init__()
+        widths = (1, 64, 128, 256, 256, 512, 512)
+        pools = ((2, 2), (2, 2), None, (2, 1), None, (2, 1))
+        self.features = nn.Sequential()
+        for (inputs, outputs), pool in zip(pairwise(widths), pools, strict=True):
+            self.features.append(_conv(inputs, outputs, 3, activation=nn.ReLU))
+            self.features.append(nn.MaxPool2d(pool) if pool else nn.Identity())
+        self.features.extend([nn.Conv2d(512, 512, (2, 1)), nn.ReLU()])
+        self.reader = nn.LSTM(512, hidden, num_layers=2, batch_first=True, bidirectional=True)
+        self.letters = nn.Linear(2 * hidden, letters)
+
+    def forward(self, x: Tensor) -> Any:
+        columns = self.features(x).flatten(2).transpose(1, 2)
+        return self.letters(self.reader(columns)[0])
+
+
 class Detr(nn.Module):
     """A pretrained DETR from the hub, which gives class logits and boxes for each query."""
 
@@ -168,4 +188,5 @@ ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
     "unet": UNet,
     "detector": Detector,
     "espcn": espcn,
+    "crnn": Crnn,
 }

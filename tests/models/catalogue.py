@@ -57,6 +57,7 @@ SHAPES: dict[str, tuple[int, ...]] = {
     "unet": (3, 256, 256),
     "detector": (3, 320, 320),
     "espcn": IMAGE,
+    "crnn": (1, 32, 128),
     DETR: PHOTOGRAPH,
     **{name: (3, 320, 320) if "320" in name else PHOTOGRAPH for name in WHOLE_DETECTORS},
     **dict.fromkeys(VIDEO, CLIP),

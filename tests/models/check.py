@@ -24,7 +24,7 @@ DETECTION_TOLERANCE = 1e-3
 LEAST_DETECTIONS = 5
 LEAST_MATCHED = 0.95
 """The share of detections that need a twin. Near a tie or a threshold, rounding decides."""
-HEAVY_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
+HEAVY_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM")
 
 HEADER = (
     "| Model | Sample | Error | Conversions | Steps | On `reference` | Batchable |\n"

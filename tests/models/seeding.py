@@ -50,7 +50,7 @@ def _draw(layer: nn.Module, name: str, parameter: Tensor) -> None:
         parameter.uniform_(*((0.3, 0.7) if name == "weight" else (0.0, 0.8)))
     elif "gamma" in name or "scale" in name:
         parameter.uniform_(0.2, 0.6)
-    elif name.endswith("weight") and parameter.ndim > 1:
+    elif (name.endswith("weight") or isinstance(layer, nn.RNNBase)) and parameter.ndim > 1:
         parameter.normal_(0, parameter[0].numel() ** -0.5)
     elif name.endswith("bias"):
         parameter.normal_(0, 0.1)

@@ -245,7 +245,7 @@ static void attend(struct expansion *e, struct value *const projections[3], stru
                        expansion_int(e, "num_heads", 0));
     }
     struct value *queries =
-        swap_heads_and_tokens(e, scale_queries(e, split_heads(e, projections[0])));
+        scale_queries(e, swap_heads_and_tokens(e, split_heads(e, projections[0])));
     struct value *keys = EMIT_NODE(e, ("Transpose", WITH(WITH_INTS("perm", 0, 2, 3, 1))),
                                    split_heads(e, projections[1]));
     struct value *values = swap_heads_and_tokens(e, split_heads(e, projections[2]));

@@ -48,6 +48,25 @@ static inline void index_from_position(int rank, const int64_t *shape, int64_t p
     }
 }
 
+#define NAN_KEY INT64_MAX
+
+/* An integer that sorts as the element does, with both zeros equal and NaN above all. */
+static inline int64_t tensor_sort_key(const opd_tensor *tensor, int64_t offset)
+{
+    if (!dtype_is_float(tensor->dtype)) {
+        return int_sort_key(tensor->dtype, tensor_get_int(tensor, offset));
+    }
+    double value = tensor_get(tensor, offset);
+    double magnitude = fabs(value);
+    int64_t bits;
+
+    memcpy(&bits, &magnitude, sizeof bits);
+    if (isnan(value)) {
+        return NAN_KEY;
+    }
+    return value < 0 ? -bits : bits;
+}
+
 /* ---- Views ---- */
 
 opd_tensor tensor_contiguous(void *data, opd_dtype dtype, int rank, const int64_t *shape);

@@ -243,6 +243,28 @@ static bool batch_einsum(const opd_node *node, int64_t samples, const opd_batch 
     return batch_mapped(node, einsum_axis, inputs, outputs);
 }
 
+/* An equation that only reorders one operand's axes. */
+static bool view_einsum(const opd_node *node, size_t index, const int64_t *input_strides,
+                        int64_t *strides, int64_t *offset)
+{
+    int rank = node->inputs[0]->rank;
+
+    (void)index;
+    if (node->input_count > 1 || node->outputs[0]->rank != rank) {
+        return false;
+    }
+    for (int axis = 0; axis < rank; axis++) {
+        int target = einsum_axis(node, 0, axis);
+
+        if (target < 0) {
+            return false;
+        }
+        strides[target] = input_strides[axis];
+    }
+    *offset = 0;
+    return true;
+}
+
 static opd_status supports_einsum(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
     struct equation equation;
@@ -401,7 +423,8 @@ static opd_status run_einsum(const opd_call *call, opd_error *error)
 
 static const opd_operator operators[] = {
     {OPERATOR("Einsum", 12, 0), ARITY(1, MOST_OPERANDS, 1, 1),
-     ATTRIBUTES(REQUIRED(STRING, "equation")), .infer = infer_einsum, .batch = batch_einsum},
+     ATTRIBUTES(REQUIRED(STRING, "equation")), .infer = infer_einsum, .batch = batch_einsum,
+     .view = view_einsum},
 };
 
 static const opd_kernel kernels[] = {

@@ -3,25 +3,6 @@
 #include "plugins/reference/core/scalar.h"
 #include "plugins/reference/math/reduce.h"
 
-#define NAN_KEY INT64_MAX
-
-/* An integer that sorts as the element does, with both zeros equal and NaN above all. */
-static int64_t sort_key(const opd_tensor *tensor, int64_t offset)
-{
-    if (!dtype_is_float(tensor->dtype)) {
-        return int_sort_key(tensor->dtype, tensor_get_int(tensor, offset));
-    }
-    double value = tensor_get(tensor, offset);
-    double magnitude = fabs(value);
-    int64_t bits;
-
-    memcpy(&bits, &magnitude, sizeof bits);
-    if (isnan(value)) {
-        return NAN_KEY;
-    }
-    return value < 0 ? -bits : bits;
-}
-
 struct search {
     int axis;
     bool largest;
@@ -43,7 +24,7 @@ static void find_extreme(void *context, const opd_tensor *parts, const int64_t *
     (void)index;
     (void)thread;
     for (int64_t i = 0; i < input->shape[search->axis]; i++) {
-        int64_t key = sort_key(input, i * input->strides[search->axis]);
+        int64_t key = tensor_sort_key(input, i * input->strides[search->axis]);
 
         key = search->largest || (floating && key == NAN_KEY) ? key : ~key;
         if (key > best || (search->last && key == best)) {
@@ -128,7 +109,7 @@ static void find_top(void *context, const opd_tensor *parts, const int64_t *inde
         heap[i] = (struct candidate){INT64_MIN, INT64_MAX};
     }
     for (int64_t i = 0; i < input->shape[axis]; i++) {
-        int64_t key = sort_key(input, i * input->strides[axis]);
+        int64_t key = tensor_sort_key(input, i * input->strides[axis]);
         struct candidate candidate = {search->largest ? key : ~key, i};
 
         if (worse(heap[0], candidate)) {

@@ -65,12 +65,15 @@ static opd_status infer_batch(const opd_node *node, opd_value *const *outputs, o
     const opd_value *x = node->inputs[0];
     const int64_t one_channel = 1;
 
-    if (node->output_count > 1 || node_int(node, "training_mode", 0)) {
-        return OPD_FAIL(error, OPD_UNSUPPORTED,
-                        "the node is in training mode; export the model in evaluation mode");
+    if (node->opset >= 14 && node->output_count > (node_int(node, "training_mode", 0) ? 3U : 1U)) {
+        return INVALID(error, "it has %zu outputs; expected 1, or up to 3 with training_mode",
+                       node->output_count);
     }
     TRY(check_rank(node, 0, 1, OPD_MAX_RANK, error));
     value_set_like(outputs[0], x);
+    for (size_t i = 1; i < node->output_count; i++) {
+        value_set_like(outputs[i], node->inputs[3 + (i + 1) % 2]);
+    }
     return check_parameters(node, per_channel(node) ? 1 : x->rank - 1,
                             x->rank > 1 ? x->shape + 1 : &one_channel, error);
 }
@@ -177,7 +180,8 @@ static bool batch_channels(const opd_node *node, int64_t samples, const opd_batc
                            opd_batch *outputs)
 {
     (void)samples;
-    return batch_along(node, per_channel(node) ? OPD_BIT(1) : axes_from(node, 1), inputs, outputs);
+    return !batch_norm_trains(node) &&
+           batch_along(node, per_channel(node) ? OPD_BIT(1) : axes_from(node, 1), inputs, outputs);
 }
 
 static bool batch_layer(const opd_node *node, int64_t samples, const opd_batch *inputs,
@@ -251,19 +255,6 @@ static void apply_given(void *context, const struct row *rows)
     row_store(&rows[0], values[0]);
 }
 
-static opd_status run_batch(const opd_call *call, opd_error *error)
-{
-    double epsilon = node_float(call->node, "epsilon", DEFAULT_EPSILON);
-    const opd_tensor given[] = {along_channels(call, 1), along_channels(call, 2),
-                                along_channels(call, 3), along_channels(call, 4)};
-    const opd_tensor *tensors[] = {call->outputs[0], call->inputs[0], &given[0],
-                                   &given[1],        &given[2],       &given[3]};
-
-    (void)error;
-    for_each_row(call->host, tensors, COUNT_OF(tensors), apply_given, &epsilon);
-    return OPD_OK;
-}
-
 static void add_values(void *context, const struct row *rows)
 {
     struct moments *moments = context;
@@ -319,16 +310,13 @@ static double divisor_of(const struct normalization *normalization, double sum, 
     }
 }
 
-static void normalize_part(void *context, const opd_tensor *parts, const int64_t *index,
-                           size_t thread)
+static struct moments normalize_by_moments(const struct normalization *normalization,
+                                           const opd_tensor *parts)
 {
-    const struct normalization *normalization = context;
     const opd_tensor *tensors[] = {&parts[X], &parts[Y], &parts[SCALE], &parts[BIAS]};
     double count = (double)tensor_count(&parts[X]);
     struct moments moments = {.absolute = normalization->spread == L1_NORM};
 
-    (void)index;
-    (void)thread;
     if (normalization->spread == DEVIATION || normalization->spread == DEVIATION_AFTER) {
         for_each_row(NULL, tensors, 1, add_values, &moments);
         moments.mean /= count;
@@ -336,6 +324,16 @@ static void normalize_part(void *context, const opd_tensor *parts, const int64_t
     for_each_row(NULL, tensors, 1, add_distances, &moments);
     moments.divisor = divisor_of(normalization, moments.sum, count);
     for_each_row(NULL, tensors, COUNT_OF(tensors), apply_moments, &moments);
+    return moments;
+}
+
+static void normalize_part(void *context, const opd_tensor *parts, const int64_t *index,
+                           size_t thread)
+{
+    struct moments moments = normalize_by_moments(context, parts);
+
+    (void)index;
+    (void)thread;
     if (parts[MEAN].data) {
         tensor_set(&parts[MEAN], 0, moments.mean);
     }
@@ -371,6 +369,51 @@ static opd_status normalize_node(const opd_call *call, uint32_t axes, enum sprea
                                     call_input(call, 2)};
 
     return normalize(call, operands, axes, spread);
+}
+
+/* The outputs after Y are the running mean and variance and then, as in ONNX Runtime, this batch's
+ * mean and the reciprocal of its deviation. */
+static void train_part(void *context, const opd_tensor *parts, const int64_t *index, size_t thread)
+{
+    const opd_call *call = context;
+    struct normalization normalization = {DEVIATION,
+                                          node_float(call->node, "epsilon", DEFAULT_EPSILON)};
+    struct moments moments = normalize_by_moments(&normalization, parts);
+    double momentum = node_float(call->node, "momentum", 0.9F);
+    const double statistics[] = {moments.mean, moments.sum / (double)tensor_count(&parts[X]),
+                                 moments.mean, 1 / moments.divisor};
+
+    (void)thread;
+    for (size_t i = 0; i + 1 < call->output_count; i++) {
+        const opd_tensor *running = call->inputs[3 + i % 2];
+        double past = tensor_get(running, tensor_offset(running, index + 1));
+
+        tensor_set(call->outputs[i + 1], tensor_offset(call->outputs[i + 1], index + 1),
+                   i < 2 ? past * momentum + statistics[i] * (1 - momentum) : statistics[i]);
+    }
+}
+
+static opd_status run_batch(const opd_call *call, opd_error *error)
+{
+    double epsilon = node_float(call->node, "epsilon", DEFAULT_EPSILON);
+    const opd_tensor given[] = {along_channels(call, 1), along_channels(call, 2),
+                                along_channels(call, 3), along_channels(call, 4)};
+    const opd_tensor *tensors[] = {call->outputs[0], call->inputs[0], &given[0],
+                                   &given[1],        &given[2],       &given[3]};
+
+    (void)error;
+    if (batch_norm_trains(call->node)) {
+        uint32_t axes =
+            OPD_BIT(0) |
+            (per_channel(call->node) && call->inputs[0]->rank > 2 ? axes_from(call->node, 2) : 0);
+
+        for_each_part(call->host,
+                      (const opd_tensor *[]){tensors[1], tensors[0], &given[0], &given[1]}, 4, axes,
+                      train_part, (void *)call);
+    } else {
+        for_each_row(call->host, tensors, COUNT_OF(tensors), apply_given, &epsilon);
+    }
+    return OPD_OK;
 }
 
 static opd_status run_instance(const opd_call *call, opd_error *error)

@@ -66,6 +66,9 @@ static opd_status supports_batch_norm(const opd_call *call, opd_estimate *estima
     const opd_node *node = call->node;
     struct activation activation = region_activation(call->region);
 
+    if (batch_norm_trains(call->node)) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "it is in training mode");
+    }
     if (node->inputs[0]->rank < 2 || value_count(node->inputs[1]) != node->inputs[0]->shape[1]) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the statistics are not per channel");
     }

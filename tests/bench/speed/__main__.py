@@ -37,7 +37,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
         " mobilenet_v2 mobilenet_v2:8 mnasnet1_0 shufflenet_v2_x1_0 efficientnet_b0 convnext_tiny"
         " google/vit-base-patch16-224 r3d_18",
     ),
-    "whole": (whole.compare, " ".join([*WHOLE_DETECTORS, DETR, "espcn"])),
+    "whole": (whole.compare, " ".join([*WHOLE_DETECTORS, DETR, "espcn", "crnn"])),
     "boxes": (boxes.compare, ""),
     "bfloat16": (
         precision.bfloat16,

@@ -106,7 +106,14 @@ def test_rearrangements(client):
 
 def test_max_roi_pool(client):
     boxes = np.float32([[0, 1, 2, 12, 9], [1, -6, -3, 5, 30], [1, 4, 4, 3, 3], [0, 40, 0, 50, 5]])
-    agree(client, "MaxRoiPool", [sample(2, 3, 8, 9), boxes], opset=17, pooled_shape=[3, 2], spatial_scale=0.5)
+    agree(
+        client,
+        "MaxRoiPool",
+        [sample(2, 3, 8, 9), boxes],
+        opset=17,
+        pooled_shape=[3, 2],
+        spatial_scale=0.5,
+    )
 
 
 def test_batch_normalization_in_training_mode(client):

@@ -5,6 +5,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -79,6 +80,7 @@ def networks() -> Iterator[onnx.ModelProto]:
     """Graphs for the passes and the fused kernels."""
     constants = {"a": f(4, 4, 1, 1), "d": f(4, 1, 3, 3), "v": abs(f(4)), "g": f(8, 3), "z": i(0)}
     constants |= {"m": i(-1), "s": i(0, 2, 2, 6, 6), "t": i(0, 4, 6, 6)}
+    fused = partial(node, domain="com.microsoft")
     for nodes in [
         [
             node("Conv", "x a", "b"),
@@ -88,6 +90,15 @@ def networks() -> Iterator[onnx.ModelProto]:
             node("HardSwish", "h", "j"),
             node("Conv", "j a", "k"),
             node("Add", "k x", "y"),
+        ],
+        [
+            fused("FusedConv", "x a v x", "b", activation="Clip", activation_params=[0.0, 6.0]),
+            fused("FusedMatMul", "b x", "c", transB=1, alpha=0.5),
+            node("Crop", "c", "e", border=[0, 0, 2, 0]),
+            node("ReduceMax", "e z", "h", keepdims=0),
+            fused("MultiHeadAttention", "h h h", "j", num_heads=2, unidirectional=1),
+            fused("SkipLayerNormalization", "j h v v v", "k"),
+            fused("BiasGelu", "k v", "y"),
         ],
         [
             node("Concat", "x x", "b", axis=1),

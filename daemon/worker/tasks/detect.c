@@ -122,7 +122,7 @@ static void pack_detection(const struct transform *transform, const struct place
     pack_end(results);
 }
 
-/* Masks are made one at a time, and lie below all else. The best detection is drawn last. */
+/* Masks are made one at a time, and lie below all else. */
 static bool report(const struct task_sample *sample, const struct decoding *decoding,
                    struct result_picture *drawing, struct pack *results)
 {
@@ -151,8 +151,8 @@ static bool report(const struct task_sample *sample, const struct decoding *deco
         pool_fini(&pool);
     }
     pack_end(results);
-    while (drawing->data && count > 0) {
-        draw_detection(drawing, transform, &all[--count]);
+    if (drawing->data) {
+        draw_detections(drawing, transform, all, count);
     }
     return done;
 }

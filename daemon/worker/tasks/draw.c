@@ -140,21 +140,33 @@ static void caption(struct pen pen, const struct placed_detection *detection)
     }
 }
 
-void draw_detection(struct result_picture *picture, const struct transform *transform,
-                    const struct placed_detection *detection)
+static void mark_keypoints(const struct pen *pen, const struct placed_detection *detection)
 {
-    int64_t stroke = 2 + (picture->size[AXIS_X] + picture->size[AXIS_Y]) / 2 / PIXELS_PER_STROKE;
-    struct pen pen = {picture, transform->region.start, color_of(detection->index), (double)stroke};
-
-    outline(&pen, detection);
     for (size_t i = 0; i < detection->keypoint_count; i++) {
         const double *point = detection->keypoints[i];
 
         if (point[2] >= 0.5) {
-            dot(&pen, point[AXIS_X], point[AXIS_Y], 2 * pen.width + 1);
+            dot(pen, point[AXIS_X], point[AXIS_Y], 2 * pen->width + 1);
         }
     }
-    caption(pen, detection);
+}
+
+/* Captions come last, so that no line crosses them. */
+void draw_detections(struct result_picture *picture, const struct transform *transform,
+                     const struct placed_detection *detections, size_t count)
+{
+    int64_t stroke = 2 + (picture->size[AXIS_X] + picture->size[AXIS_Y]) / 2 / PIXELS_PER_STROKE;
+    struct pen pen = {picture, transform->region.start, .width = (double)stroke};
+
+    for (size_t i = count; i-- > 0;) {
+        pen.color = color_of(detections[i].index);
+        outline(&pen, &detections[i]);
+        mark_keypoints(&pen, &detections[i]);
+    }
+    for (size_t i = count; i-- > 0;) {
+        pen.color = color_of(detections[i].index);
+        caption(pen, &detections[i]);
+    }
 }
 
 void draw_mask(struct result_picture *picture, const struct transform *transform, int32_t index,

@@ -20,7 +20,9 @@ struct placed_detection {
 /* `picture` is RESULT_RGB, and shows the transform's region. */
 void draw_mask(struct result_picture *picture, const struct transform *transform, int32_t index,
                const struct mask_runs *runs);
-void draw_detection(struct result_picture *picture, const struct transform *transform,
-                    const struct placed_detection *detection);
+
+/* They come best first, and the best is drawn on top. */
+void draw_detections(struct result_picture *picture, const struct transform *transform,
+                     const struct placed_detection *detections, size_t count);
 
 #endif

@@ -746,3 +746,21 @@ def test_describe_tells_how_images_are_taken(daemon):
         "max_pixels": LIMIT,
     }
     assert "takes images: crop to 37x37" in daemon.opctl("describe", "crop").stdout
+
+
+def test_a_large_jpeg_is_the_same_from_two_threads(serve):
+    daemon = serve({"m": mirror(["N", "H", "W", 3]), "m.ini": b"[input]"}, ["--threads", 2])
+
+    def decoded(file):
+        return daemon.client.infer("m", {"x": {"image": file}}).output[0]
+
+    picture = Image.fromarray(noise(1001, 603))
+    kinds = [("RGB", {"subsampling": sampling}) for sampling in range(3)]
+    kinds += [("L", {}), ("CMYK", {}), ("RGB", {"restart_marker_blocks": 5, "quality": 10})]
+    for mode, options in kinds:
+        file = save(picture.convert(mode), "JPEG", **options)
+        want = np.array(Image.open(io.BytesIO(file)).convert("RGB"))
+        assert np.array_equal(decoded(file), want), (mode, options)
+        for part in (0.3, 0.95):
+            with pytest.raises(OpdError, match="cut off"):
+                decoded(file[: int(len(file) * part)])

@@ -2,11 +2,15 @@
 #ifndef IMAGE_DECODE_H
 #define IMAGE_DECODE_H
 
+#include <opd/plugin.h>
+
 #include "daemon/worker/image/raster.h"
 
 /* The picture's header has passed the limits, and a file that belies it fails. `raster` starts
- * zeroed, and its data is for memory_free() whatever the result. */
-opd_status decode_jpeg(const struct picture *picture, struct raster *raster, opd_error *error);
+ * zeroed, and its data is for memory_free() whatever the result. `host` has threads to share
+ * the work among, or is NULL. */
+opd_status decode_jpeg(const opd_host *host, const struct picture *picture, struct raster *raster,
+                       opd_error *error);
 
 /* `background` is the red, green and blue behind what is transparent. */
 opd_status decode_png(const struct picture *picture, const uint8_t *background,

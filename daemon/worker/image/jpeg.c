@@ -13,6 +13,7 @@ enum {
     /* Encoders write about ten. Each scan is a pass over the whole picture, for a few bytes. */
     MOST_SCANS = 100,
     ROWS_AT_ONCE = 16,
+    LEAST_SHARED_PIXELS = 1 << 19, /* that are worth a second thread */
 };
 
 struct decoder {
@@ -21,6 +22,11 @@ struct decoder {
     jmp_buf failure;
     bool exhausted; /* the file has ended without its end marker */
     opd_error *error;
+
+    const struct picture *picture;
+    const struct raster *raster;
+    JDIMENSION first; /* its rows */
+    JDIMENSION end;
 };
 
 static opd_status cut_off(opd_error *error)
@@ -130,11 +136,15 @@ static size_t coefficient_bytes(const struct jpeg_decompress_struct *jpeg)
     return blocks * sizeof(JBLOCK);
 }
 
-static opd_status read_pixels(struct decoder *decoder, const struct picture *picture,
-                              struct raster *raster)
+static opd_status start(struct decoder *decoder)
 {
     struct jpeg_decompress_struct *jpeg = &decoder->jpeg;
+    const struct picture *picture = decoder->picture;
 
+    jpeg->client_data = decoder;
+    jpeg->err = jpeg_std_error(&decoder->errors);
+    decoder->errors.error_exit = on_error;
+    decoder->errors.emit_message = on_message;
     jpeg_create_decompress(jpeg);
     jpeg_mem_src(jpeg, picture->file, picture->file_size);
     (void)jpeg_read_header(jpeg, TRUE);
@@ -149,52 +159,101 @@ static opd_status read_pixels(struct decoder *decoder, const struct picture *pic
         return FAIL_NO_MEMORY(decoder->error);
     }
     (void)jpeg_start_decompress(jpeg);
-    if (jpeg->buffered_image && read_scans(decoder)) {
-        return decoder->error->status;
-    }
+    return jpeg->buffered_image ? read_scans(decoder) : OPD_OK;
+}
 
-    int64_t size[] = {jpeg->output_width, jpeg->output_height};
+static opd_status read_rows(struct decoder *decoder)
+{
+    struct jpeg_decompress_struct *jpeg = &decoder->jpeg;
     size_t pitch = (size_t)jpeg->output_width * (size_t)jpeg->output_components;
-    *raster = raster_dense(memory_allocate(pitch * jpeg->output_height), size,
-                           jpeg->output_components == 1 ? 1 : 3);
-    if (!raster->data) {
-        return FAIL_NO_MEMORY(decoder->error);
+
+    if (decoder->first > 0) {
+        (void)jpeg_skip_scanlines(jpeg, decoder->first);
     }
-    while (jpeg->output_scanline < jpeg->output_height) {
+    while (jpeg->output_scanline < decoder->end) {
         JSAMPROW rows[ROWS_AT_ONCE];
         JDIMENSION count = 0;
 
-        for (; count < ROWS_AT_ONCE && jpeg->output_scanline + count < jpeg->output_height;
-             count++) {
-            rows[count] = raster->data + (jpeg->output_scanline + count) * pitch;
+        for (; count < ROWS_AT_ONCE && jpeg->output_scanline + count < decoder->end; count++) {
+            rows[count] = decoder->raster->data + (jpeg->output_scanline + count) * pitch;
         }
         (void)jpeg_read_scanlines(jpeg, rows, count);
-    }
-    if (jpeg->out_color_space == JCS_CMYK) {
-        inks_to_rgb(raster->data, (size_t)jpeg->output_width * jpeg->output_height);
     }
     return OPD_OK;
 }
 
 /* Owns nothing, so that a jump back to it loses nothing. */
-static opd_status guard(struct decoder *decoder, const struct picture *picture,
-                        struct raster *raster)
+static opd_status guard(struct decoder *decoder, opd_status (*step)(struct decoder *decoder))
 {
     if (setjmp(decoder->failure)) {
         return decoder->error->status;
     }
-    return read_pixels(decoder, picture, raster);
+    return step(decoder);
 }
 
-opd_status decode_jpeg(const struct picture *picture, struct raster *raster, opd_error *error)
+static void read_band(void *decoders, size_t index)
 {
-    struct decoder decoder = {.error = error};
+    (void)guard((struct decoder *)decoders + index, read_rows);
+}
 
-    decoder.jpeg.client_data = &decoder;
-    decoder.jpeg.err = jpeg_std_error(&decoder.errors);
-    decoder.errors.error_exit = on_error;
-    decoder.errors.emit_message = on_message;
-    opd_status status = guard(&decoder, picture, raster);
-    jpeg_destroy_decompress(&decoder.jpeg);
-    return status;
+/* A second decoder must read the Huffman codes above its rows too, but skips the rest of the work
+ * on them. The cut lies where both take equally long, for which the file's size tells the codes'
+ * share. */
+static JDIMENSION find_cut(const opd_host *host, const struct decoder *decoder)
+{
+    const struct jpeg_decompress_struct *jpeg = &decoder->jpeg;
+    double pixels = (double)jpeg->output_width * jpeg->output_height;
+    double codes = (double)decoder->picture->file_size + pixels / 15;
+    double share = codes / (codes + pixels / 4);
+    JDIMENSION block = (JDIMENSION)jpeg->max_v_samp_factor * DCTSIZE;
+    JDIMENSION cut = (JDIMENSION)(jpeg->output_height / (2 - share)) / block * block;
+
+    if (!host || host->threads < 2 || pixels < LEAST_SHARED_PIXELS || jpeg->buffered_image ||
+        jpeg->arith_code || cut < 2 * block) {
+        return jpeg->output_height;
+    }
+    return cut;
+}
+
+static opd_status read_pixels(const opd_host *host, struct decoder *decoders, struct raster *raster)
+{
+    const struct jpeg_decompress_struct *jpeg = &decoders[0].jpeg;
+    int64_t size[] = {jpeg->output_width, jpeg->output_height};
+    size_t pixels = (size_t)jpeg->output_width * jpeg->output_height;
+    opd_error *error = decoders[0].error;
+
+    *raster = raster_dense(memory_allocate(pixels * (size_t)jpeg->output_components), size,
+                           jpeg->output_components == 1 ? 1 : 3);
+    if (!raster->data) {
+        return FAIL_NO_MEMORY(error);
+    }
+    decoders[0].end = decoders[1].first = find_cut(host, decoders);
+    decoders[1].end = jpeg->output_height;
+    if (decoders[1].first == decoders[1].end) {
+        read_band(decoders, 0);
+    } else if (guard(&decoders[1], start) == OPD_OK) {
+        host->parallel(host, 2, read_band, decoders);
+    }
+    if (!error->status && decoders[1].error->status) {
+        *error = *decoders[1].error;
+    }
+    if (!error->status && jpeg->out_color_space == JCS_CMYK) {
+        inks_to_rgb(raster->data, pixels);
+    }
+    return error->status;
+}
+
+opd_status decode_jpeg(const opd_host *host, const struct picture *picture, struct raster *raster,
+                       opd_error *error)
+{
+    opd_error errors[2] = {0};
+    struct decoder decoders[] = {{.error = &errors[0], .picture = picture, .raster = raster},
+                                 {.error = &errors[1], .picture = picture, .raster = raster}};
+
+    if (guard(decoders, start) || read_pixels(host, decoders, raster)) {
+        *error = errors[0];
+    }
+    jpeg_destroy_decompress(&decoders[0].jpeg);
+    jpeg_destroy_decompress(&decoders[1].jpeg);
+    return errors[0].status;
 }

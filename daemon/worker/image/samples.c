@@ -53,13 +53,13 @@ static struct raster source(const struct image_samples *samples, int64_t sample)
     return picture->color == COLOR_BGR ? raster_flip_channels(raster) : raster;
 }
 
-static opd_status decode(struct image_samples *samples, opd_error *error)
+static opd_status decode(const opd_host *host, struct image_samples *samples, opd_error *error)
 {
     const struct preprocess *preprocess = samples->preprocess;
     uint8_t background[3];
 
     if (samples->picture->header.format == IMAGE_JPEG) {
-        return decode_jpeg(samples->picture, &samples->decoded, error);
+        return decode_jpeg(host, samples->picture, &samples->decoded, error);
     }
     for (int i = 0; i < 3; i++) {
         background[preprocess->color == COLOR_BGR ? 2 - i : i] =
@@ -68,12 +68,13 @@ static opd_status decode(struct image_samples *samples, opd_error *error)
     return decode_png(samples->picture, background, &samples->decoded, error);
 }
 
-static void open_picture(void *context, size_t index)
+/* `host` is as for decode_jpeg(). */
+static void open_picture(const opd_host *host, struct image_samples *samples)
 {
-    struct image_samples *samples = ((const struct decode_group *)context)->all[index];
     enum color color = samples->preprocess->color;
 
-    if (samples->error.status || (samples->picture->file && decode(samples, &samples->error))) {
+    if (samples->error.status ||
+        (samples->picture->file && decode(host, samples, &samples->error))) {
         return;
     }
     struct raster from = source(samples, 0);
@@ -89,6 +90,11 @@ static void open_picture(void *context, size_t index)
     if (!samples->resized) {
         (void)FAIL_NO_MEMORY(&samples->error);
     }
+}
+
+static void open_task(void *context, size_t index)
+{
+    open_picture(NULL, ((const struct decode_group *)context)->all[index]);
 }
 
 static void resize_band(const struct decode_group *group, struct image_samples *samples,
@@ -154,7 +160,11 @@ static void run_group(struct decode_group *group)
     size_t pixels = 0;
     size_t rows = 0;
 
-    group->host->parallel(group->host, group->count, open_picture, group);
+    if (group->count == 1) {
+        open_picture(group->host, group->all[0]);
+    } else {
+        group->host->parallel(group->host, group->count, open_task, group);
+    }
     for (size_t i = 0; i < group->count; i++) {
         const struct image_samples *samples = group->all[i];
         struct fitting fitting = place(samples, 0);
@@ -210,7 +220,7 @@ size_t samples_make(const opd_host *host, struct image_samples *const *all, size
 opd_status samples_open_source(struct image_samples *samples, int64_t sample, struct raster *raster,
                                opd_error *error)
 {
-    if (samples->picture->file && !samples->decoded.data && decode(samples, error)) {
+    if (samples->picture->file && !samples->decoded.data && decode(NULL, samples, error)) {
         samples_close_source(samples);
         return error->status;
     }

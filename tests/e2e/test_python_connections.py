@@ -89,7 +89,7 @@ def test_stops_retrying(either, standin, retries):
 
 def test_each_code_has_its_exception_and_is_not_retried(either, standin):
     codes = "invalid_argument not_found unsupported format_mismatch too_large overloaded"
-    codes += " deadline_exceeded permission_denied worker_crashed internal"
+    codes += " deadline_exceeded permission_denied worker_crashed internal cancelled"
     names = {code: code.title().replace("_", "") + "Error" for code in codes.split()}
     with either(standin.url) as start:
         peer = None

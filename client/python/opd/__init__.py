@@ -7,6 +7,7 @@ with opd.Client() as client:
 from opd._asyncio import AsyncClient
 from opd._client import Client
 from opd._errors import (
+    CancelledError,
     DeadlineExceededError,
     Error,
     FormatMismatchError,
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncClient",
+    "CancelledError",
     "Class",
     "Client",
     "DeadlineExceededError",

@@ -69,6 +69,12 @@ class WorkerCrashedError(Error):
     code = "worker_crashed"
 
 
+class CancelledError(Error):
+    """A `cancel` named the request. A cancelled asyncio task raises asyncio's own error instead."""
+
+    code = "cancelled"
+
+
 class InternalError(Error):
     """A fault in opd, a malformed reply, or a code that this client does not know."""
 

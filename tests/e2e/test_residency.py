@@ -86,11 +86,33 @@ def test_http_shows_an_idle_model_as_ready(serve, size):
             assert f'opd_model_{key}{{model="{name}",version="1"}} {value}' in page
 
 
-def test_plans_for_new_shapes_count(serve):
-    daemon = serve({"echo": echo_model()}, ["--threads", 1])
-    before = listed(daemon)["echo"]["bytes"]
-    daemon.client.infer("echo", {"x": image(side=5)})
-    assert listed(daemon)["echo"]["bytes"] > before
+def test_plans_for_new_shapes_evict_nothing(serve):
+    daemon = serve({"a": echo_model(), "b": echo_model()}, ["--max-model-bytes", "256K"])
+    for side in range(1, 100):
+        daemon.client.infer("a", {"x": image(side=side)})
+    assert [model["evictions"] for model in listed(daemon).values()] == [0, 0]
+
+
+def test_weights_for_new_shapes_count(serve):
+    nodes, w = [node("Conv", "x w", "y", pads=[1] * 4)], random(64, 64, 3, 3)
+    daemon = serve({"net": make_model(nodes, {"x": ["N", 64, "H", "W"]}, constants={"w": w})})
+    before = listed(daemon)["net"]["bytes"]
+    for side in (1, 64):
+        daemon.client.infer("net", {"x": random(1, 64, side, side)})
+    assert listed(daemon)["net"]["bytes"] >= before + w.nbytes
+
+
+def test_a_slow_first_load_holds_up_no_request(serve, tmp_path):
+    faults = Faults(tmp_path)
+    daemon = serve({"a": MODELS["a"]}, [*faults.flags, "--max-model-bytes", 1, "--watch=false"])
+    (daemon.models / "stuck.onnx").write_bytes(faults.gated.SerializeToString())
+    faults.shut()
+    (loader := daemon.connect()).send(encode("load", model="stuck"))
+    faults.wait_for_entry()
+    assert not listed(daemon)["a"]["resident"]
+    use(daemon.client, "a")
+    faults.open()
+    assert loader.receive()[1]["ok"]
 
 
 def test_a_pinned_model_stays_and_one_past_the_budget_serves(serve):

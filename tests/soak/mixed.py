@@ -274,6 +274,10 @@ def wait_for_workers(daemon: Daemon, gone: list[int]) -> None:
     wait_until(are_whole)
 
 
+def count_evictions(daemon: Daemon) -> int:
+    return sum(model["evictions"] for model in daemon.client.call("stats")["models"])
+
+
 def kill_worker(daemon: Daemon, index: int) -> None:
     pid = worker_pids(daemon)[index]
     os.kill(pid, signal.SIGKILL)
@@ -383,12 +387,14 @@ def main(requests: int) -> None:
             disturbed = progress.total("answered")
             evicting = run_steadily()
             progress.evicting = False
+            wait_for_share(progress.total("answered") / requests + STEADY_SHARE / STEADY_ROUNDS)
+            settled_evictions = count_evictions(daemon)
             steady = run_steadily()
         finally:
             progress.over = True
         errors = [error for talk in talks if (error := talk.exception())]
         wait_until(lambda: daemon.client.call("stats")["memory_bytes"] < 8192)
-        evictions = sum(model["evictions"] for model in daemon.client.call("stats")["models"])
+        evictions = count_evictions(daemon)
         memory_kills = limit.kills()
 
     with Figures() as figures:
@@ -416,4 +422,5 @@ def main(requests: int) -> None:
         print(" With the same workers throughout")
         show_growth(figures, evicting, same_workers=True, evicting=True)
         print(" And without evictions")
+        figures.show("evictions", evictions - settled_evictions, most=0)
         show_growth(figures, steady, same_workers=True, evicting=False)

@@ -285,7 +285,7 @@ size_t plan_set_bytes(struct plan_set *set)
     (void)pthread_mutex_lock(&set->cache->lock);
     for (const struct plan_entry *entry = LIST_FIRST(&set->entries); entry;
          entry = LIST_NEXT(entry, in_set)) {
-        bytes += entry->bytes;
+        bytes += entry->queue == &set->cache->pinned ? entry->bytes : 0;
     }
     (void)pthread_mutex_unlock(&set->cache->lock);
     return bytes;

@@ -62,7 +62,7 @@ void plan_set_init(struct plan_set *set, struct plan_cache *cache,
 /* Evicts all its plans and drops the owner's reference. It keeps no plan from then on. */
 void plan_set_close(struct plan_set *set);
 
-/* What its cached plans take, without their packings. */
+/* What its pinned plans take, without their packings. The others have the cache's quota. */
 size_t plan_set_bytes(struct plan_set *set);
 
 /* A new reference to the plan with this key, or NULL. A hit counts as a use. */

@@ -51,6 +51,7 @@ struct model_residency {
     bool was_in_use; /* at the last review */
     bool has_estimate;
     bool small_weights;   /* the planner is to prefer them */
+    bool loads_slowly;    /* for the first time */
     bool lacks_memory;    /* its load waits until the evicted have left */
     size_t displaced;     /* other models, since its last load that found memory */
     size_t private_bytes; /* in each worker. These two are estimates until it has been loaded */

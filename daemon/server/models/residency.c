@@ -9,6 +9,7 @@
 enum {
     TURN_LOADS = 4,  /* a turn is as long as so many loads */
     PAUSE_SHARE = 8, /* it ends early after a pause of this part of a load */
+    MUCH_SMALLER = 4,
 };
 
 /* ---- Bytes ---- */
@@ -83,7 +84,8 @@ static void estimate(const struct models *models, struct served_model *model)
 
 static bool could_leave(const struct served_model *model)
 {
-    return model->residency.admitted && !model->settings.pinned && full_bytes(model) > 0;
+    return model->residency.admitted && !model->settings.pinned && !model->residency.loads_slowly &&
+           full_bytes(model) > 0;
 }
 
 static size_t count_unpinned(const struct residency *residency)
@@ -207,6 +209,22 @@ static int64_t waiting_since_ns(const struct residency *residency, const struct 
     return oldest_ns > own->since_ns ? oldest_ns : own->since_ns;
 }
 
+/* Slow loads may take the workers past the budget, so new models must not pile up behind them. One
+ * waits for them unless it fits beside them or is much smaller, and holds no place in the line. */
+static bool awaits_slow_loads(const struct residency *residency, const struct served_model *model)
+{
+    size_t slow_bytes = 0;
+
+    if (model->state != MODEL_LOADING || model->settings.pinned) {
+        return false;
+    }
+    FOR_EACH_IN_TAILQ (other, &residency->models->alive, alive_link) {
+        slow_bytes = size_add(slow_bytes, other->residency.loads_slowly ? full_bytes(other) : 0);
+    }
+    return slow_bytes > 0 && model->file_bytes > slow_bytes / MUCH_SMALLER &&
+           size_add(slow_bytes, model->file_bytes) > residency->models->config->max_model_bytes;
+}
+
 /* An evicted model first has to leave, since its unloads may be on their way. */
 static struct served_model *first_in_line(const struct residency *residency)
 {
@@ -216,7 +234,8 @@ static struct served_model *first_in_line(const struct residency *residency)
     FOR_EACH_IN_TAILQ (model, &residency->models->alive, alive_link) {
         int64_t since_ns = waiting_since_ns(residency, model);
 
-        if (since_ns < first_ns && !local_holders(residency, model)) {
+        if (since_ns < first_ns && !local_holders(residency, model) &&
+            !awaits_slow_loads(residency, model)) {
             first = model;
             first_ns = since_ns;
         }
@@ -266,6 +285,9 @@ int64_t residency_review(struct residency *residency, int64_t now_ns)
         struct model_residency *own = &model->residency;
 
         own->admitted &= own->hosts != 0;
+        own->loads_slowly = own->admitted && model->state == MODEL_LOADING &&
+                            (model->placement.loaders & residency->local) &&
+                            now_ns - own->since_ns >= RESIDENCY_SLOW_LOAD_NS;
         /* Only while a job's end is awaited is this the time at which it ended. */
         if (own->in_use || (own->was_in_use && residency->awaits_job)) {
             own->used_ns = now_ns;

@@ -5,11 +5,15 @@
  * wait. To make room, the least recently used are evicted. One that is in use first serves the
  * requests that it was loaded for, and then has a turn of a few times its load's length, so that
  * loading never takes all of the time. If only pinned models are in its way, a model is admitted
- * whatever its size. */
+ * whatever its size. A slow first load counts as pinned, so that it holds up no request. */
 #ifndef SERVER_MODELS_RESIDENCY_H
 #define SERVER_MODELS_RESIDENCY_H
 
 #include "daemon/server/models/model_table.h"
+
+enum {
+    RESIDENCY_SLOW_LOAD_NS = 500000000
+};
 
 struct residency {
     struct models *models;

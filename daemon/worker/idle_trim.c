@@ -6,10 +6,6 @@
 
 #include "daemon/base/clock.h"
 
-enum {
-    IDLE_SECONDS = 5
-};
-
 /* Shared memory keeps its contents, so this is safe even if a job has just begun. */
 static void drop_view(const struct shared_range *range)
 {
@@ -72,6 +68,6 @@ void idle_trim_postpone(struct idle_trim *trim)
     if (trim->due_ns == 0) {
         (void)pthread_cond_signal(&trim->changed);
     }
-    trim->due_ns = clock_ns() + (int64_t)IDLE_SECONDS * NS_PER_SECOND;
+    trim->due_ns = clock_ns() + (int64_t)ENGINE_IDLE_SECONDS * NS_PER_SECOND;
     (void)pthread_mutex_unlock(&trim->lock);
 }

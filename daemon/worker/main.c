@@ -1,6 +1,7 @@
 /* opd-worker: loads plugins and models, and runs what opd sends. */
 #include <errno.h>
 #include <getopt.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,8 +23,6 @@ enum {
     MOST_THREADS = 4096
 };
 
-#define MOST_CACHED_WEIGHT_BYTES ((size_t)8 << 30)
-
 struct arguments {
     struct serve_options serve;
     const char *state_folder;
@@ -36,6 +35,7 @@ struct arguments {
     size_t id;
     size_t threads;
     size_t max_bytes;
+    size_t max_cache_bytes;
     uint64_t cpu_mask;
     opd_log_level log_level;
     const char *print;
@@ -59,6 +59,7 @@ static const char usage[] =
     "  --ca FILE                 the authority that signed opd's certificate\n"
     "  --state-dir DIR           where models are kept (~/.local/state/opd/worker-PORT)\n"
     "  --max-store-bytes SIZE    the most that they may take (16G)\n"
+    "  --max-cache-bytes SIZE    the files of packed weights (a quarter of the disk, up to 8G)\n"
     "  --plugins DIR             load these plugins after the installed ones; repeatable\n"
     "  --device NAME:N           compute on this device, such as cuda:0\n"
     "  --threads N               compute threads (as affinity and cgroup quota allow)\n"
@@ -127,6 +128,8 @@ static opd_status read_flag(struct arguments *arguments, const struct option *fl
         return read_number(flag->name, text, MOST_THREADS, &arguments->threads, error);
     case 'b':
         return read_size(flag->name, text, &arguments->max_bytes, error);
+    case 'W':
+        return read_size(flag->name, text, &arguments->max_cache_bytes, error);
     case 'B':
         return read_size(flag->name, text, &arguments->max_store_bytes, error);
     case 'm':
@@ -162,6 +165,7 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
         {"id", required_argument, NULL, 'i'},
         {"threads", required_argument, NULL, 't'},
         {"max-request-bytes", required_argument, NULL, 'b'},
+        {"max-cache-bytes", required_argument, NULL, 'W'},
         {"cpu-mask", required_argument, NULL, 'm'},
         {"log-level", required_argument, NULL, 'g'},
         {"cert", required_argument, NULL, 'C'},
@@ -227,7 +231,7 @@ static opd_status start(struct worker_process *worker, const struct arguments *a
     (void)prctl(PR_SET_PDEATHSIG, arguments->serve.parent_socket ? SIGKILL : 0);
     if (worker->state_folder) {
         (void)signal(SIGIO, exit_before_weights_change);
-        weight_cache_init(&worker->weight_cache, worker->state_folder, MOST_CACHED_WEIGHT_BYTES);
+        weight_cache_init(&worker->weight_cache, worker->state_folder, arguments->max_cache_bytes);
         worker->engine.weight_cache = &worker->weight_cache;
     }
     worker->registry.quiet = arguments->retry;
@@ -328,6 +332,9 @@ int main(int count, char **words)
     }
     (void)prctl(PR_SET_NAME, name); /* a relay runs it by a descriptor */
     (void)snprintf(name, sizeof name, "opd-worker %zu", arguments.id);
+    /* Jobs take turns on many threads, and a heap for each would keep the most that it ever held.
+     */
+    (void)mallopt(M_ARENA_MAX, 1);
     worker.id = (int64_t)arguments.id;
     worker.state_folder = arguments.state_folder;
 

@@ -1,6 +1,7 @@
 """Packed weights in mapped files, and the memory that an idle worker gives back."""
 
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -117,6 +118,12 @@ def test_a_cache_that_cannot_be_written_only_costs_the_sharing(serve, state):
     assert daemon.log.count("cannot keep packed weights") == 1
 
 
+def test_the_cache_keeps_to_its_limit(serve, state):
+    daemon = serve({"net": network()}, ["--state-dir", state, "--max-cache-bytes", "100K"])
+    check(daemon, network())
+    assert 0 < sum(path.stat().st_size for path in (state / "weights").iterdir()) <= 100 << 10
+
+
 def test_a_write_that_fails_leaves_no_file(serve):
     """The limit on a file's size admits the snapshot, but not Winograd's larger packing."""
     constants = {"w": random(64, 64, 3, 3)}
@@ -143,14 +150,22 @@ def test_weights_stay_small_when_memory_is_short(serve):
 
 
 @pytest.mark.skipif(SANITIZED, reason="the sanitizer holds on to freed memory")
-def test_an_idle_worker_gives_back_its_working_memory(serve):
-    daemon = serve({"net": make_model([node("Relu", "x", "y")], {"x": ["N"]})})
-    statm = Path(f"/proc/{worker_pids(daemon)[0]}/statm")
+def test_workers_give_back_the_memory_of_a_large_request(serve):
+    """One rests afterwards. The other gets small requests, so it keeps some shared memory."""
+    model, x = make_model([node("Relu", "x", "y")], {"x": [1, "W"]}), random(1, 4 << 20)
+    idle, busy = serve({"net": model}), serve({"net": model})
 
-    def resident():
-        return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    def resident(daemon, key):
+        status = Path(f"/proc/{worker_pids(daemon)[0]}/status").read_text()
+        return int(re.search(rf"{key}:\s+(\d+)", status)[1]) << 10
 
-    x, before = random(4 << 20), resident()
-    daemon.client.infer("net", {"x": x})
-    wait_until(lambda: resident() < before + x.nbytes // 4)
-    assert np.array_equal(daemon.client.infer("net", {"x": x}).output, np.maximum(x, 0))
+    def both():
+        busy.client.infer("net", {"x": random(1, 4)})
+        return np.array([resident(idle, "VmRSS"), resident(busy, "RssAnon")])
+
+    before = both()
+    for daemon in (idle, busy):
+        daemon.client.infer("net", {"x": x})
+    assert min(both() - before) > x.nbytes // 2
+    wait_until(lambda: max(both() - before) < x.nbytes // 4, 30)
+    assert np.array_equal(idle.client.infer("net", {"x": x}).output, np.maximum(x, 0))

@@ -1,5 +1,6 @@
 #include "daemon/engine/runtime/engine.h"
 
+#include "daemon/base/clock.h"
 #include "daemon/base/memory.h"
 #include "daemon/base/memory_limit.h"
 #include "daemon/base/size.h"
@@ -8,6 +9,7 @@
 struct arena {
     struct arena *next;
     size_t bytes;
+    int64_t needed_ns; /* when a run that used half of it last ended */
     _Alignas(OPD_ALIGNMENT) char data[];
 };
 
@@ -133,6 +135,9 @@ void engine_return_memory(struct engine *engine, struct context *context)
         device_state_leave(context->device, context->staging, context->unfinished);
     }
     if (arena) {
+        if (context->program->bytes.host >= arena->bytes / 2) {
+            arena->needed_ns = clock_ns();
+        }
         (void)pthread_mutex_lock(&engine->arenas_lock);
         while (*link && (*link)->bytes > arena->bytes) {
             link = &(*link)->next;
@@ -147,6 +152,8 @@ void engine_return_memory(struct engine *engine, struct context *context)
 
 void engine_trim(struct engine *engine, size_t keep_bytes)
 {
+    int64_t stale_ns = clock_ns() - (int64_t)ENGINE_IDLE_SECONDS * NS_PER_SECOND;
+
     plan_cache_trim(&engine->plans);
     device_state_trim(&engine->device_state, keep_bytes);
 
@@ -154,7 +161,7 @@ void engine_trim(struct engine *engine, size_t keep_bytes)
     for (struct arena **link = &engine->arenas; *link;) {
         struct arena *arena = *link;
 
-        if (keep_bytes > 0 && arena->bytes <= keep_bytes) {
+        if (keep_bytes > 0 && arena->bytes <= keep_bytes && arena->needed_ns > stale_ns) {
             keep_bytes -= arena->bytes;
             link = &arena->next;
         } else {

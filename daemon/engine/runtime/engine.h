@@ -6,6 +6,10 @@
 
 #include "daemon/engine/runtime/plan_cache.h"
 
+enum {
+    ENGINE_IDLE_SECONDS = 5 /* for which working memory is kept without being needed */
+};
+
 struct engine {
     const struct registry *registry;
     const opd_host *host;
@@ -35,7 +39,7 @@ opd_status engine_lend_memory(struct engine *engine, struct context *context, op
 void engine_return_memory(struct engine *engine, struct context *context);
 
 /* Evicts plans past the quotas, and frees idle arenas past `keep_bytes` in all, but not those that
- * a device's recordings from the load need. */
+ * a device's recordings from the load need. It also frees those that have long been too large. */
 void engine_trim(struct engine *engine, size_t keep_bytes);
 
 /* Gives back all that only made the next run quicker, but keeps the plans. */

@@ -25,8 +25,11 @@ enum {
     SPARED_BYTES = 1 << 30, /* of the disk, for snapshots, which matter more */
     MOST_MAPPINGS = 16384,  /* a quarter of what Linux allows a process by default */
     TMPFS_SHARE = 8,        /* of the memory limit, since such files cannot be reclaimed */
+    DISK_SHARE = 4,         /* of its size, by default */
     ALLOWANCE_SHARE = 32,   /* of the limit; each process may write that much unseen by others */
 };
+
+static const size_t largest_default = (size_t)8 << 30;
 
 /* It also serves as the padding. */
 struct trailer {
@@ -255,6 +258,13 @@ static size_t free_bytes(const struct statfs *disk)
     return size_multiply(disk->f_bavail, (size_t)disk->f_bsize);
 }
 
+static size_t most_bytes(const struct weight_cache *cache, const struct statfs *disk)
+{
+    size_t size = size_multiply(disk->f_blocks, (size_t)disk->f_bsize);
+
+    return cache->max_bytes ? cache->max_bytes : size_min(size / DISK_SHARE, largest_default);
+}
+
 static size_t find_limit(const struct weight_cache *cache, int folder, size_t total)
 {
     struct statfs disk;
@@ -263,7 +273,7 @@ static size_t find_limit(const struct weight_cache *cache, int folder, size_t to
         return 0;
     }
     size_t room = size_add(free_bytes(&disk), total);
-    size_t limit = size_min(cache->max_bytes, size_subtract(room, SPARED_BYTES) / 2);
+    size_t limit = size_min(most_bytes(cache, &disk), size_subtract(room, SPARED_BYTES) / 2);
     return disk.f_type == TMPFS_MAGIC ? size_min(limit, memory_limit() / TMPFS_SHARE) : limit;
 }
 
@@ -307,7 +317,7 @@ void weight_cache_yield_space(struct weight_cache *cache)
     if (folder < 0) {
         return;
     }
-    bool is_short = fstatfs(folder, &disk) == 0 && free_bytes(&disk) < cache->max_bytes;
+    bool is_short = fstatfs(folder, &disk) == 0 && free_bytes(&disk) < largest_default;
     struct cached_file *files = is_short ? list_files(folder, &count, &total) : NULL;
     for (size_t i = 0; files && i < count; i++) {
         (void)remove_unused(folder, files[i].name);

@@ -35,7 +35,8 @@ struct weight_cache {
 };
 
 /* The files lie in a subfolder of `state_folder`. They take at most `max_bytes`, and leave most of
- * the disk's free space to others. Those unused for longest make room for new ones. */
+ * the disk's free space to others. With 0, the bound follows from the disk's size. Those unused for
+ * longest make room for new ones. */
 void weight_cache_init(struct weight_cache *cache, const char *state_folder, size_t max_bytes);
 
 /* Both give NULL if there is no sound file. */

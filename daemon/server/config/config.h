@@ -72,6 +72,7 @@ struct config {
     size_t max_request_bytes; /* these three are 0 until config_complete(), unless they are set */
     size_t max_memory_bytes;
     size_t max_model_bytes;
+    size_t max_cache_bytes;  /* 0: workers choose by the disk's size */
     size_t max_unread_bytes; /* of replies that no worker wrote; it has no flag */
     size_t max_image_pixels;
     size_t start_timeout_ms;

@@ -108,6 +108,8 @@ static const struct flag flags[] = {
      "all requests and replies that opd holds (20% of memory, up to 2G)"},
     {"max-model-bytes", "SIZE", BYTES, AT(max_model_bytes), NULL, 1, 65536 * GIB,
      "the models in memory; the others load on demand (40% of memory or more)"},
+    {"max-cache-bytes", "SIZE", BYTES, AT(max_cache_bytes), NULL, 1, 65536 * GIB,
+     "the files of packed weights (a quarter of the disk, up to 8G)"},
     {"max-image-pixels", "N", COUNT, AT(max_image_pixels), "256000000", 1, INT32_MAX,
      "one JPEG or PNG file, decoded"},
     {"start-timeout-ms", "N", COUNT, AT(start_timeout_ms), "30000", 1, CONFIG_MAX_MS,

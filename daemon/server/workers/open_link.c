@@ -5,10 +5,11 @@
 #include "daemon/link/remote_link.h"
 
 struct command {
-    const char *words[2 * CONFIG_MAX_REPEATS + 16];
+    const char *words[2 * CONFIG_MAX_REPEATS + 18];
     size_t count;
     char threads[24];
     char max_request_bytes[24];
+    char max_cache_bytes[24];
 };
 
 static void add_flag(struct command *command, const char *flag, const char *value)
@@ -28,6 +29,8 @@ static void write_command(struct command *command, const struct worker_context *
     (void)snprintf(command->threads, sizeof command->threads, "%zu", target->threads);
     (void)snprintf(command->max_request_bytes, sizeof command->max_request_bytes, "%zu",
                    config->max_request_bytes);
+    (void)snprintf(command->max_cache_bytes, sizeof command->max_cache_bytes, "%zu",
+                   config->max_cache_bytes);
     add_flag(command, "--device", target->address);
     add_flag(command, "--threads", command->threads);
     add_flag(command, "--plugins", config->installed_plugins);
@@ -38,6 +41,7 @@ static void write_command(struct command *command, const struct worker_context *
     add_flag(command, "--log-level", log_level_name(config->log_level));
     add_flag(command, "--cpu-mask", config->cpu_mask);
     add_flag(command, "--max-request-bytes", command->max_request_bytes);
+    add_flag(command, "--max-cache-bytes", command->max_cache_bytes);
 }
 
 struct worker_link *open_link(const struct worker_context *shared, const struct link_target *target,

@@ -42,7 +42,7 @@
  * nil for its offset it is inline: a request follows its job, and a reply precedes the answer, as
  * `data`.
  *
- * The next eight have no answer, and carry the `id` of the job that they are about.
+ * The next nine have no answer, and carry the `id` of the job that they are about.
  *
  * data {item, bytes}, from either side
  *     The next bytes of an inline payload. They go in chunks, so that other messages can pass.
@@ -63,6 +63,10 @@
  * pause {}, paused {} from the worker, and resume {}
  *     The job stops at its next checkpoint, says so, and waits for `resume`. It may end instead.
  *     A worker with a device does not pause, and runs one job at a time.
+ *
+ * passable {}, from the worker
+ *     The job has not reached a checkpoint in time. It counts as paused, but runs beside other jobs
+ *     until it says `paused`. That may cross a `resume`.
  *
  * A worker that has lost its device adds `lost`: true to its answer, whatever the message was, and
  * then exits with LINK_EXIT_DEVICE_LOST. The items that it could not finish have the status

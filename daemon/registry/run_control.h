@@ -21,7 +21,9 @@ struct run_control {
     atomic_bool paused;
     _Atomic int64_t paused_ns;
 
-    bool in_pieces; /* the engine sets it while the present kernel may be interrupted */
+    /* The work sets these. */
+    bool in_pieces;            /* it holds no lock, so opd_host.checkpoint may interrupt it */
+    atomic_bool in_short_step; /* a checkpoint is near, although it may be late */
 };
 
 #endif

@@ -359,6 +359,13 @@ int64_t thread_pool_clock_ns(void)
     return clock_ns() - (self.control ? self.control->paused_ns : 0);
 }
 
+void thread_pool_allow_checkpoints(bool allowed)
+{
+    if (self.control) {
+        self.control->in_pieces = allowed;
+    }
+}
+
 bool thread_pool_kernel_checkpoint(const opd_host *host)
 {
     (void)host;

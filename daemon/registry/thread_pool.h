@@ -31,6 +31,9 @@ bool thread_pool_checkpoint(void);
 /* A clock that stands still while this thread's work is paused. */
 int64_t thread_pool_clock_ns(void);
 
+/* Says whether this thread's work holds no lock, so that opd_host.checkpoint may interrupt it. */
+void thread_pool_allow_checkpoints(bool allowed);
+
 /* opd_host.checkpoint. */
 bool thread_pool_kernel_checkpoint(const opd_host *host);
 

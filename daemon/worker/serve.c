@@ -28,6 +28,7 @@ enum {
     KEPT_ARENA_BYTES = 512 << 20,
     KEPT_ARENA_SHARE = 8, /* of the memory limit */
     EXIT_GRACE_SECONDS = 1,
+    PAUSE_GRACE_MS = 1, /* for a job to reach a checkpoint, before others run beside it */
     MOST_THREADS = 2 * LINK_MAX_JOBS, /* of an inbox */
 };
 
@@ -39,6 +40,7 @@ struct received {
     int64_t id;
     bool is_job;
     bool started;
+    bool passable; /* it is to pause but has yet to, and holds up no other job */
     int64_t paused_since_ns;
     struct job_message job;
     struct received *reserved; /* for a job that waits for it */
@@ -61,11 +63,13 @@ struct worker_service {
     struct idle_trim idle_trim;
     nng_socket socket;
     nng_aio *receiving;
+    nng_aio *pause_timer;
 
     pthread_mutex_t lock; /* guards the rest */
     struct inbox loads;
     struct inbox jobs;       /* and all other messages */
     pthread_cond_t job_news; /* for a job that is paused or waits for `reserved` */
+    bool times_pause;
     bool closing;
 };
 
@@ -110,7 +114,7 @@ static size_t count_running_jobs(struct worker_service *service)
 
     for (struct received *each = TAILQ_FIRST(&service->jobs.messages); each;
          each = TAILQ_NEXT(each, entry)) {
-        count += each->is_job && each->started && !control_of(each)->paused;
+        count += each->is_job && each->started && !each->passable && !control_of(each)->paused;
     }
     return count;
 }
@@ -175,7 +179,56 @@ static void resume(struct received *job)
     control->paused_ns += control->paused ? clock_ns() - job->paused_since_ns : 0;
     control->paused = false;
     control->pause = false;
+    job->passable = false;
     share_cores(job->service);
+}
+
+static void start_pause_timer(struct worker_service *service)
+{
+    if (!service->times_pause) {
+        service->times_pause = true;
+        nng_sleep_aio(PAUSE_GRACE_MS, service->pause_timer);
+    }
+}
+
+/* It is sent under the lock, so that it precedes the job's answer, and therefore cannot wait. */
+static bool tell_passable(const struct received *job)
+{
+    struct pack pack;
+
+    message_begin(&pack, "passable", job->id);
+    pack_end(&pack);
+    bool sent =
+        !pack.failed && !nng_send(job->service->socket, pack.data, pack.size, NNG_FLAG_NONBLOCK);
+    pack_fini(&pack);
+    return sent;
+}
+
+/* On one of nng's threads, and it takes the lock itself. A job finds no checkpoint while it plans,
+ * packs or is inside a library, so others run beside it until it does. */
+static void on_pause_timer(void *argument)
+{
+    struct worker_service *service = argument;
+
+    if (nng_aio_result(service->pause_timer) != 0) {
+        return;
+    }
+    (void)pthread_mutex_lock(&service->lock);
+    service->times_pause = false;
+    for (struct received *each = TAILQ_FIRST(&service->jobs.messages); each;
+         each = TAILQ_NEXT(each, entry)) {
+        const struct run_control *control = control_of(each);
+
+        if (control->pause && !control->paused && !each->passable) {
+            each->passable = !control->in_short_step && tell_passable(each);
+            if (!each->passable) {
+                start_pause_timer(service);
+            }
+        }
+    }
+    share_cores(service);
+    offer_work(&service->jobs);
+    (void)pthread_mutex_unlock(&service->lock);
 }
 
 /* Answering. */
@@ -393,6 +446,7 @@ static bool pass_to_job(struct worker_service *service, struct received *receive
         }
     } else if (job && message_is(&received->message, "pause")) {
         control_of(job)->pause = !service->worker->registry.device;
+        start_pause_timer(service);
     } else if (job && message_is(&received->message, "resume")) {
         resume(job);
         goes_on = true;
@@ -494,6 +548,7 @@ static opd_status open_socket(struct worker_service *service, const char *url, o
                       : nng_socket_set_size(service->socket, NNG_OPT_RECVMAXSZ, LINK_MAX_MESSAGE);
     problem = problem ? problem : nng_listen(service->socket, url, NULL, 0);
     problem = problem ? problem : nng_aio_alloc(&service->receiving, on_received, service);
+    problem = problem ? problem : nng_aio_alloc(&service->pause_timer, on_pause_timer, service);
     if (problem) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "cannot listen on %s: %s", url,
                         nng_strerror(problem));
@@ -539,7 +594,9 @@ static void stop_service(struct worker_service *service)
     service->closing = true;
     (void)pthread_mutex_unlock(&service->lock);
     nng_aio_stop(service->receiving);
+    nng_aio_stop(service->pause_timer);
     (void)nng_close(service->socket);
+    nng_aio_free(service->pause_timer);
     nng_aio_free(service->receiving);
     inbox_stop(&service->jobs);
     inbox_stop(&service->loads);

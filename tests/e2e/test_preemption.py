@@ -8,7 +8,7 @@ import pytest
 
 from support.client import OpdError, Result, checked, encode
 from support.daemon import Daemon, wait_until
-from support.faults import POISON, Faults, echo_model, image
+from support.faults import DOMAIN, POISON, Faults, echo_model, image
 from support.graphs import make_model, node, random
 
 LAYERS = make_model(
@@ -25,6 +25,7 @@ def shared(tmp_path_factory):
         "slow": faults.slow,
         "slow.ini": b"max_batch = 1\nmax_run_ms = 500",
         "gated": faults.warm_gated,
+        "walled": faults.walled,
         "trap": faults.gated,
         "echo": echo_model(),
         "layers": LAYERS,
@@ -118,6 +119,33 @@ def test_one_long_step_pauses_and_is_cancelled(daemon, plugin):
                 output(client, client.send(infer("echo", image(seed)))), image(seed)
             )
     wait_until(lambda: daemon.client.call("stats")["memory_bytes"] < 8192)
+
+
+def test_a_request_runs_beside_a_long_step_that_cannot_pause(daemon, faults):
+    with daemon.connect() as client:
+        long = faults.occupy(client, "walled")
+        for seed in range(3):
+            short = client.send(infer("echo", image(seed), priority=1))
+            assert np.array_equal(output(client, short), image(seed))
+        faults.open()
+        assert np.array_equal(output(client, long), image())
+
+
+def test_an_operator_outlives_its_place_in_the_cache(daemon, faults):
+    def operator(name, path, **options):
+        return encode(
+            "run_op", op=name, domain=DOMAIN, attrs={"path": path}, **options, inputs=[image()]
+        )
+
+    restarts = worker(daemon)["restarts"]
+    with daemon.connect() as client:
+        faults.shut()
+        held = client.send(operator("Wall", str(faults.gate)))
+        faults.wait_for_entry()
+        checked(daemon.client.exchange(operator("Door", "x" * (3 << 20), priority=1)))
+        faults.open()
+        assert np.array_equal(output(client, held), image())
+    assert worker(daemon)["restarts"] == restarts
 
 
 def test_an_operator_that_could_never_end_in_time_is_refused(serve):

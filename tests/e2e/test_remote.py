@@ -236,6 +236,26 @@ def test_a_cut_link_is_noticed_by_both_and_its_job_is_tried_again(serve, authori
         wait_until(lambda: is_gone(child))
 
 
+def test_a_leaving_worker_gets_no_more_jobs(tmp_path, serve, authority, start_worker):
+    faults = Faults(tmp_path)
+    worker = start_worker(*faults.flags)
+    models = {"walled": faults.walled, "echo": echo_model()}
+    daemon = serve(models, [*ONLY_REMOTE, *authority.daemon_flags(worker.url)])
+    urgent = encode("infer", model="echo", priority=1, timeout_ms=200, inputs={"x": image()})
+
+    def is_sent():
+        before = daemon.client.call("stats")["workers"][0]["jobs"]
+        daemon.client.pipeline([urgent])
+        return daemon.client.call("stats")["workers"][0]["jobs"] > before
+
+    faults.occupy(holder := daemon.connect(), "walled")
+    wait_until(is_sent)
+    worker.process.terminate()
+    wait_until(lambda: not is_sent() and not is_sent(), 10)
+    faults.open()
+    assert holder.receive()[1]["ok"]
+
+
 def test_a_worker_finishes_its_job_leaves_and_returns(tmp_path, serve, authority, start_worker):
     faults = Faults(tmp_path)
     worker = start_worker(*faults.flags)

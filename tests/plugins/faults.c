@@ -2,6 +2,7 @@
  *
  *   Gate  waits while the file `path` exists, after creating `path`.entered
  *   Door  is a Gate that lets a first element of 0 pass, as that of a warm-up is
+ *   Wall  is a Door that is priced as a long step
  *   Nap   sleeps for 25 ms in each run
  *   Trap  aborts on an element equal to 666
  *   Mine  aborts when its model is loaded */
@@ -49,9 +50,8 @@ static bool batch_same(const opd_node *node, int64_t samples, const opd_batch *i
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
 {
-    (void)call;
     (void)error;
-    estimate->cost = 1;
+    estimate->cost = strcmp(call->kernel->op, "Wall") == 0 ? 1e8 : 1;
     return OPD_OK;
 }
 
@@ -134,17 +134,17 @@ static const opd_signature signature = {&floats, 1, &floats, 1};
 static const opd_operator operators[] = {
     OPERATOR("Gate", gate_attributes, infer_same), OPERATOR("Door", gate_attributes, infer_same),
     OPERATOR("Nap", no_attributes, infer_same),    OPERATOR("Trap", no_attributes, infer_same),
-    OPERATOR("Mine", no_attributes, infer_mine),
+    OPERATOR("Mine", no_attributes, infer_mine),   OPERATOR("Wall", gate_attributes, infer_same),
 };
 
 static const opd_kernel kernels[] = {
     KERNEL("Gate", run_gate), KERNEL("Door", run_door), KERNEL("Nap", run_nap),
-    KERNEL("Trap", run_trap), KERNEL("Mine", run_trap),
+    KERNEL("Trap", run_trap), KERNEL("Mine", run_trap), KERNEL("Wall", run_door),
 };
 
 const opd_plugin *opd_plugin_entry(const opd_host *host)
 {
-    static const opd_table table = {sizeof table, operators, 5, kernels, 5};
+    static const opd_table table = {sizeof table, operators, 6, kernels, 6};
     static const opd_table *const tables[] = {&table, NULL};
     static const opd_plugin plugin = {
         .size = sizeof plugin,

@@ -29,6 +29,7 @@ class Faults:
 
     `gated` echoes its input, but waits while the gate is shut, and crashes on POISON.
     `warm_gated` waits likewise, except when it is loaded.
+    `walled` is like `warm_gated`, but is priced as a long step, so other jobs run beside it.
     `slow` echoes its input after 25 ms for each run.
     `mined` crashes the worker that loads it.
     """
@@ -38,23 +39,24 @@ class Faults:
         plugins.mkdir()
         self.plugin = build_folder() / "tests/plugins/.libs/faults.so"
         (plugins / "faults.so").symlink_to(self.plugin)
-        self._gate = folder / "gate"
+        self.gate = folder / "gate"
         self._entered = folder / "gate.entered"
         self.flags: list[Argument] = ["--plugins", plugins]
         self.slow = echo_model(node("Nap", "x", "y", domain=DOMAIN))
         self.mined = echo_model(node("Mine", "x", "y", domain=DOMAIN))
-        self.warm_gated = echo_model(node("Door", "x", "y", domain=DOMAIN, path=str(self._gate)))
+        self.warm_gated = echo_model(node("Door", "x", "y", domain=DOMAIN, path=str(self.gate)))
+        self.walled = echo_model(node("Wall", "x", "y", domain=DOMAIN, path=str(self.gate)))
         self.gated = echo_model(
-            node("Gate", "x", "passed", domain=DOMAIN, path=str(self._gate)),
+            node("Gate", "x", "passed", domain=DOMAIN, path=str(self.gate)),
             node("Trap", "passed", "y", domain=DOMAIN),
         )
 
     def shut(self) -> None:
         self._entered.unlink(missing_ok=True)
-        self._gate.touch()
+        self.gate.touch()
 
     def open(self) -> None:
-        self._gate.unlink(missing_ok=True)
+        self.gate.unlink(missing_ok=True)
 
     def wait_for_entry(self) -> None:
         """Until a worker reaches the shut gate, since it was shut or since the last call."""

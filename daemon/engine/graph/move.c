@@ -8,11 +8,13 @@
  * stand by, and outside one, where they sleep. */
 enum {
     LEAST_PART_BYTES = 32 << 10,
-    LEAST_LONE_PART_BYTES = 512 << 10
+    LEAST_LONE_PART_BYTES = 512 << 10,
+    MOST_PART_BYTES = 2 << 20, /* between checkpoints */
 };
 
 struct work {
     const struct move *move;
+    const opd_host *host;
     void *to;
     const void *from;
 };
@@ -21,8 +23,9 @@ static size_t count_parts(const opd_host *host, const opd_tensor *to, const opd_
                           size_t least_part_bytes)
 {
     size_t bytes = size_max(opd_tensor_bytes(to), opd_tensor_bytes(from));
+    size_t most = host->threads * (bytes / MOST_PART_BYTES / host->threads + 1);
 
-    return bytes ? size_min(size_max(bytes / least_part_bytes, 1), host->threads) : 0;
+    return bytes ? size_min(size_max(bytes / least_part_bytes, 1), most) : 0;
 }
 
 void move_init(struct move *move, const opd_host *host, const opd_tensor *to,
@@ -37,10 +40,14 @@ void move_init(struct move *move, const opd_host *host, const opd_tensor *to,
     }
 }
 
+/* It completes even if the run is cancelled, since its elements may be read as indices. */
 static void move_part(void *context, size_t part)
 {
     const struct work *work = context;
 
+    if (part > 0) {
+        (void)work->host->checkpoint(work->host);
+    }
     if (work->move->casts) {
         cast_run(&work->move->cast, work->to, work->from, part, work->move->parts);
     } else {
@@ -50,7 +57,7 @@ static void move_part(void *context, size_t part)
 
 void move_run(const struct move *move, const opd_host *host, void *to, const void *from)
 {
-    struct work work = {move, to, from};
+    struct work work = {move, host, to, from};
 
     if (move->parts == 1) {
         move_part(&work, 0);

@@ -265,11 +265,17 @@ void model_follow_tuning(struct model *model, int64_t tunings, bool always)
 {
     int64_t now = clock_ns();
 
-    if (always || tunings != model->tunings || now - model->tuning_checked_ns >= NS_PER_SECOND) {
-        model_reload_tuning(model);
-        model->tunings = tunings;
-        model->tuning_checked_ns = now;
+    /* A routine look does not wait for another job that is planning. */
+    if (always || tunings != model->tunings) {
+        (void)pthread_mutex_lock(&model->plans.lock);
+    } else if (now - model->tuning_checked_ns < NS_PER_SECOND ||
+               pthread_mutex_trylock(&model->plans.lock) != 0) {
+        return;
     }
+    model_reload_tuning(model);
+    model->tunings = tunings;
+    model->tuning_checked_ns = now;
+    (void)pthread_mutex_unlock(&model->plans.lock);
 }
 
 int64_t batch_class(int64_t samples)

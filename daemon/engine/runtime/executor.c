@@ -5,6 +5,7 @@
 
 #include "daemon/engine/graph/move.h"
 #include "daemon/engine/runtime/steps.h"
+#include "daemon/registry/thread_pool.h"
 
 opd_status executor_begin(struct engine *engine, const struct plan *plan,
                           const struct run_options *options, struct context **begun,
@@ -82,7 +83,9 @@ void executor_fill(struct context *context, size_t input, int64_t first, int64_t
             opd_tensor to = tensor_rows(gather_target(context, i), first, count);
             int64_t start = context_clock(context);
 
+            thread_pool_allow_checkpoints(true);
             fill(argument, &to);
+            thread_pool_allow_checkpoints(false);
             context->times[i].time_ns += context_clock(context) - start;
         }
     }
@@ -235,7 +238,9 @@ void executor_scatter(struct context *context, size_t output, const opd_tensor *
 {
     int64_t start = context_clock(context);
 
+    thread_pool_allow_checkpoints(true);
     move_tensor(context->host, to, from);
+    thread_pool_allow_checkpoints(false);
     context->times[plan_scatter_index(context->plan, output)].time_ns +=
         context_clock(context) - start;
 }

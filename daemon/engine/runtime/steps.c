@@ -10,6 +10,8 @@
 #include "daemon/engine/graph/move.h"
 #include "daemon/registry/thread_pool.h"
 
+#define SHORT_STEP_NS 1e6
+
 /* Asked before each step. */
 static bool goes_on(struct context *context)
 {
@@ -72,8 +74,9 @@ static opd_status run_kernel(struct context *context, size_t index, opd_error *e
     }
     call->host = context->host;
     /* The job that passes might need the lock on this packing. */
+    thread_pool_allow_checkpoints(bound->repacks || (call->kernel->flags & OPD_KERNEL_REENTRANT));
     if (control) {
-        control->in_pieces = bound->repacks || (call->kernel->flags & OPD_KERNEL_REENTRANT);
+        control->in_short_step = !bound->repacks && step->candidate.cost < SHORT_STEP_NS;
     }
     if (bound->repacks) {
         status = repack_and_run(context, step, &context->calls[index], error);
@@ -82,8 +85,9 @@ static opd_status run_kernel(struct context *context, size_t index, opd_error *e
         status = call_run(call, error);
         weight_unlock(bound->packing);
     }
+    thread_pool_allow_checkpoints(false);
     if (control) {
-        control->in_pieces = false;
+        control->in_short_step = false;
     }
     /* It may have left pieces out. */
     if (control && control->cancel) {
@@ -105,12 +109,14 @@ static opd_status run_on_host(struct context *context, size_t index, opd_error *
     if (step->action == ACTION_KERNEL) {
         return run_kernel(context, index, error);
     }
+    thread_pool_allow_checkpoints(true);
     for (size_t i = 0; bound->moves && i < step->input_count; i++) {
         if (bound->offsets[i] >= 0) {
             move_run(&bound->moves[i], context->host, (char *)output->data + bound->offsets[i],
                      inputs[i].data);
         }
     }
+    thread_pool_allow_checkpoints(false);
     return OPD_OK;
 }
 

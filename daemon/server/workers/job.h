@@ -21,6 +21,7 @@ struct job {
 
     /* Its worker keeps these. */
     enum job_state state;
+    bool passable;    /* it counts as paused, but has yet to reach a checkpoint */
     bool had_company; /* other jobs held memory in its worker */
     int64_t moved_ns; /* its start or its last `progress`, plus its pauses since */
     int64_t limit_ms;

@@ -4,10 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/clock.h"
-
-enum {
-    SLOW_LOAD_NS = 500000000,
-};
+#include "daemon/server/models/residency.h"
 
 struct worker *worker_new(struct worker_context *shared, enum worker_kind kind, const char *address,
                           unsigned id, unsigned slot)
@@ -67,15 +64,11 @@ size_t worker_count_jobs(const struct worker *worker, enum job_state state)
     return count;
 }
 
-size_t worker_count_unpaused(const struct worker *worker)
-{
-    return worker_count_jobs(worker, JOB_RUNNING) + worker_count_jobs(worker, JOB_PAUSING);
-}
-
 /* Those that run divide its time. */
 void worker_recount_jobs(struct worker *worker)
 {
-    size_t running = worker_count_unpaused(worker);
+    size_t running =
+        worker_count_jobs(worker, JOB_RUNNING) + worker_count_jobs(worker, JOB_PAUSING);
     int64_t now_ns = clock_ns();
 
     worker->job_count = running + worker_count_jobs(worker, JOB_PAUSED);
@@ -113,7 +106,9 @@ int64_t worker_next_load_ns(const struct worker *worker)
         if (worker_has_accelerator(worker) || load->model->placement.ambiguous_crashes > 0) {
             return INT64_MAX;
         }
-        next_ns = load->since_ns + SLOW_LOAD_NS > next_ns ? load->since_ns + SLOW_LOAD_NS : next_ns;
+        int64_t slow_ns = load->since_ns + RESIDENCY_SLOW_LOAD_NS;
+
+        next_ns = slow_ns > next_ns ? slow_ns : next_ns;
     }
     return worker_count_loads(worker) < WORKER_MAX_LOADS ? next_ns : INT64_MAX;
 }

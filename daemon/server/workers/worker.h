@@ -133,7 +133,6 @@ void worker_kill(struct worker *worker, enum worker_end_reason why);
 /* How many jobs it can run side by side. */
 size_t worker_width(const struct worker *worker);
 size_t worker_count_jobs(const struct worker *worker, enum job_state state);
-size_t worker_count_unpaused(const struct worker *worker);
 
 /* After any change to its jobs. */
 void worker_recount_jobs(struct worker *worker);

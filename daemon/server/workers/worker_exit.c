@@ -67,6 +67,11 @@ static void end_start(struct worker *worker, const struct link_end *end)
     }
 }
 
+static bool has_stopped(const struct job *job)
+{
+    return job->state == JOB_PAUSED && !job->passable;
+}
+
 /* Either a job or a new model beside it may be the cause, even of a hang: a load can hold up a
  * job. That death is not held against the job; the model soon loads alone, so there are few. Nor is
  * one held against a paused job. Those that ran side by side each get a second try, alone. */
@@ -75,11 +80,14 @@ static void end_jobs(struct worker *worker, const struct link_end *end, const ch
     bool crashed = worker->end_reason == END_NONE && end->cause != LINK_LOST;
     bool hung = worker->end_reason == END_JOB_HUNG;
     bool ambiguous = (crashed || hung) && worker_loads_new_model(worker);
-    bool only = worker_count_unpaused(worker) == 1;
+    size_t running = 0;
     opd_error error;
 
     FOR_EACH_JOB (job, worker) {
-        if (job->state == JOB_PAUSED || (hung && job->id != worker->hung_id)) {
+        running += !has_stopped(job);
+    }
+    FOR_EACH_JOB (job, worker) {
+        if (has_stopped(job) || (hung && job->id != worker->hung_id)) {
             continue;
         }
         opd_error_set(&error, crashed || hung ? OPD_WORKER_CRASHED : OPD_UNAVAILABLE,
@@ -91,7 +99,7 @@ static void end_jobs(struct worker *worker, const struct link_end *end, const ch
             error.status = OPD_TOO_LARGE;
             error_append(&error, ", for lack of memory");
         }
-        if ((hung || (crashed && only)) && !ambiguous) {
+        if ((hung || (crashed && running == 1)) && !ambiguous) {
             worker->events->job_crashed(worker, job, how);
         }
         job_retry(job, ambiguous ? NULL : &error);

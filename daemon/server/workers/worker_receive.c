@@ -82,10 +82,13 @@ static opd_status take_job_message(struct worker *worker, struct job *job,
         job->moved_ns = job->state == JOB_PAUSED ? job->charge.paused_ns : clock_ns();
         return OPD_OK;
     }
-    if (message_is(message, "paused") && job->state == JOB_PAUSING) {
-        job->state = JOB_PAUSED;
-        preemption_pause(&job->charge, clock_ns());
-        worker_recount_jobs(worker);
+    if (message_is(message, "paused") || message_is(message, "passable")) {
+        job->passable = message_is(message, "passable");
+        if (job->state == JOB_PAUSING) {
+            job->state = JOB_PAUSED;
+            preemption_pause(&job->charge, clock_ns());
+            worker_recount_jobs(worker);
+        }
         return OPD_OK;
     }
     if (message_is(message, "data")) {

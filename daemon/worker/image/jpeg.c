@@ -7,6 +7,7 @@
 #include <jerror.h>
 
 #include "daemon/base/memory.h"
+#include "daemon/registry/thread_pool.h"
 #include "daemon/worker/image/decode.h"
 
 enum {
@@ -178,6 +179,7 @@ static opd_status read_rows(struct decoder *decoder)
             rows[count] = decoder->raster->data + (jpeg->output_scanline + count) * pitch;
         }
         (void)jpeg_read_scanlines(jpeg, rows, count);
+        (void)thread_pool_kernel_checkpoint(NULL);
     }
     return OPD_OK;
 }

@@ -4,6 +4,7 @@
 
 #include "daemon/base/memory.h"
 #include "daemon/base/size.h"
+#include "daemon/registry/thread_pool.h"
 #include "daemon/worker/image/decode.h"
 
 /* What a row may take of the file beyond twice its size at 16 bits. libpng would otherwise inflate
@@ -126,6 +127,7 @@ static opd_status read_pixels(struct decoder *decoder, const uint8_t *background
         for (size_t row = 0; row < (size_t)size[AXIS_Y]; row++) {
             decoder->row_end = decoder->offset + 4 * pitch + ROW_SLACK;
             png_read_row(png, raster->data + row * pitch, NULL);
+            (void)thread_pool_kernel_checkpoint(NULL);
         }
     }
     return OPD_OK;

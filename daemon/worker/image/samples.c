@@ -11,6 +11,7 @@
 enum {
     FILES_PER_THREAD = 4,    /* in one group, so that files of uneven sizes keep all busy */
     LEAST_BAND = 128 * 1024, /* pixels that are worth a thread */
+    MOST_BAND = 2048 * 1024, /* between checkpoints */
     LEAST_BAND_ROWS = 16,    /* neighbouring bands read some rows twice */
 };
 
@@ -135,16 +136,17 @@ static void resize_task(void *context, size_t index)
     struct image_samples *const *samples = group->all;
     size_t sample = index / group->bands;
 
+    (void)group->host->checkpoint(group->host);
     while (sample >= count_samples(*samples)) {
         sample -= count_samples(*samples++);
     }
     resize_band(group, *samples, (int64_t)sample, (int64_t)(index % group->bands));
 }
 
-/* Samples are cut only if there are too few of them for the threads. */
+/* Samples are cut only if they are large, or too few for the threads. */
 static size_t count_bands(const opd_host *host, size_t samples, size_t pixels, size_t rows)
 {
-    size_t wanted = (host->threads + samples - 1) / samples;
+    size_t wanted = size_max((host->threads + samples - 1) / samples, pixels / MOST_BAND);
 
     return size_max(size_min(wanted, size_min(pixels / LEAST_BAND, rows / LEAST_BAND_ROWS)), 1);
 }
@@ -242,6 +244,7 @@ void samples_fini(struct image_samples *samples)
 }
 
 struct writing {
+    const opd_host *host;
     const struct image_samples *samples;
     int64_t first;
     struct canvas canvas; /* of the first sample */
@@ -262,6 +265,7 @@ static void write_task(void *context, size_t index)
     struct canvas canvas = writing->canvas;
     int64_t rows = canvas.size[AXIS_Y];
 
+    (void)writing->host->checkpoint(writing->host);
     canvas.data += sample * writing->sample_stride;
     normalize_rows(&writing->levels, &canvas,
                    writing->samples->reversed ? raster_flip_channels(from) : from, part.start,
@@ -281,7 +285,8 @@ static void find_axis(const opd_tensor *tensor, enum axes layout, char letter, i
 void samples_write(const opd_host *host, const struct image_samples *samples, int64_t first,
                    const opd_tensor *to)
 {
-    struct writing writing = {.samples = samples, .first = first, .canvas.data = to->data};
+    struct writing writing = {
+        .host = host, .samples = samples, .first = first, .canvas.data = to->data};
     struct canvas *canvas = &writing.canvas;
     enum axes layout = samples->preprocess->layout;
     int64_t count;

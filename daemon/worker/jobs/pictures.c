@@ -47,8 +47,10 @@ opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error
 void pictures_decode(struct worker_job *job)
 {
     for (size_t done = 0; done < job->picture_count && !job->control.cancel;) {
+        thread_pool_allow_checkpoints(true);
         done += samples_make(&job->worker->host, job->pictures + done, job->picture_count - done,
                              job->worker->engine.max_bytes);
+        thread_pool_allow_checkpoints(false);
         job_tell_progress(job);
         (void)thread_pool_checkpoint();
     }

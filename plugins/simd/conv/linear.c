@@ -69,6 +69,9 @@ static void pack_columns(void *context, size_t thread)
         int64_t width = panel_width(linear->columns, first);
 
         for (int64_t column = 0; column < least(PANEL, linear->columns - first); column++) {
+            if (!job->call->host->checkpoint(job->call->host)) {
+                return;
+            }
             linear_column(linear, job->call, first + column, weights, 1);
             for (int64_t k = 0; k < linear->depth; k++) {
                 panel_set(to, width, k, column, element_from(weights[k]));

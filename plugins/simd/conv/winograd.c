@@ -16,6 +16,7 @@
 #include "plugins/simd/gemm/gemm.h"
 
 #define LINE_FLOATS 16
+#define LONG_GEMM (1 << 18) /* multiplications, beside which a checkpoint costs nothing */
 
 /* The GEMM of floats, and that of the level's elements. */
 static const struct multiplier {
@@ -436,8 +437,12 @@ static void multiply_points(const opd_call *call, const struct scratch *scratch,
         .cache_bytes = call->host->cache_bytes[1],
         .ahead_count = panels_size(depth, columns),
     };
+    bool is_long = gemm.rows * depth * columns >= LONG_GEMM;
 
     for (int64_t point = 0; point < winograd->points; point++) {
+        if (is_long && !call->host->checkpoint(call->host)) {
+            return;
+        }
         gemm.shift = point * winograd->input_plane * winograd->multiplier.factors;
         gemm.weights = weights + point * winograd->weight_plane + column * depth;
         gemm.bias = point == bias_point(winograd->size) ? bias + column : NULL;

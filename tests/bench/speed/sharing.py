@@ -12,15 +12,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from PIL import Image
 
 from bench.speed.common import TURN, Case, Options, Report, infer_request, seconds, serve, table
 from bench.speed.footprint import MIB, SETTLE, memory_bytes, processes
 from support.cgroup import MemoryLimit
-from support.client import Client, Map, Result, checked, encode
+from support.client import Array, Client, Map, Result, checked, encode
 from support.daemon import Daemon, wait_until
+from support.images import noise, save
 
 DIGITS = Path(__file__).parents[3] / "deploy/digits/digits.onnx"
 WAITING = 16
+PASSING = ["Median alone", "Behind", "p99 alone", "Behind"]
 SMALL_BOX = 768 * MIB
 
 
@@ -51,7 +54,7 @@ def _kept_busy(daemon: Daemon, request: bytes) -> Iterator[None]:
     def repeat() -> None:
         with suppress(ConnectionError):
             while True:
-                client.exchange(request)
+                checked(client.exchange(request))
 
     with daemon.connect() as client, ThreadPoolExecutor(1) as pool:
         repeating = pool.submit(repeat)
@@ -63,10 +66,20 @@ def _kept_busy(daemon: Daemon, request: bytes) -> Iterator[None]:
         repeating.result()
 
 
+def _passing(daemon: Daemon, urgent: bytes, long: bytes, options: Options) -> list[str]:
+    """The figures of PASSING."""
+    count = 20 * options.rounds
+    daemon.client.exchange(urgent)
+    alone = _latencies(daemon.client, urgent, count, 0.02)
+    with _kept_busy(daemon, long):
+        behind = _latencies(daemon.client, urgent, count, 0.05)
+    return [_ms(np.quantile(each, share)) for share in (0.5, 0.99) for each in (alone, behind)]
+
+
 def priority(options: Options) -> Report:
     """a priority request for the first model, alone and behind each other one"""
     first, *others = options.cases
-    rows, count = [], 10 * options.rounds
+    rows = []
     for case in others:
         models = {"urgent": first.network.export()}
         name = "urgent" if case.network == first.network else "long"
@@ -74,14 +87,34 @@ def priority(options: Options) -> Report:
         urgent = _request(first, "urgent", priority=10)
         with Daemon(models, ["--threads", options.threads]) as daemon:
             daemon.client.exchange(_request(Case(case.network, 1), name))
-            daemon.client.exchange(urgent)
-            alone = _latencies(daemon.client, urgent, count, 0.05)
-            with _kept_busy(daemon, _request(case, name)):
-                behind = _latencies(daemon.client, urgent, count, 0.05)
-        times = [np.quantile(each, share) for share in (0.5, 0.9) for each in (alone, behind)]
-        rows.append([case.name, case.batch, *map(_ms, times)])
-    header = [f"{first.name} behind", "Batch", "Median alone", "Behind", "p90 alone", "Behind"]
-    return Report(table(header, rows))
+            times = _passing(daemon, urgent, _request(case, name), options)
+        rows.append([case.name, case.batch, *times])
+    return Report(table([f"{first.name} behind", "Batch", *PASSING], rows))
+
+
+def _ones(*shape: int) -> Array:
+    return np.broadcast_to(np.float32(1), shape)
+
+
+def _photograph() -> Map:
+    return {"image": save(Image.fromarray(noise(750, 500)).resize((6000, 4000)), "JPEG")}
+
+
+def long_step(options: Options) -> Report:
+    """a priority request behind jobs that are one long step"""
+    (case,) = options.cases
+    layer = [_ones(1, 128, 256, 256), _ones(128, 128, 7, 7)]
+    jobs = {
+        "MatMul": encode("run_op", op="MatMul", inputs=[_ones(256, 8192), _ones(8192, 8192)]),
+        "XNNPACK's Conv": encode("run_op", op="Conv", plugin="xnnpack", inputs=layer),
+        "Decoding 24 megapixels": encode("infer", model="model", inputs={"x": _photograph()}),
+    }
+    urgent = _request(case, "model", priority=10)
+    with serve(
+        case.network.export(), options.threads, b"[input]\nresize = 256\nfit = crop"
+    ) as daemon:
+        rows = [[name, *_passing(daemon, urgent, job, options)] for name, job in jobs.items()]
+    return Report(table([f"{case.name} behind", *PASSING], rows))
 
 
 def neighbour(options: Options) -> Report:

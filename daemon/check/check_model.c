@@ -1,7 +1,7 @@
 #include "daemon/check/check_model.h"
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/plan/explain.h"
+#include "daemon/engine/model/run.h"
 
 static void pack_report(struct model *model, struct pack *pack)
 {
@@ -19,9 +19,8 @@ static void pack_report(struct model *model, struct pack *pack)
             pack_string(pack, "explain_error", error.message);
         } else {
             pack_map(pack, "explain");
-            explain_plan(plan, pack);
+            run_explain(model, &query, plan, 0, pack);
             plan_release(plan);
-            pack_bool(pack, "complete", model->stage_count == 1);
             pack_end(pack);
         }
     }

@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from fuzz.nodes import Use, X, i, uses
 from support.client import CHANNELS_LAST, CLIENT_GREETING, FIRST_ID, encode, outline, tensor
+from support.flow_graphs import random_model
 from support.graphs import Shape, make_model, node
 from support.graphs import random as f
 from support.images import mirror, noise, pixels, save
@@ -148,6 +149,7 @@ def unusual_files() -> Iterator[onnx.ModelProto]:
 def onnx_files() -> Iterator[bytes]:
     for model in [*map(model_of, uses()), *networks(), *unusual_files()]:
         yield model.SerializeToString()
+    yield from (random_model(seed).SerializeToString() for seed in range(40))
 
 
 def image() -> Iterator[bytes]:

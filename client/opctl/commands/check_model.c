@@ -78,7 +78,7 @@ void command_check_model(struct cli *cli)
         count_text(field_int(plan, "conversions"), "conversion"),
         bytes_text(field_int(plan, "arena_bytes")));
     if (json_is_false(json_object_get(plan, "complete"))) {
-        say("Steps whose sizes depend on the data were not planned.");
+        say("Steps that depend on the data are counted as they ran on zeros.");
     }
     report_json(reply);
 }

@@ -68,7 +68,13 @@ static void print_plan(const json_t *plan)
         say("The request takes %s; this is the first.", count_text(field_int(plan, "runs"), "run"));
     }
     if (json_is_false(json_object_get(plan, "complete"))) {
-        say("The plan stops here: the sizes of later steps depend on the data.");
+        size_t first = 0;
+
+        FOR_EACH_JSON (step, index, steps) {
+            first += !field_is_true(step, "later");
+        }
+        say("What follows step %zu depends on the data. These steps are those of a trial run.",
+            first);
     }
 }
 

@@ -125,7 +125,9 @@ const char *plan_as_dot(const char *title, const json_t *plan)
                   quoted(title), count_text(field_int(plan, "conversions"), "conversion"));
     draw_ports(&drawing, plan, "inputs");
     FOR_EACH_JSON (step, index, json_object_get(plan, "steps")) {
-        draw_step(&drawing, step, index + 1);
+        if (!field_is_true(step, "later")) {
+            draw_step(&drawing, step, index + 1);
+        }
     }
     draw_ports(&drawing, plan, "outputs");
     (void)fputs("}\n", drawing.out);

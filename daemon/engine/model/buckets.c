@@ -14,8 +14,7 @@ enum {
     /* Past this much on its way to and from a device, a second run gains more by overlapping than
      * a longer one would. */
     STAGING_BYTES = 64 << 20,
-    DEVICE_SHARE = 4,                     /* the rest of its memory is for weights and workspaces */
-    WARM_UP_LOOP_NS = 1000 * 1000 * 1000, /* a loop may never end on zeros */
+    DEVICE_SHARE = 4, /* the rest of its memory is for weights and workspaces */
 };
 
 static size_t fitting(size_t budget, size_t per_sample)
@@ -77,7 +76,8 @@ static opd_status make_room(struct model *model, const struct query *query, opd_
 opd_status model_run_zeros(struct model *model, const struct query *query, opd_error *error)
 {
     struct run run;
-    struct run_options options = {.loop_deadline_ns = thread_pool_clock_ns() + WARM_UP_LOOP_NS};
+    struct run_options options = {.explores = true,
+                                  .loop_deadline_ns = thread_pool_clock_ns() + TRIAL_LOOP_NS};
     opd_status status = run_begin(&run, model, query, options, error);
 
     if (!status && (!model->waking || model->policy.device || model->stage_count > 1)) {

@@ -40,8 +40,9 @@ static void release_all(struct heap *heap, struct value **values, size_t count)
 static opd_status iterate(struct loop *loop, int64_t iteration)
 {
     struct subgraph_runner *runner = loop->runner;
+    int64_t deadline_ns = runner->options->loop_deadline_ns;
 
-    if (runner->deadline_ns && thread_pool_clock_ns() > runner->deadline_ns) {
+    if (iteration > 0 && deadline_ns && thread_pool_clock_ns() > deadline_ns) {
         return OPD_FAIL(loop->error, OPD_DEADLINE_EXCEEDED,
                         "it was stopped after %" PRId64 " iterations, to keep within max_run_ms",
                         iteration);
@@ -51,6 +52,22 @@ static opd_status iterate(struct loop *loop, int64_t iteration)
         runner->run(runner, loop->body, loop->inputs, loop->parameters, loop->results, loop->error);
     loop->failed_inside = status;
     return status;
+}
+
+/* Runs a subgraph only for what that packs and logs. It may well fail on data that it was never
+ * meant for. */
+static void explore(struct subgraph_runner *runner, const struct subgraph *subgraph,
+                    struct value *const *node_inputs, struct value *const *parameters)
+{
+    size_t count = subgraph->graph.output_count;
+    struct value **outputs = calloc(count, sizeof *outputs);
+    opd_error ignored;
+
+    if (outputs) {
+        (void)runner->run(runner, subgraph, node_inputs, parameters, outputs, &ignored);
+        release_all(&runner->eager->heap, outputs, count);
+    }
+    free(outputs);
 }
 
 /* ---- Slices, and stacks of them ---- */
@@ -171,6 +188,22 @@ static opd_status conclude(struct loop *loop, size_t offset, size_t parameter, s
     return status;
 }
 
+/* ---- If ---- */
+
+static opd_status run_if(struct subgraph_runner *runner, const struct node *node,
+                         struct value *const *inputs, struct value **outputs, opd_error *error)
+{
+    int64_t condition = 0;
+
+    if (value_read_scalar(&runner->eager->backend, inputs[0], OPD_BOOL, &condition, error)) {
+        return node_prefix_error(node, error);
+    }
+    if (runner->options->explores) {
+        explore(runner, &node->subgraphs[condition], inputs, NULL);
+    }
+    return runner->run(runner, &node->subgraphs[!condition], inputs, NULL, outputs, error);
+}
+
 /* ---- Loop ---- */
 
 static opd_status set_scalar(struct loop *loop, size_t index, opd_dtype dtype, int64_t number)
@@ -202,6 +235,10 @@ static opd_status run_loop(struct loop *loop, struct value **outputs)
         loop->parameters[i] = value_retain(loop->inputs[i]);
     }
     opd_status status = set_scalar(loop, 1, OPD_BOOL, true);
+    if (!status && loop->runner->options->explores && !(again && most > 0) &&
+        !set_scalar(loop, 0, OPD_INT64, 0)) {
+        explore(loop->runner, loop->body, loop->inputs, loop->parameters);
+    }
     for (int64_t i = 0; !status && again && i < most; i++) {
         status = set_scalar(loop, 0, OPD_INT64, i);
         status = status ? status : iterate(loop, i);
@@ -366,13 +403,9 @@ opd_status control_flow_apply(struct subgraph_runner *runner, const struct node 
                               struct value *const *inputs, struct value **outputs, opd_error *error)
 {
     enum flow_op op = node_flow_op(node);
-    int64_t condition = 0;
 
     if (op == FLOW_IF) {
-        return value_read_scalar(&runner->eager->backend, inputs[0], OPD_BOOL, &condition, error)
-                   ? node_prefix_error(node, error)
-                   : runner->run(runner, &node->subgraphs[!condition], inputs, NULL, outputs,
-                                 error);
+        return run_if(runner, node, inputs, outputs, error);
     }
     const struct subgraph *body = node->subgraphs;
     size_t count = body->parameter_count + body->graph.output_count;

@@ -10,7 +10,7 @@ struct subgraph_runner {
                       struct value *const *node_inputs, struct value *const *parameters,
                       struct value **outputs, opd_error *error);
     struct eager *eager;
-    int64_t deadline_ns; /* as run_options.loop_deadline_ns */
+    const struct run_options *options;
 };
 
 /* `outputs` are NULL at first. The caller releases them whatever the result. */

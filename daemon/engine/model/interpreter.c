@@ -17,6 +17,7 @@ struct frame {
     struct interpreter *interpreter;
     const struct graph *graph;
     struct value **values; /* by id; constants stand for themselves */
+    bool *needed;          /* by id, for the outputs that are wanted; NULL if all are */
 };
 
 static struct value *value_in(const struct frame *frame, struct value *value)
@@ -35,6 +36,27 @@ static void drop_after(struct frame *frame, const struct value *value, size_t in
         heap_release(&frame->interpreter->eager.heap, frame->values[value->id]);
         frame->values[value->id] = NULL;
     }
+}
+
+static bool is_needed(const struct frame *frame, const struct node *node)
+{
+    bool needed = !frame->needed;
+
+    for (size_t i = 0; !needed && i < node->base.output_count; i++) {
+        needed = frame->needed[node_out(node, i)->id];
+    }
+    return needed;
+}
+
+/* A plan runs whole or not at all. */
+static bool is_needed_whole(const struct frame *frame, const struct stage *stage)
+{
+    bool needed = false;
+
+    for (size_t i = 0; stage->planned && !needed && i < stage->node_count; i++) {
+        needed = is_needed(frame, stage->nodes[i]);
+    }
+    return needed;
 }
 
 static opd_status fail_cancelled(opd_error *error)
@@ -182,7 +204,9 @@ static void run_nodes(void *argument, size_t unused)
 
     (void)unused;
     for (size_t i = 0; !task->status && i < task->stage->node_count; i++) {
-        task->status = run_node(task->frame, task->stage->nodes[i], task->error);
+        if (is_needed(task->frame, task->stage->nodes[i])) {
+            task->status = run_node(task->frame, task->stage->nodes[i], task->error);
+        }
     }
 }
 
@@ -193,7 +217,8 @@ static opd_status run_eager(struct frame *frame, const struct stage *stage, opd_
     struct eager *eager = &interpreter->eager;
     struct stage_task task = {frame, stage, OPD_OK, error};
 
-    if (stage->has_plans || stage->graph != &interpreter->model->graph || stage->node_count == 0) {
+    if (stage->planned || stage->has_plans || stage->graph != &interpreter->model->graph ||
+        stage->node_count == 0) {
         run_nodes(&task, 0);
     } else {
         const opd_host *threaded = thread_pool_host(eager->host);
@@ -208,9 +233,42 @@ static opd_status run_eager(struct frame *frame, const struct stage *stage, opd_
 static opd_status open_frame(struct frame *frame, struct interpreter *interpreter,
                              const struct graph *graph, opd_error *error)
 {
-    *frame =
-        (struct frame){interpreter, graph, calloc(graph->value_count + 1, sizeof *frame->values)};
+    *frame = (struct frame){interpreter, graph,
+                            calloc(graph->value_count + 1, sizeof *frame->values), NULL};
     return frame->values ? OPD_OK : FAIL_NO_MEMORY(error);
+}
+
+static opd_status find_needed(struct frame *frame, const bool *wanted, opd_error *error)
+{
+    const struct graph *graph = frame->graph;
+    const struct stage *first = frame->interpreter->model->stages;
+    const struct stage *stage = first;
+
+    frame->needed = calloc(graph->value_count + 1, sizeof *frame->needed);
+    if (!frame->needed) {
+        return FAIL_NO_MEMORY(error);
+    }
+    for (size_t i = 0; i < graph->output_count; i++) {
+        frame->needed[graph->outputs[i]->id] |= wanted[i];
+    }
+    while (!stage->last) {
+        stage++;
+    }
+    for (; stage > first; stage--) {
+        bool whole = is_needed_whole(frame, stage);
+
+        for (size_t i = stage->node_count; i-- > 0;) {
+            const struct node *node = stage->nodes[i];
+            bool needed = whole || is_needed(frame, node);
+
+            for (size_t j = 0; needed && j < node->base.input_count; j++) {
+                if (node_in(node, j)) {
+                    frame->needed[node_in(node, j)->id] = true;
+                }
+            }
+        }
+    }
+    return OPD_OK;
 }
 
 /* Runs the stages from this one on, unless `status` is a failure already, and ends the frame. */
@@ -220,11 +278,12 @@ static opd_status finish_frame(struct frame *frame, const struct stage *stage, o
     const struct graph *graph = frame->graph;
 
     for (bool last = false; !status && !last; last = stage++->last) {
-        status =
-            (stage->planned && stage->node_count ? run_planned : run_eager)(frame, stage, error);
+        status = (is_needed_whole(frame, stage) ? run_planned : run_eager)(frame, stage, error);
     }
     for (size_t i = 0; !status && i < graph->output_count; i++) {
-        outputs[i] = value_retain(value_in(frame, graph->outputs[i]));
+        struct value *output = value_in(frame, graph->outputs[i]);
+
+        outputs[i] = output ? value_retain(output) : NULL;
     }
     for (size_t i = 0; frame->values && i < graph->value_count; i++) {
         if (frame->values[i]) {
@@ -232,6 +291,7 @@ static opd_status finish_frame(struct frame *frame, const struct stage *stage, o
         }
     }
     free(frame->values);
+    free(frame->needed);
     return status;
 }
 
@@ -298,7 +358,7 @@ static opd_status check_output(struct interpreter *interpreter, size_t port, opd
                : OPD_OK;
 }
 
-opd_status interpreter_run(struct interpreter *interpreter, struct model *model,
+opd_status interpreter_run(struct interpreter **made, struct model *model,
                            const struct query *query, struct context *first, struct run_log *log,
                            opd_error *error)
 {
@@ -306,21 +366,26 @@ opd_status interpreter_run(struct interpreter *interpreter, struct model *model,
     const struct run_control *control = thread_pool_control();
     /* All plans on a device share one arena. */
     bool stays = !first->device;
+    struct interpreter *interpreter =
+        calloc(1, sizeof *interpreter + model->graph.output_count * sizeof(struct value *));
     struct frame frame;
 
+    *made = interpreter;
+    if (!interpreter) {
+        return FAIL_NO_MEMORY(error);
+    }
     *interpreter = (struct interpreter){
-        .runner = {run_subgraph, &interpreter->eager, first->options.loop_deadline_ns},
+        .runner = {run_subgraph, &interpreter->eager, &interpreter->options},
         .model = model,
         .query = query,
         .options = first->options,
-        .outputs = calloc(model->graph.output_count, sizeof *interpreter->outputs),
     };
     eager_init(&interpreter->eager, engine->registry, model->policy,
                size_min(engine->max_bytes, engine->memory_limit), log, first->options.strict);
     interpreter->eager.heap.bytes = stays ? first->program->bytes.host : 0;
 
     opd_status status = open_frame(&frame, interpreter, &model->graph, error);
-    status = status || interpreter->outputs ? status : FAIL_NO_MEMORY(error);
+    status = status || !query->wanted ? status : find_needed(&frame, query->wanted, error);
     status = status ? status : take_outputs(&frame, model->stages, first, stays, error);
     if (!stays) {
         engine_return_memory(engine, first);
@@ -336,11 +401,14 @@ opd_status interpreter_run(struct interpreter *interpreter, struct model *model,
     return status;
 }
 
-void interpreter_fini(struct interpreter *interpreter)
+void interpreter_free(struct interpreter *interpreter)
 {
-    for (size_t i = 0; interpreter->outputs && i < interpreter->model->graph.output_count; i++) {
+    if (!interpreter) {
+        return;
+    }
+    for (size_t i = 0; i < interpreter->model->graph.output_count; i++) {
         heap_release(&interpreter->eager.heap, interpreter->outputs[i]);
     }
-    free(interpreter->outputs);
     heap_fini(&interpreter->eager.heap);
+    free(interpreter);
 }

@@ -13,15 +13,17 @@ struct interpreter {
     struct model *model;
     const struct query *query;
     struct run_options options;
-    struct value **outputs; /* the model's, once it is done */
+    struct value *outputs[]; /* the model's, once it is done */
 };
 
 /* Goes on from a first stage that is finished, and sets first->outcome. The outputs may lie in that
- * context's arena. Call interpreter_fini() whatever the result. */
-opd_status interpreter_run(struct interpreter *interpreter, struct model *model,
+ * context's arena. Call interpreter_free() whatever the result. */
+opd_status interpreter_run(struct interpreter **made, struct model *model,
                            const struct query *query, struct context *first, struct run_log *log,
                            opd_error *error);
-void interpreter_fini(struct interpreter *interpreter);
+
+/* Takes NULL. */
+void interpreter_free(struct interpreter *interpreter);
 
 /* Where one of the model's outputs lies, with the format that it is to be delivered in. */
 opd_tensor interpreter_output(const struct interpreter *interpreter, size_t port);

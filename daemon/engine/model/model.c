@@ -323,10 +323,11 @@ static opd_status add_plan(struct model *model, const struct key *key, size_t ke
 
     /* Later stages have sizes that depend on the data. The warm-up pins just one plan of each. */
     struct stage *stage = &model->stages[key->stage];
-    bool pinning = model->plans.queue == &model->engine->plans.pinned;
+    bool pinning =
+        model->plans.queue == &model->engine->plans.pinned && !status && made->graph.node_count > 0;
     bool later = key->stage > 0 && (stage->warm || !pinning);
 
-    stage->warm |= pinning && !status;
+    stage->warm |= pinning;
     plan_release(like);
     return give_plan(status ? status : plan_set_add(made, later, error), made, plan);
 }

@@ -1,6 +1,7 @@
 #include "daemon/engine/model/run.h"
 
 #include "daemon/engine/graph/move.h"
+#include "daemon/registry/thread_pool.h"
 
 static opd_status check_device(const struct run *run, opd_status status, opd_error *error)
 {
@@ -26,7 +27,7 @@ opd_status run_begin(struct run *run, struct model *model, const struct query *q
 
 void run_end(struct run *run)
 {
-    interpreter_fini(&run->rest);
+    interpreter_free(run->rest);
     run_log_fini(&run->log);
     if (run->context) {
         executor_end(run->model->engine, run->context);
@@ -92,7 +93,7 @@ static size_t port_of(const struct run *run, size_t output)
 opd_value run_output_value(const struct run *run, size_t output)
 {
     size_t port = port_of(run, output);
-    opd_value value = is_staged(run) ? run->rest.outputs[port]->base
+    opd_value value = is_staged(run) ? run->rest->outputs[port]->base
                                      : run->context->plan->graph.outputs[output]->base;
 
     value.name = run->model->graph.outputs[port]->base.name;
@@ -101,7 +102,7 @@ opd_value run_output_value(const struct run *run, size_t output)
 
 opd_tensor run_output(const struct run *run, size_t output)
 {
-    return is_staged(run) ? interpreter_output(&run->rest, port_of(run, output))
+    return is_staged(run) ? interpreter_output(run->rest, port_of(run, output))
                           : executor_output(run->context, output);
 }
 
@@ -116,6 +117,46 @@ void run_scatter(struct run *run, size_t output, const opd_tensor *to, const opd
 
 void run_pack_steps(const struct run *run, int64_t origin_ns, struct pack *pack)
 {
-    explain_steps(run->context->plan, &(struct timing){run->context->times, origin_ns, 1}, pack);
+    explain_steps(run->context->plan, &(struct timing){run->context->times, origin_ns, 1, false},
+                  pack);
     run_log_pack(&run->log, origin_ns, pack);
+}
+
+/* Zeros may well make it fail. The steps until then are still worth showing. */
+static void try_run(struct run *run, struct model *model, const struct query *query,
+                    int64_t deadline_ns)
+{
+    int64_t soon_ns = thread_pool_clock_ns() + TRIAL_LOOP_NS;
+    struct run_options options = {
+        .timed = true,
+        .explores = true,
+        .loop_deadline_ns = deadline_ns && deadline_ns < soon_ns ? deadline_ns : soon_ns,
+    };
+    opd_error ignored;
+
+    if (run_begin(run, model, query, options, &ignored)) {
+        return;
+    }
+    executor_fill_zeros(run->context);
+    (void)run_steps(run, &ignored);
+}
+
+void run_explain(struct model *model, const struct query *query, const struct plan *plan,
+                 int64_t deadline_ns, struct pack *pack)
+{
+    struct run run = {0};
+
+    if (model->stage_count > 1) {
+        try_run(&run, model, query, deadline_ns);
+    }
+    pack_int(pack, "conversions", (int64_t)(plan->conversions + run.log.conversions));
+    pack_int(pack, "conversion_bytes",
+             (int64_t)(plan->conversion_bytes + run.log.conversion_bytes));
+    explain_plan(plan, pack);
+    pack_array(pack, "steps");
+    explain_steps(plan, &(struct timing){.calls = 1}, pack);
+    run_log_pack(&run.log, -1, pack);
+    pack_end(pack);
+    pack_bool(pack, "complete", model->stage_count == 1);
+    run_end(&run);
 }

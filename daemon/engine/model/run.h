@@ -6,12 +6,16 @@
 
 #include "daemon/engine/model/interpreter.h"
 
+enum {
+    TRIAL_LOOP_NS = 1000 * 1000 * 1000 /* for a run on zeros, on which a loop may never end */
+};
+
 struct run {
     struct model *model;
     struct query query;
-    struct context *context; /* of the first stage */
-    struct interpreter rest; /* if there are more */
-    struct run_log log;      /* of those */
+    struct context *context;  /* of the first stage */
+    struct interpreter *rest; /* if there are more */
+    struct run_log log;       /* of those */
 };
 
 /* Call run_end() whatever the result. A zeroed run needs none. */
@@ -42,5 +46,11 @@ void run_scatter(struct run *run, size_t output, const opd_tensor *to, const opd
 
 /* Adds the steps of a timed run to the open array. */
 void run_pack_steps(const struct run *run, int64_t origin_ns, struct pack *pack);
+
+/* Adds the keys of an `explain` reply for the query's plan to the open map. What follows a first
+ * stage is known only by running, so that is tried on zeros.
+ * `deadline_ns` is as run_options.loop_deadline_ns. */
+void run_explain(struct model *model, const struct query *query, const struct plan *plan,
+                 int64_t deadline_ns, struct pack *pack);
 
 #endif

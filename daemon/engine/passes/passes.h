@@ -23,6 +23,9 @@ opd_status fold_constants(const struct folding *folding, struct graph *graph, op
 /* At load. Gives each subgraph the constants that it captures, for its own passes to use. */
 opd_status sink_constants(struct graph *graph, opd_error *error);
 
+/* At load. Where sizes depend on the data, keeps one of the nodes that compute the same. */
+opd_status merge_repeats(struct graph *graph, opd_error *error);
+
 /* At load. Folds batch norm, and Mul or Add by a constant per channel, into the convolution. */
 opd_status fold_affine(struct graph *graph, opd_error *error);
 

@@ -68,7 +68,7 @@ static bool is_packed(const struct kernel *kernel, size_t input)
     return false;
 }
 
-static bool has_weights(const struct node *node)
+static bool packs_constant(const struct node *node)
 {
     for (size_t i = 0; !node_flow_op(node) && i < node->base.input_count; i++) {
         const struct value *input = node_in(node, i);
@@ -85,6 +85,18 @@ static bool has_weights(const struct node *node)
         }
     }
     return false;
+}
+
+/* An integer kernel claims the DequantizeLinear before its node, so that belongs to the plan. */
+static bool has_weights(const struct node *node)
+{
+    const opd_value *output = node->base.outputs[0];
+    bool has = packs_constant(node);
+
+    for (size_t i = 0; node_has_op(node, "DequantizeLinear") && i < output->consumer_count; i++) {
+        has = has || packs_constant(node_of(output->consumers[i]));
+    }
+    return has;
 }
 
 static bool needs_plans(const struct node *node)

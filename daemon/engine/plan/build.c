@@ -411,6 +411,9 @@ static bool build(struct plan *plan, const struct solution *solution, struct poo
     for (size_t i = 0; fine && i < builder.scatters.count; i++) {
         fine = append(&builder, &all, builder.scatters.items[i]);
     }
+    for (size_t i = 0; i < all.count; i++) {
+        all.items[i]->index = i;
+    }
     plan->steps = all.items;
     plan->step_count = all.count;
     plan->cost = solution->cost;

@@ -332,7 +332,8 @@ static void pack_cause(const struct node *cause, struct pack *pack)
     pack_end(pack);
 }
 
-static void pack_step(const struct plan *plan, const struct step *step, struct pack *pack)
+static void pack_step(const struct plan *plan, const struct step *step, int64_t calls,
+                      struct pack *pack)
 {
     const struct kernel *kernel = step->candidate.kernel;
     const char *plugin = is_copy(step) ? "host"
@@ -353,8 +354,8 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
     pack_bool(pack, "conversion", step->conversion);
     pack_bool(pack, "quantized", is_quantized(step));
     pack_string(pack, "reason", find_reason(plan, step, &reason));
-    pack_double(pack, "flops", step->candidate.estimate.flops);
-    pack_int(pack, "bytes", (int64_t)step_bytes(step));
+    pack_double(pack, "flops", step->candidate.estimate.flops * (double)calls);
+    pack_int(pack, "bytes", (int64_t)step_bytes(step) * calls);
     const struct node *cause = is_copy(step) ? find_cause(plan, step).node : NULL;
     if (cause) {
         pack_cause(cause, pack);
@@ -363,10 +364,13 @@ static void pack_step(const struct plan *plan, const struct step *step, struct p
 
 static void pack_timing(const struct timing *timing, size_t index, struct pack *pack)
 {
-    pack_double(pack, "start_us",
-                (double)(timing->times[index].start_ns - timing->origin_ns) / 1e3);
-    pack_double(pack, "time_us", (double)timing->times[index].time_ns / 1e3);
+    if (timing->times) {
+        pack_double(pack, "start_us",
+                    (double)(timing->times[index].start_ns - timing->origin_ns) / 1e3);
+        pack_double(pack, "time_us", (double)timing->times[index].time_ns / 1e3);
+    }
     pack_int(pack, "calls", timing->calls);
+    pack_bool(pack, "later", timing->later);
 }
 
 void explain_steps(const struct plan *plan, const struct timing *timing, struct pack *pack)
@@ -378,18 +382,14 @@ void explain_steps(const struct plan *plan, const struct timing *timing, struct 
             continue;
         }
         pack_map(pack, NULL);
-        pack_step(plan, step, pack);
-        if (timing) {
-            pack_timing(timing, i, pack);
-        }
+        pack_step(plan, step, timing->calls, pack);
+        pack_timing(timing, i, pack);
         pack_end(pack);
     }
 }
 
 void explain_plan(const struct plan *plan, struct pack *pack)
 {
-    pack_int(pack, "conversions", (int64_t)plan->conversions);
-    pack_int(pack, "conversion_bytes", (int64_t)plan->conversion_bytes);
     pack_int(pack, "arena_bytes", (int64_t)plan->bytes.host);
     pack_int(pack, "device_arena_bytes", (int64_t)plan->bytes.device);
     pack_string(pack, "device", explain_device(plan, plan->uses_device));
@@ -406,9 +406,6 @@ void explain_plan(const struct plan *plan, struct pack *pack)
         }
         pack_end(pack);
     }
-    pack_array(pack, "steps");
-    explain_steps(plan, NULL, pack);
-    pack_end(pack);
 }
 
 /* ---- Steps without a plan ---- */
@@ -435,13 +432,11 @@ void explain_eager_conversion(const struct eager_step *step, opd_error *error)
     (void)node_prefix_error(step->node, error);
 }
 
-/* Returns their bytes. */
-static size_t pack_eager_operands(const struct eager_step *step, bool outputs, struct pack *pack)
+static void pack_eager_operands(const struct eager_step *step, bool outputs, struct pack *pack)
 {
     static const char *const keys[2][2] = {{"formats_in", "inputs"}, {"formats_out", "outputs"}};
     size_t first = outputs ? step->input_count : 0;
     size_t end = step->input_count + (outputs ? step->output_count : 0);
-    size_t bytes = 0;
 
     for (int in_full = 0; in_full < 2; in_full++) {
         pack_array(pack, keys[outputs][in_full]);
@@ -452,14 +447,12 @@ static size_t pack_eager_operands(const struct eager_step *step, bool outputs, s
             struct tensor_info info = describe_eager(step, i);
             if (in_full) {
                 pack_info(NULL, &info, pack);
-                bytes += opd_tensor_bytes(step->tensors[i]);
             } else {
                 pack_string(pack, NULL, info.format);
             }
         }
         pack_end(pack);
     }
-    return bytes;
 }
 
 void explain_eager_step(const struct eager_step *step, const struct timing *timing,
@@ -480,18 +473,17 @@ void explain_eager_step(const struct eager_step *step, const struct timing *timi
     pack_string(pack, "plugin", converts ? "host" : plugin->table.name);
     pack_string(pack, "device", "cpu");
     pack_int(pack, "threads", step->threads);
-
-    size_t bytes = pack_eager_operands(step, false, pack);
-    size_t written = pack_eager_operands(step, true, pack);
+    pack_eager_operands(step, false, pack);
+    pack_eager_operands(step, true, pack);
     pack_bool(pack, "conversion", converts);
+    pack_bool(pack, "quantized", kernel && kernel_is_quantized(&kernel->table));
     if (converts) {
         explain_eager_conversion(step, &reason);
         pack_cause(step->node, pack);
     }
     pack_string(pack, "reason", converts ? reason.message : NULL);
     pack_double(pack, "flops", step->flops);
-    pack_int(pack, "bytes",
-             step->action == ACTION_VIEW ? 0 : (int64_t)(converts ? written : bytes + written));
+    pack_int(pack, "bytes", (int64_t)step->bytes);
     pack_timing(timing, 0, pack);
     pack_end(pack);
 }

@@ -5,14 +5,15 @@
 #include "daemon/engine/plan/plan.h"
 #include "proto/msgpack/pack.h"
 
-/* Adds the keys of an `explain` reply to the open map. */
+/* Adds the keys of an `explain` reply that describe the plan as a whole to the open map. */
 void explain_plan(const struct plan *plan, struct pack *pack);
 
-/* The times of steps that have run `calls` times. */
+/* How steps have run, if they have. */
 struct timing {
-    const struct step_time *times;
+    const struct step_time *times; /* or NULL */
     int64_t origin_ns;
     int64_t calls;
+    bool later; /* after the model's first stage */
 };
 
 /* A node that was computed without a plan, or a conversion for one. */
@@ -20,7 +21,8 @@ struct eager_step {
     const struct node *node; /* of which only the names are read */
     enum action action;
     const struct kernel *kernel;
-    double flops;
+    double flops; /* these two are sums over all calls */
+    size_t bytes;
     uint32_t threads;
     opd_tensor **tensors; /* the inputs and then the outputs; NULL where absent */
     const opd_value **values;
@@ -28,7 +30,7 @@ struct eager_step {
     size_t output_count;
 };
 
-/* These add steps to the open array. A plan's need no timing. */
+/* These add steps to the open array. */
 void explain_steps(const struct plan *plan, const struct timing *timing, struct pack *pack);
 void explain_eager_step(const struct eager_step *step, const struct timing *timing,
                         struct pack *pack);

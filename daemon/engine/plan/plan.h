@@ -34,6 +34,7 @@ struct plan_operand {
 
 struct step {
     enum action action;
+    size_t index; /* in plan.steps */
     bool conversion;
     bool on_device;             /* it queues work there, or is a view of what lies there */
     struct candidate candidate; /* for a kernel, a view or a place */

@@ -437,8 +437,11 @@ static opd_status apply(struct value_backend *backend, const struct node *node,
                         struct value *const *inputs, struct value **outputs, opd_error *error)
 {
     struct eager *eager = (struct eager *)backend;
-    struct eager_call call = {
-        .eager = eager, .node = *node, .start_ns = run_log_clock(eager->log), .error = error};
+    struct eager_call call = {.eager = eager,
+                              .node = *node,
+                              .pool = {.next = eager->scratch, .room = sizeof eager->scratch},
+                              .start_ns = run_log_clock(eager->log),
+                              .error = error};
 
     call.base = &call.node.base;
     opd_status status = set_operands(&call, inputs);
@@ -451,6 +454,7 @@ static opd_status apply(struct value_backend *backend, const struct node *node,
     for (size_t i = 0; i < call.made_count; i++) {
         heap_release(&eager->heap, call.made[i]);
     }
+    memset(eager->scratch, 0, sizeof eager->scratch - (call.pool.blocks ? 0 : call.pool.room));
     pool_fini(&call.pool);
     return status;
 }

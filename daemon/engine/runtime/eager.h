@@ -7,6 +7,10 @@
 #include "daemon/engine/runtime/heap.h"
 #include "daemon/engine/runtime/run_log.h"
 
+enum {
+    EAGER_SCRATCH_BYTES = 6 << 10
+};
+
 struct eager {
     struct value_backend backend;
     struct heap heap;
@@ -15,6 +19,8 @@ struct eager {
     struct policy policy;
     struct run_log *log;
     bool strict;
+    /* Zero between nodes. Each node's pool starts here, and seldom needs more. */
+    _Alignas(max_align_t) char scratch[EAGER_SCRATCH_BYTES];
 };
 
 /* `policy` is the model's, of which the device and the precision are for plans alone. */

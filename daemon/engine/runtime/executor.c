@@ -222,9 +222,7 @@ opd_tensor executor_output(const struct context *context, size_t output)
         slot = slot->source->step->inputs->slot;
     }
     if (slot->source && step_is_data_dependent(slot->source->step)) {
-        while (plan->steps[index] != slot->source->step) {
-            index--;
-        }
+        index = slot->source->step->index;
         memcpy(
             tensor.shape,
             context->calls[index].call.outputs[slot->source - slot->source->step->outputs]->shape,

@@ -1,5 +1,7 @@
 #include "daemon/engine/runtime/run_log.h"
 
+#include <opd/tensor.h>
+
 #include "daemon/base/memory.h"
 #include "daemon/engine/runtime/plan_cache.h"
 #include "daemon/registry/thread_pool.h"
@@ -117,17 +119,27 @@ opd_status run_log_eager(struct run_log *log, const struct eager_step *step, int
     struct log_entry *entry = NULL;
     opd_status status = add_times(log, key, &time, 1, &entry, error);
 
-    if (entry && entry->calls == 1 && !copy_step(&log->pool, &entry->step, step)) {
+    if (!entry) {
+        return status;
+    }
+    if (entry->calls > 1) {
+        entry->step.flops += step->flops;
+    } else if (!copy_step(&log->pool, &entry->step, step)) {
+        log->entry_count--;
         return FAIL_NO_MEMORY(error);
     }
-    return status;
+    for (size_t i = step->action == ACTION_MOVE;
+         step->action != ACTION_VIEW && i < step->input_count + step->output_count; i++) {
+        entry->step.bytes += step->values[i] ? opd_tensor_bytes(step->tensors[i]) : 0;
+    }
+    return OPD_OK;
 }
 
 void run_log_pack(const struct run_log *log, int64_t origin_ns, struct pack *pack)
 {
     for (size_t i = 0; i < log->entry_count; i++) {
         const struct log_entry *entry = log->entries[i];
-        struct timing timing = {entry->times, origin_ns, entry->calls};
+        struct timing timing = {origin_ns < 0 ? NULL : entry->times, origin_ns, entry->calls, true};
 
         if (entry->plan) {
             explain_steps(entry->plan, &timing, pack);

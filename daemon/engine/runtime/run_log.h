@@ -30,7 +30,7 @@ opd_status run_log_plan(struct run_log *log, const struct context *context, opd_
 opd_status run_log_eager(struct run_log *log, const struct eager_step *step, int64_t start_ns,
                          opd_error *error);
 
-/* Adds the steps to the open array. */
+/* Adds the steps to the open array, with their times since `origin_ns` unless that is negative. */
 void run_log_pack(const struct run_log *log, int64_t origin_ns, struct pack *pack);
 
 #endif

@@ -3,7 +3,6 @@
 #include <opd/tensor.h>
 #include <string.h>
 
-#include "daemon/base/clock.h"
 #include "daemon/base/memory.h"
 #include "daemon/engine/model/buckets.h"
 #include "daemon/engine/plan/explain.h"
@@ -372,13 +371,9 @@ static struct run_options options_of(const struct batch *batch)
     struct run_options options = {
         .strict = batch->job->model->stage_count > 1 && batch->leader->request.strict,
         .samples = batch->padded > batch->length ? batch->length : 0,
+        .loop_deadline_ns = job_loop_deadline_ns(batch->job),
     };
 
-    /* A loop that never ends fails its request before opd takes the worker for hung. */
-    if (batch->job->max_run_ms > 0) {
-        options.loop_deadline_ns =
-            batch->job->told_ns + batch->job->max_run_ms * (NS_PER_MS / 10 * 9);
-    }
     for (size_t i = 0; i < batch->count; i++) {
         options.timed |= !batch->items[i].finished && batch->items[i].request.profile;
     }

@@ -2,6 +2,7 @@
 #ifndef WORKER_JOBS_JOB_STATE_H
 #define WORKER_JOBS_JOB_STATE_H
 
+#include "daemon/base/clock.h"
 #include "daemon/engine/model/run.h"
 #include "daemon/engine/runtime/context.h"
 #include "daemon/registry/thread_pool.h"
@@ -87,6 +88,12 @@ static inline void worker_job_cancel(struct worker_job *job, int64_t item)
     } else if ((uint64_t)item < job->item_count) {
         job->items[item].cancelled = true;
     }
+}
+
+/* A loop that never ends fails its request before opd takes the worker for hung. */
+static inline int64_t job_loop_deadline_ns(const struct worker_job *job)
+{
+    return job->max_run_ms > 0 ? job->told_ns + job->max_run_ms * (NS_PER_MS / 10 * 9) : 0;
 }
 
 /* Between two runs, so that opd does not take a long job for a hung one. */

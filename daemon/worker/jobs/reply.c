@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/engine/plan/explain.h"
+#include "daemon/engine/model/run.h"
 #include "daemon/engine/tune/tune.h"
 #include "daemon/worker/jobs/pictures.h"
 #include "daemon/worker/tasks/classes.h"
@@ -264,8 +264,7 @@ opd_status reply_explain(struct worker_job *job, struct job_item *item, const st
 
     pack_init(&reply);
     pack_success(&reply);
-    explain_plan(plan, &reply);
-    pack_bool(&reply, "complete", job->model->stage_count == 1);
+    run_explain(job->model, &item->query, plan, job_loop_deadline_ns(job), &reply);
     pack_int(&reply, "runs", runs);
     return copy_reply(job, item, &reply, OPD_OK, error);
 }

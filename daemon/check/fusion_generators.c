@@ -219,26 +219,51 @@ static void build_batch_norm(struct sample *sample)
     }
 }
 
+static struct value *swap_last_axes(struct sample *sample, struct value *x)
+{
+    set_ints(sample, "perm", LIST(0, 1, 3, 2));
+    return APPLY(sample, "Transpose", x);
+}
+
+/* In the spellings of PyTorch's two exporters, of Transformers and of YOLO. */
 static void build_attention(struct sample *sample)
 {
     int64_t batch = vary(sample, 1, 2);
     int64_t heads = pick(sample, 1, 3);
-    int64_t tokens = vary(sample, 1, 40);
+    int64_t queries = vary(sample, 1, 80);
+    int64_t keys = vary(sample, 1, one_in(sample, 3) ? 130 : 20);
     int64_t width = pick_width(sample, 66);
-    struct value *query = input(sample, SHAPE(batch, heads, tokens, width));
-    struct value *key = input(sample, shape_like(query));
+    int64_t scaling = pick(sample, 0, 3);
+    double root = sqrt((double)width);
+    struct value *query = input(sample, SHAPE(batch, heads, queries, width));
+    struct value *key = swap_last_axes(sample, input(sample, SHAPE(batch, heads, keys, width)));
 
     sample->tolerance = 2;
-    set_ints(sample, "perm", LIST(0, 1, 3, 2));
+    query =
+        scaling < 2 ? with_scalar(sample, "Mul", query, 1 / (scaling ? root : sqrt(root))) : query;
+    key = scaling == 0 ? with_scalar(sample, "Mul", key, 1 / sqrt(root)) : key;
 
-    struct value *scores = APPLY(sample, "MatMul", query, APPLY(sample, "Transpose", key));
+    struct value *x = APPLY(sample, "MatMul", query, key);
 
-    scores = with_scalar(sample, "Mul", scores, 1 / sqrt((double)width));
+    x = scaling == 2 ? with_scalar(sample, "Mul", x, 1 / root) : x;
+    x = scaling == 3 ? with_scalar(sample, "Div", x, root) : x;
     if (one_in(sample, 2)) {
-        scores = APPLY(sample, "Add", scores, input(sample, SHAPE(1, heads, tokens, tokens)));
+        x = commute(sample, "Add", x,
+                    input(sample, SHAPE(heads, one_in(sample, 3) ? 1 : queries, keys)));
     }
-    scores = APPLY(sample, "Softmax", scores);
-    APPLY(sample, "MatMul", scores, input(sample, shape_like(query)));
+    x = APPLY(sample, "Softmax", x);
+    if (one_in(sample, 2)) {
+        struct value *undefined = APPLY(sample, "IsNaN", x);
+
+        x = APPLY(sample, "Where", undefined, scalar(sample, 0), x);
+    }
+    width = pick_width(sample, 66);
+    if (one_in(sample, 4)) {
+        x = swap_last_axes(sample, x);
+        APPLY(sample, "MatMul", input(sample, SHAPE(batch, heads, width, keys)), x);
+    } else {
+        APPLY(sample, "MatMul", x, input(sample, SHAPE(batch, heads, keys, width)));
+    }
 }
 
 const struct generator fusion_generators[] = {
@@ -254,6 +279,6 @@ const struct generator fusion_generators[] = {
     {"multiply and add", build_multiply_add, NULL, 1},
     {"function", build_function, NULL, 8},
     {"batch norm", build_batch_norm, NULL, 1},
-    {"attention", build_attention, NULL, 1},
+    {"attention", build_attention, NULL, 2},
     {0},
 };

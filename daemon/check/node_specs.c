@@ -43,6 +43,11 @@ const char *const node_specs[] = {
     "Mul [64H,8W,A] c[A]|[64H,1,1]|[64H,8W,A]",
     "Max ! [N,C,H,W] [N,C,H,W]|c[C,1,1]|v0",
     "Min ! [N,C,H,W] [N,C,H,W]|c[C,1,1]|v0",
+    "Max i9[N,C,H] i9[C,1]|i9[N,C,H]",
+    "Min i9[N,C,H] i9[C,1]|i9[N,C,H]",
+    "Neg i9[N,C,H]",
+    "Div i900[N,C,H] i9[C,1]|i-1|i-7",
+    "Mod i900[N,C,H] i9[C,1]|i-1|i-7 fmod=0|1",
     "Sum [N,C,H,W] [N,C,H,W]|c[C,1,1] [W]||",
     "Mod [N,C,H] p[C,1]|p[N,C,H] fmod=0|1",
     "BitShift [N,C,H] p[H] direction=LEFT|RIGHT",
@@ -50,6 +55,10 @@ const char *const node_specs[] = {
     "Relu ! [N,C,H,W]|[C]|[]",
     "Clip ! [N,C,H,W] v-1|-|[] v1||[]",
     "Where b[N,C,H,W]|b[N,1,H,1] [N,C,H,W]|[] [N,C,H,W]|[C,1,1]",
+    "Greater [N,3,16H,16W] v0|[N,3,1,1]|[16W]", /* many tiles */
+    "Where b[64H,8W,A]|b[A] [64H,8W,A]|v1 [64H,1,1]|[64H,8W,A]",
+    "Cast b[N,C,H] to=1|2|6|7",
+    "Cast i300[N,C,H] to=1|2|6|9",
     "Cast " TENSORS " to=1|1|2|3|5|6|7|9|10|11|16",
     "Cast +100|+60000|! [N,C,H,W]|[N,3,9H,9W] to=1|2|10|16",
     "CastLike " TENSORS " f1|i1|b1",
@@ -79,6 +88,10 @@ const char *const node_specs[] = {
     "DFT [N,C,H,1] onesided=1 ~10",
     "Det [N,A,A]|[B,B] ~10",
     "Einsum [N,H,K] [N,K,W] equation=bij,bjk->bik|...ij,...jk|bij,bjk->kb ~3",
+    "Einsum [N,C,H,W] [N,K,C] equation=bchw,bkc->bkhw|bchw,bkc->hbwk|bchw,bkc->bk ~3",
+    "Einsum [N,A,C,H,W] [N,K,A,C] equation=bmchw,bnmc->bmhwn|bmchw,bnmc->bnhw ~3",
+    "Einsum [H,K] [C]|[1] equation=ij,k->ijk|ij,k->kji",
+    "Attention !| [N,A,20H,K] [N,A,20W,K] [N,A,20W,M] [N,1,20H,20W]|[20W]|b[20H,1]| ~3",
     "Einsum [N,H,H] equation=bii->bi|bij->ji|bij->",
     "Attention [N,2A,H,K] [N,A,W,K] [N,A,W,M] [H,W]|b[H,W]|| is_causal=0|1 softcap=0|0|2 ~3",
     "Attention [N,H,2K] [N,W,2K] [N,W,2M] q_num_heads=2 kv_num_heads=2 scale=0.25 ~3",
@@ -122,6 +135,7 @@ const char *const node_specs[] = {
     "Pad [N,H,W,C] {0,0,0,0,0,A,B,0}",
     "GridSample [N,C,H,W] c[N,A,B,2] mode=linear|nearest|cubic "
     "padding_mode=zeros|border|reflection align_corners=0|1",
+    "GridSample !| [N,C,H,W] [N,4H,B,2] mode=linear|linear|cubic padding_mode=zeros|border ~2",
     "AffineGrid [N,2,3] {N,C,H,W} align_corners=0|1",
     "RoiAlign [N,C,H,W] p[A,4] iN[A] output_height=2 output_width=3 mode=avg|max "
     "sampling_ratio=0|2 spatial_scale=2",
@@ -129,6 +143,8 @@ const char *const node_specs[] = {
     "Col2Im [N,3C,W] {W} {3} pads=1,1",
     "MaxUnpool [N,C,W] iC[N,C,W] kernel_shape=2 strides=2",
     "CenterCropPad [N,C,H,W] {D,B} axes=2,-1",
+    "RoiAlign [N,C,4H,4W] u[A,4] iN[A] output_height=2 output_width=1 mode=avg|max "
+    "sampling_ratio=0|5 spatial_scale=7",
     "DepthToSpace [N,4C,H,W] blocksize=2 mode=DCR|CRD",
     "SpaceToDepth [N,C,2H,2W] blocksize=2",
 
@@ -150,7 +166,10 @@ const char *const node_specs[] = {
     "ReduceMean @13 [N,C,D,H,W] axes=2,3,4|1 keepdims=0|1",
     "ArgMax " TENSORS " axis=0|1|-1 keepdims=0|1 select_last_index=0|1",
     "ArgMin " TENSORS " axis=0|1|-1 keepdims=0|1 select_last_index=0|1",
+    "ArgMax ! [N,C,H,4W] axis=1|3 select_last_index=0|0|1",
+    "ArgMin ! [N,C,H,4W] axis=1|3 select_last_index=0|0|1",
     "TopK [N,4C,4W] {A} axis=1|-1 largest=0|1",
+    "TopK !| [N,40C] {C}|{40C}|{1} largest=0|1",
     "CumSum " TENSORS " i0|i1|i-1 exclusive=0|1 reverse=0|1",
 
     "Reshape [N,C,H,W] {0,-1}|{0,0,-1}|{-1}",
@@ -166,10 +185,13 @@ const char *const node_specs[] = {
     "Gather [A,C,H,W] iA[]|iA[B]|iA[B,D] axis=0",
     "Gather [N,H,C] iH[]|iH[B]|iH[B,D] axis=1",
     "Gather [N,C,H,W] iC[K] axis=1",
+    "Gather [A,1500W] iA[B] axis=0", /* runs that are cut */
     "GatherElements [N,C,H] iC[N,A,H] axis=1",
     "GatherND [H,H,C] iH[A,2]|iH[A,B,1]",
     "GatherND [A,H,C] iH[A,B,1] batch_dims=1",
     "ScatterND [H,W,C] iH[A,1] [A,W,C] reduction=none|add|mul|max|min",
+    "ScatterND [H,H,C] iH[B,A,2] [B,A,C]",
+    "ScatterND [A,1500W] iA[B,1] [B,1500W] reduction=none|add",
     "ScatterElements [N,C,H] iC[N,A,H] [N,A,H] axis=1 reduction=none|add|mul|max|min",
     "Scatter @9 [N,C,H] iC[N,A,H] [N,A,H] axis=1",
     "Compress [N,C,H] b[C] axis=1",
@@ -188,5 +210,6 @@ const char *const node_specs[] = {
     "Range v1 v9|v70 v1|v2",
     "NonZero b[N,C,H]|[H,W]",
     "NonMaxSuppression u[N,C,4] u[N,A,C] {3}|{100} f{0.3} f{1}| center_point_box=0|1",
+    "NonMaxSuppression !| [N,3C,4] [N,A,3C] {1000} f{0}|f{0.6} f{0}| center_point_box=0|1",
     NULL,
 };

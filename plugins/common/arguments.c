@@ -148,6 +148,17 @@ void append_choice(char *text, size_t size, const char *choice, bool last)
     (void)snprintf(text + length, size - length, "%s%s", length ? separator : "", choice);
 }
 
+opd_status check_index_range(int64_t least, int64_t most, int axis, int64_t size, opd_error *error)
+{
+    if (least < -size || most >= size) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                        "index %" PRId64 " is out of range for axis %d; expected at least %" PRId64
+                        " and less than %" PRId64,
+                        most >= size ? most : least, axis, -size, size);
+    }
+    return OPD_OK;
+}
+
 opd_status check_choice(const opd_node *node, const char *name, const char *const *choices,
                         int *choice, opd_error *error)
 {

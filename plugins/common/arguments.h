@@ -41,6 +41,9 @@ opd_status axis_normalize(int64_t axis, int rank, int *result, opd_error *error)
 opd_status axes_normalize(const struct int_list *list, int rank, int *axes, uint32_t *mask,
                           opd_error *error);
 
+/* Checks that the least and the greatest of some indices lie in [-size, size). */
+opd_status check_index_range(int64_t least, int64_t most, int axis, int64_t size, opd_error *error);
+
 /* The attribute "axis" of a checked node, counted from the front of input 0. */
 static inline int node_axis(const opd_node *node, int64_t fallback)
 {

@@ -43,3 +43,19 @@ void shuffle_claim(const opd_kernel *kernel, const opd_node *node, opd_offer *of
                            .tag = (uint64_t)grouped->shape[1],
                        });
 }
+
+void block_views(const opd_node *node, opd_tensor *deep, opd_tensor *wide)
+{
+    bool channels_first = strcmp(node_string(node, "mode", "DCR"), "CRD") == 0;
+    int64_t block = node_int(node, "blocksize", 1);
+    int64_t channel_step = deep->strides[1] * (channels_first ? block * block : 1);
+    int64_t block_step = deep->strides[1] * (channels_first ? 1 : wide->shape[1]);
+    const int64_t strides[] = {deep->strides[0],   channel_step,     deep->strides[2],
+                               block_step * block, deep->strides[3], block_step};
+    opd_tensor rows = tensor_split(wide, 3, deep->shape[3]);
+
+    *wide = tensor_split(&rows, 2, deep->shape[2]);
+    deep->rank = wide->rank;
+    memcpy(deep->shape, wide->shape, sizeof wide->shape);
+    memcpy(deep->strides, strides, sizeof strides);
+}

@@ -2,15 +2,31 @@
 #include "plugins/simd/core/kernel.h"
 
 /* clang-format off */
+/* These gain nothing from wider vectors, so every level takes them from the portable one. */
+#define PORTABLE_TABLES(X) \
+    X(fill) \
+    X(gather) \
+    X(non_zero) \
+    X(rearrange) \
+    X(scatter) \
+    X(top_k) \
+    X(typed) \
+    /* end */
+
 #define FLOAT32_TABLES(X) \
+    X(arg_max) \
+    X(attention) \
     X(cast) \
     X(deformable) \
+    X(grid_sample) \
     X(group_norm) \
     X(layer_norm) \
     X(lrn) \
+    X(nms) \
     X(pad) \
     X(recurrent) \
     X(resize) \
+    X(roi_align) \
     X(softmax) \
     /* end */
 
@@ -48,6 +64,10 @@
     /* end */
 /* clang-format on */
 
+#define DECLARE_PORTABLE(name) extern const opd_table name##_table_portable;
+#define PORTABLE(name) &name##_table_portable,
+PORTABLE_TABLES(DECLARE_PORTABLE)
+
 #define DECLARE_OWN(name) extern const opd_table LEVEL(name##_table);
 FLOAT32_TABLES(DECLARE_OWN)
 PER_DTYPE_TABLES(DECLARE_OWN)
@@ -69,13 +89,12 @@ PER_DTYPE_TABLES(DECLARE_BORROWED)
 #ifdef SIMD_EMULATED
 #define INT8_KERNELS
 #else
-#define DECLARE_PORTABLE(name) extern const opd_table name##_table_portable;
-#define PORTABLE(name) &name##_table_portable,
 #define INT8_KERNELS INT8_TABLES(PORTABLE)
 
 INT8_TABLES(DECLARE_PORTABLE) /* NOLINT(readability-redundant-declaration) */
 #endif
 
 const opd_table *const LEVEL(simd_tables)[] = {
-    EITHER_TABLES(OWN) FLOAT32_KERNELS PER_DTYPE_TABLES(OWN) INT8_KERNELS NULL,
+    EITHER_TABLES(OWN) FLOAT32_KERNELS PER_DTYPE_TABLES(OWN) PORTABLE_TABLES(PORTABLE)
+        INT8_KERNELS NULL,
 };

@@ -1,28 +1,8 @@
 /* Einsum. Operands are multiplied in one at a time, from the left, and a label is summed away as
  * soon as nothing later needs it, so a chain of matrices costs no more than its products. */
+#include "plugins/common/einsum.h"
 #include "plugins/reference/core/iterate.h"
 #include "plugins/reference/core/operator.h"
-
-#define MOST_OPERANDS 32
-#define LETTERS 52
-
-/* The first labels are the axes of the ellipsis, lined up at their end. Letters follow in ASCII
- * order, so that an implicit output lists its labels in rising order. */
-#define LABEL_COUNT (OPD_MAX_RANK + LETTERS)
-#define LABEL(label) (UINT64_C(1) << (label))
-
-struct term {
-    int rank;
-    uint8_t labels[OPD_MAX_RANK];
-    uint64_t mask;
-};
-
-struct equation {
-    size_t operand_count;
-    struct term operands[MOST_OPERANDS];
-    struct term output;
-    int64_t sizes[LABEL_COUNT];
-};
 
 /* A tensor whose axes are labels, with stride 0 for those that it lacks. */
 struct factor {
@@ -44,129 +24,6 @@ struct contraction {
     struct loops kept;
     struct loops summed;
 };
-
-/* ---- The equation ---- */
-
-static bool term_add(struct term *term, int label)
-{
-    if (term->rank == OPD_MAX_RANK) {
-        return false;
-    }
-    term->labels[term->rank++] = (uint8_t)label;
-    term->mask |= LABEL(label);
-    return true;
-}
-
-static int letter_label(char letter)
-{
-    if (letter >= 'A' && letter <= 'Z') {
-        return OPD_MAX_RANK + letter - 'A';
-    }
-    return letter >= 'a' && letter <= 'z' ? OPD_MAX_RANK + 26 + letter - 'a' : -1;
-}
-
-/* Reads up to the next comma or arrow, giving an ellipsis so many axes. */
-static bool term_parse(struct term *term, const char **text, int ellipsis)
-{
-    bool valid = true;
-    bool seen = false;
-
-    *term = (struct term){0};
-    for (; valid && **text && !strchr(",-", **text); ++*text) {
-        if (strncmp(*text, "...", 3) == 0 && !seen) {
-            for (int back = ellipsis; valid && back > 0; back--) {
-                valid = term_add(term, OPD_MAX_RANK - back);
-            }
-            seen = true;
-            *text += 2;
-        } else if (**text != ' ') {
-            valid = letter_label(**text) >= 0 && term_add(term, letter_label(**text));
-        }
-    }
-    return valid;
-}
-
-static opd_status read_operand(struct equation *equation, const opd_node *node, size_t input,
-                               const char **text, opd_error *error)
-{
-    const opd_value *value = node->inputs[input];
-    struct term *term = &equation->operands[input];
-    const char *start = *text;
-
-    if (!value || !term_parse(term, &start, 0) ||
-        !term_parse(term, text, value->rank - term->rank) || term->rank != value->rank) {
-        return INVALID(
-            error,
-            "term %zu of the equation does not fit its input; expected a letter for each "
-            "axis, or an ellipsis for several",
-            input);
-    }
-    for (int axis = 0; axis < term->rank; axis++) {
-        int64_t *size = &equation->sizes[term->labels[axis]];
-        const uint8_t *first_use = memchr(term->labels, term->labels[axis], OPD_MAX_RANK);
-        int64_t own = value->shape[axis];
-
-        if (own != value->shape[first_use - term->labels] ||
-            (own != *size && own != 1 && *size != 1)) {
-            return INVALID(
-                error, "axis %d of input %zu has size %" PRId64 ", but its label has size %" PRId64,
-                axis, input, own, *size);
-        }
-        *size = own == 1 ? *size : own;
-    }
-    return OPD_OK;
-}
-
-static opd_status read_output(struct equation *equation, const char *text, opd_error *error)
-{
-    uint64_t used = 0;
-    uint64_t repeated = 0;
-    bool valid = true;
-
-    for (size_t i = 0; i < equation->operand_count; i++) {
-        for (int axis = 0; axis < equation->operands[i].rank; axis++) {
-            repeated |= used & LABEL(equation->operands[i].labels[axis]);
-            used |= LABEL(equation->operands[i].labels[axis]);
-        }
-    }
-    if (strncmp(text, "->", 2) == 0) {
-        text += 2;
-        valid = term_parse(&equation->output, &text,
-                           __builtin_popcountll(used & (LABEL(OPD_MAX_RANK) - 1)));
-    } else {
-        for (int label = 0; valid && label < LABEL_COUNT; label++) {
-            if ((label < OPD_MAX_RANK ? used : used & ~repeated) & LABEL(label)) {
-                valid = term_add(&equation->output, label);
-            }
-        }
-    }
-    if (!valid || *text || (equation->output.mask & ~used) ||
-        __builtin_popcountll(equation->output.mask) != equation->output.rank) {
-        return INVALID(error,
-                       "the equation must have one term for each of the %zu inputs, and an output "
-                       "of at most %d distinct labels from those terms",
-                       equation->operand_count, OPD_MAX_RANK);
-    }
-    return OPD_OK;
-}
-
-static opd_status equation_read(struct equation *equation, const opd_node *node, opd_error *error)
-{
-    const char *text = node_string(node, "equation", "");
-
-    *equation = (struct equation){.operand_count = node->input_count};
-    for (int label = 0; label < LABEL_COUNT; label++) {
-        equation->sizes[label] = 1;
-    }
-    for (size_t i = 0; i < node->input_count; i++) {
-        if (i > 0 && *text++ != ',') {
-            return INVALID(error, "the equation has %zu terms; expected one for each of %zu inputs",
-                           i, node->input_count);
-        }
-        TRY(read_operand(equation, node, i, &text, error));
-    }
-    return read_output(equation, text, error);
-}
 
 /* The labels of the result after operands 0 to `step`. */
 static uint64_t labels_after(const struct equation *equation, size_t step)

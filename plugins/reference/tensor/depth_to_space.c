@@ -1,4 +1,5 @@
 /* DepthToSpace and SpaceToDepth, which copy between two views of the same blocks of pixels. */
+#include "plugins/common/shuffle.h"
 #include "plugins/reference/core/iterate.h"
 #include "plugins/reference/core/operator.h"
 
@@ -58,24 +59,11 @@ static opd_status infer_to_depth(const opd_node *node, opd_value *const *outputs
 static opd_status run_blocks(const opd_call *call, opd_error *error)
 {
     bool to_space = node_is(call->node, "DepthToSpace");
-    bool channels_first = strcmp(node_string(call->node, "mode", "DCR"), "CRD") == 0;
-    int64_t block = node_int(call->node, "blocksize", 1);
-    const opd_tensor *deep = to_space ? call->inputs[0] : call->outputs[0];
-    const opd_tensor *wide = to_space ? call->outputs[0] : call->inputs[0];
-    int64_t channel_step = deep->strides[1] * (channels_first ? block * block : 1);
-    int64_t block_step = deep->strides[1] * (channels_first ? 1 : wide->shape[1]);
-
-    /* Both become [batch, channel, block's row, row in block, block's column, column in block]. */
-    opd_tensor rows = tensor_split(wide, 3, deep->shape[3]);
-    opd_tensor space = tensor_split(&rows, 2, deep->shape[2]);
-    opd_tensor depth = space;
-    const int64_t strides[] = {deep->strides[0],   channel_step,     deep->strides[2],
-                               block_step * block, deep->strides[3], block_step};
+    opd_tensor sides[] = {*call->outputs[0], *call->inputs[0]};
 
     (void)error;
-    depth.data = deep->data;
-    memcpy(depth.strides, strides, sizeof strides);
-    tensor_copy(call->host, to_space ? &space : &depth, to_space ? &depth : &space);
+    block_views(call->node, &sides[to_space], &sides[!to_space]);
+    tensor_copy(call->host, &sides[0], &sides[1]);
     return OPD_OK;
 }
 

@@ -24,13 +24,7 @@ opd_status check_indices(const opd_tensor *indices, int axis, int64_t size, opd_
     struct extremes extremes = {INT64_MAX, INT64_MIN};
 
     for_each_row(NULL, &indices, 1, note_extremes, &extremes);
-    if (extremes.least < -size || extremes.most >= size) {
-        return INVALID(error,
-                       "index %" PRId64 " is out of range for axis %d; expected at least %" PRId64
-                       " and less than %" PRId64,
-                       extremes.most >= size ? extremes.most : extremes.least, axis, -size, size);
-    }
-    return OPD_OK;
+    return check_index_range(extremes.least, extremes.most, axis, size, error);
 }
 
 opd_status check_tuples(const opd_tensor *indices, const opd_tensor *data, int first,

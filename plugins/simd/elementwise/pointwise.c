@@ -2,7 +2,7 @@
 
 #include "plugins/simd/core/loops.h"
 
-#define TILE 1024             /* floats in a buffer */
+#define TILE 1024             /* floats in a buffer, or half as many elements of any dtype */
 #define UNBUFFERED_TILE 4096  /* where no operand needs one */
 #define SHORT_ROW (4 * LANES) /* up to which a partial vector in each row is a real loss */
 #define STRIDED_COST 1.05     /* so that a tie goes to the signature that promises more */
@@ -25,6 +25,7 @@ struct buffer {
     _Alignas(OPD_ALIGNMENT) float floats[TILE + LANES];
     const char *source; /* of the rows that it still holds */
     int64_t rows;
+    int64_t columns;
 };
 
 FORMULA(identity, 1, a)
@@ -52,6 +53,27 @@ static void widen_line(float *to, const element *from, int64_t step, int64_t cou
     }
 }
 
+INLINE void copy_line_of(int64_t size, char *to, int64_t to_step, const char *from,
+                         int64_t from_step, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) {
+        memcpy(to + i * to_step * size, from + i * from_step * size, (size_t)size);
+    }
+}
+
+/* Of elements of 1, 4 or 8 bytes. */
+static void copy_line(int64_t size, void *to, int64_t to_step, const void *from, int64_t from_step,
+                      int64_t count)
+{
+    if (size == 4) {
+        copy_line_of(4, to, to_step, from, from_step, count);
+    } else if (size == 8) {
+        copy_line_of(8, to, to_step, from, from_step, count);
+    } else {
+        copy_line_of(1, to, to_step, from, from_step, count);
+    }
+}
+
 static void fill_buffer(const struct binding *binding, int tensor,
                         const struct pointwise_tile *tile, const char *from, struct buffer *buffer)
 {
@@ -61,18 +83,18 @@ static void fill_buffer(const struct binding *binding, int tensor,
     int64_t pitch = binding->loops.of[1].strides[tensor];
     float *to = buffer->floats;
 
-    if (binding->flat && buffer->source == from && buffer->rows >= tile->rows) {
+    if (buffer->source == from && buffer->rows >= tile->rows && buffer->columns == tile->columns) {
         return;
     }
     buffer->source = from;
     buffer->rows = tile->rows;
+    buffer->columns = tile->columns;
     for (int64_t row = 0; row < tile->rows; row++, to += tile->columns) {
         const char *line = from + row * pitch * size;
 
-        if (dtype == OPD_FLOAT32) {
-            for (int64_t i = 0; i < tile->columns; i++) {
-                to[i] = ((const float *)line)[i * step];
-            }
+        if (dtype == OPD_FLOAT32 || binding->pointwise.typed) {
+            copy_line(size, (char *)buffer->floats + row * tile->columns * size, 1, line, step,
+                      tile->columns);
             continue;
         }
         if (BFLOAT16 && dtype == OPD_BFLOAT16) {
@@ -94,16 +116,18 @@ static void drain_buffer(const struct binding *binding, int64_t rows, int64_t co
     int64_t step = binding->loops.of[0].strides[0];
     int64_t run = step == 1 ? columns : 1;
 
-    for (int64_t row = 0; row < rows; row++, from += columns) {
+    for (int64_t row = 0; row < rows; row++) {
         char *line = to + row * binding->loops.of[1].strides[0] * size;
 
+        if (dtype == OPD_FLOAT32 || binding->pointwise.typed) {
+            copy_line(size, line, step, (const char *)from + row * columns * size, 1, columns);
+            continue;
+        }
         for (int64_t i = 0; i < columns; i += run) {
-            if (dtype == OPD_FLOAT32) {
-                ((float *)line)[i * step] = from[i];
-            } else if (BFLOAT16 && dtype == OPD_BFLOAT16) {
-                elements_round((element *)line + i * step, from + i, run);
+            if (BFLOAT16 && dtype == OPD_BFLOAT16) {
+                elements_round((element *)line + i * step, from + row * columns + i, run);
             } else {
-                cast_narrow(dtype, line + i * step * size, from + i, run);
+                cast_narrow(dtype, line + i * step * size, from + row * columns + i, run);
             }
         }
     }
@@ -179,7 +203,7 @@ static void run_tiles(const opd_call *call, int64_t first, int64_t end, int64_t 
     (void)thread;
     for (int tensor = 0; tensor < LOOPS_TENSORS; tensor++) {
         buffers[tensor].source = NULL;
-        buffers[tensor].rows = 0;
+        buffers[tensor].rows = buffers[tensor].columns = 0;
         tile.narrow[tensor] = binding->dtypes[tensor] == OPD_BFLOAT16 && !binding->buffered[tensor];
     }
     for (int64_t item = first; item < end; item++) {
@@ -250,7 +274,8 @@ static bool takes_as_it_is(const struct binding *binding, int tensor)
     bool by_formula =
         pointwise->apply && (tensor > 0 || pointwise->activation.kind <= ACTIVATION_CLAMP);
 
-    return dtype == OPD_FLOAT32 || (by_formula && dtype == OPD_BFLOAT16 && BFLOAT16);
+    return dtype == OPD_FLOAT32 || pointwise->typed ||
+           (by_formula && dtype == OPD_BFLOAT16 && BFLOAT16);
 }
 
 opd_status pointwise_bind(opd_call *call, const struct pointwise *pointwise, opd_error *error)
@@ -268,15 +293,15 @@ opd_status pointwise_bind(opd_call *call, const struct pointwise *pointwise, opd
     }
     for (int tensor = 0; tensor <= pointwise->input_count; tensor++) {
         int64_t step = across->strides[tensor];
-        bool splat = step == 0 && tensor > 0 && pointwise->apply;
+        bool splat = step == 0 && tensor > 0 && pointwise->apply && !pointwise->typed;
 
         binding.buffered[tensor] = !takes_as_it_is(&binding, tensor) || (step != 1 && !splat) ||
                                    (binding.flat && down->strides[tensor] == 0);
-        floats = binding.buffered[tensor] ? TILE : floats;
+        floats = binding.buffered[tensor] ? TILE >> pointwise->typed : floats;
     }
     binding.columns = within(across->size, 1, floats);
     binding.rows = within(floats / binding.columns, 1, down->size);
-    if (binding.flat) {
+    if (binding.flat && !pointwise->typed) {
         binding.rows = most(binding.rows / LANES, 1) * LANES;
     }
     binding.column_tiles = divide_up(across->size, binding.columns);

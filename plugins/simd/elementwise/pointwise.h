@@ -109,6 +109,8 @@ struct pointwise {
     int input_count;
     /* The packing holds inputs 1 and 2, each with one float per channel. */
     bool packed_channels;
+    /* The formula takes every operand in its own dtype, as whole rows. */
+    bool typed;
 };
 
 /* `instructions` is the formula's count for one vector. */

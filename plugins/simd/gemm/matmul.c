@@ -1,10 +1,51 @@
-/* Products of two activations, as in attention. Every operand may be any view, so the transposes
- * around them cost nothing: a thread packs the block of the right matrix that it is about to use.
+/* Products of two activations, by MatMul or Einsum. Every operand may be any view, so the
+ * transposes around them cost nothing: a thread packs the block of the right matrix that it is
+ * about to use.
  */
 #include "plugins/simd/gemm/matmul.h"
 
+#include "plugins/common/einsum.h"
 #include "plugins/simd/core/partition.h"
 #include "plugins/simd/gemm/gemm.h"
+
+/* Reads an Einsum as a MatMul of views. Before bind, operands are taken to be contiguous. */
+static bool read_einsum(struct matmul *matmul, const opd_call *call, bool bound)
+{
+    opd_tensor views[OPERAND_COUNT];
+    opd_value values[OPERAND_COUNT];
+
+    if (call->node->input_count != 2) {
+        return false;
+    }
+    for (int i = 0; i < OPERAND_COUNT; i++) {
+        const opd_value *value = i == RESULT ? call->node->outputs[0] : call->node->inputs[i];
+        int64_t stride = 1;
+
+        views[i] = (opd_tensor){.rank = value->rank};
+        for (int axis = value->rank; axis-- > 0; stride *= value->shape[axis]) {
+            views[i].shape[axis] = value->shape[axis];
+            views[i].strides[axis] = stride;
+        }
+        if (bound) {
+            views[i] = i == RESULT ? *call->outputs[0] : *call->inputs[i];
+        }
+    }
+    if (!einsum_as_product(call->node, views, call->signature->inputs[0].density == OPD_STRIDED)) {
+        return false;
+    }
+    for (int i = 0; i < OPERAND_COUNT; i++) {
+        values[i] = (opd_value){.rank = views[i].rank};
+        memcpy(values[i].shape, views[i].shape, sizeof views[i].shape);
+    }
+    const opd_value *operands[] = {&values[LEFT], &values[RIGHT], &values[RESULT]};
+
+    matmul_read(matmul, &(opd_call){
+                            .node = &(opd_node){.inputs = operands, .outputs = operands + RESULT},
+                            .inputs = (const opd_tensor *[]){&views[LEFT], &views[RIGHT]},
+                            .outputs = (opd_tensor *[]){&views[RESULT]},
+                        });
+    return true;
+}
 
 static double cost_of(const struct matmul *matmul)
 {
@@ -20,7 +61,11 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 {
     struct matmul matmul;
 
-    matmul_read_shapes(&matmul, call->node);
+    if (!node_is(call->node, "Einsum")) {
+        matmul_read_shapes(&matmul, call->node);
+    } else if (!read_einsum(&matmul, call, false)) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "the equation is no product of two matrices");
+    }
     if (matmul.depth == 0 || value_count(call->node->outputs[0]) == 0) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "the inputs or the output are empty");
     }
@@ -29,12 +74,37 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
     return OPD_OK;
 }
 
+/* Computes the transposed product instead, whose rows are then those that lie together. */
+static void transpose(struct matmul *matmul)
+{
+    const struct matmul old = *matmul;
+
+    matmul->transposed = true;
+    matmul->rows = old.columns;
+    matmul->columns = old.rows;
+    for (int i = 0; i < OPERAND_COUNT; i++) {
+        const struct matmul_matrix *matrix = &old.matrices[i == RESULT ? i : !i];
+
+        matmul->matrices[i] = *matrix;
+        matmul->matrices[i].row_stride = matrix->column_stride;
+        matmul->matrices[i].column_stride = matrix->row_stride;
+    }
+}
+
 static opd_status bind(opd_call *call, opd_error *error)
 {
     struct matmul matmul;
     int64_t cache_floats = (int64_t)(call->host->cache_bytes[1] / sizeof(float));
 
-    matmul_read(&matmul, call);
+    if (!node_is(call->node, "Einsum")) {
+        matmul_read(&matmul, call);
+    } else if (!read_einsum(&matmul, call, true)) {
+        return OPD_FAIL(error, OPD_INTERNAL, "the strides do not allow the product");
+    }
+    if (matmul.matrices[RESULT].column_stride != 1 && matmul.matrices[RESULT].row_stride == 1 &&
+        matmul.rows >= LANES) {
+        transpose(&matmul);
+    }
     matmul.threads = partition_threads(call->host, cost_of(&matmul));
 
     int64_t panels = divide_up(matmul.columns, PANEL);
@@ -110,14 +180,15 @@ static void run_partition(const void *context, struct partition *partition)
         int64_t row = item % row_blocks * matmul->row_step;
         int64_t column = item / row_blocks % column_blocks * matmul->column_step;
         int64_t batch = item / row_blocks / column_blocks;
-        const element *right = matmul_locate(matmul, RIGHT, call->inputs[1], batch, 0, column);
+        const element *right =
+            matmul_locate(matmul, RIGHT, call->inputs[!matmul->transposed], batch, 0, column);
         void *output = matmul_locate(matmul, RESULT, call->outputs[0], batch, row, column);
         struct gemm gemm = {
             .rows = least(matmul->row_step, matmul->rows - row),
             .taps = 1,
             .depth = matmul->depth,
             .columns = least(matmul->column_step, matmul->columns - column),
-            .input = matmul_locate(matmul, LEFT, call->inputs[0], batch, row, 0),
+            .input = matmul_locate(matmul, LEFT, call->inputs[matmul->transposed], batch, row, 0),
             .input_pitch = left->row_stride,
             .weights = workspace + matmul->offsets[RIGHT],
             .target = {.output = output,
@@ -162,19 +233,21 @@ static const opd_signature signatures[] = {
     {INPUTS(ELEMENTS(.density = OPD_STRIDED)), OUTPUTS(EITHER(.density = OPD_STRIDED))},
 };
 
+/* Several summed labels make one axis only where they are known to lie together. */
+static const opd_signature einsum_signatures[] = {
+    {INPUTS(ELEMENTS(.density = OPD_STRIDED)), OUTPUTS(EITHER(.density = OPD_STRIDED))},
+    {INPUTS(DENSE), OUTPUTS(EITHER(.density = OPD_STRIDED))},
+};
+
+/* clang-format off */
+#define PRODUCT(name_of_op, array) \
+    {PACKING_KERNEL, .name = WITH_DTYPE("batched"), .op = (name_of_op), \
+     .flags = OPD_KERNEL_THREADED, SIGNATURES(array), .supports = supports, .bind = bind, .run = run}
+/* clang-format on */
+
 static const opd_kernel kernels[] = {
-    {
-        .size = sizeof(opd_kernel),
-        .name = WITH_DTYPE("batched"),
-        .op = "MatMul",
-        .cpu_features = LEVEL_FEATURES,
-        .flags = OPD_KERNEL_THREADED,
-        SIGNATURES(signatures),
-        .supports = supports,
-        .bind = bind,
-        .unbind = host_free,
-        .run = run,
-    },
+    PRODUCT("MatMul", signatures),
+    PRODUCT("Einsum", einsum_signatures),
 };
 
 DEFINE_TABLE(matmul, kernels);

@@ -26,6 +26,7 @@ struct matmul {
     int64_t columns;
 
     struct matmul_matrix matrices[OPERAND_COUNT];
+    bool transposed; /* input 1 is the left matrix */
     int64_t threads;
     int64_t row_step;
     int64_t column_step;

@@ -25,14 +25,19 @@ static struct value *value_in(const struct frame *frame, struct value *value)
     return !value || value->constant ? value : frame->values[value->id];
 }
 
-/* Drops the value unless the graph needs it after the node with this index. */
-static void drop_after(struct frame *frame, const struct value *value, size_t index)
+/* Whether the graph has no use for the value after the node with this index. */
+static bool expires(const struct value *value, size_t index)
 {
     const opd_value *base = value ? &value->base : NULL;
 
-    if (base && !(base->flags & OPD_VALUE_OUTPUT) &&
-        (base->consumer_count == 0 ||
-         node_of(base->consumers[base->consumer_count - 1])->index <= index)) {
+    return base && !(base->flags & OPD_VALUE_OUTPUT) &&
+           (base->consumer_count == 0 ||
+            node_of(base->consumers[base->consumer_count - 1])->index <= index);
+}
+
+static void drop_after(struct frame *frame, const struct value *value, size_t index)
+{
+    if (expires(value, index)) {
         heap_release(&frame->interpreter->eager.heap, frame->values[value->id]);
         frame->values[value->id] = NULL;
     }
@@ -178,7 +183,14 @@ static opd_status run_node(struct frame *frame, const struct node *node, opd_err
     for (size_t i = 0; i < node->base.input_count; i++) {
         inputs[i] = value_in(frame, node_in(node, i));
     }
+    bool expiring =
+        node->base.input_count > 0 && !node_flow_op(node) && expires(node_in(node, 0), node->index);
+    for (size_t i = 1; expiring && i < node->base.input_count; i++) {
+        expiring = inputs[i] != inputs[0];
+    }
+    frame->interpreter->eager.expiring = expiring ? inputs[0] : NULL;
     opd_status status = apply(frame->interpreter, node, inputs, outputs, error);
+    frame->interpreter->eager.expiring = NULL;
     for (size_t i = 0; i < node->base.output_count; i++) {
         frame->values[node_out(node, i)->id] = outputs[i];
         drop_after(frame, node_out(node, i), node->index);

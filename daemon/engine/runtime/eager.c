@@ -334,6 +334,26 @@ static opd_status choose(struct eager_call *call, struct order order, const stru
     return OPD_OK;
 }
 
+/* Whether output 0, in this order, can take the memory of the region's first input. */
+static bool overwrites_input(const struct eager_call *call, const struct candidate *candidate,
+                             struct order order)
+{
+    const struct eager_operand *input = operand_of(candidate->region->inputs[0]);
+    const opd_value *output = &call->outputs->seen.base;
+    int64_t strides[OPD_MAX_RANK];
+
+    if (!input || input->value != call->eager->expiring || !heap_is_unshared(input->value) ||
+        !(signature_input(candidate->signature, 0)->flags & OPD_OPERAND_IN_PLACE) ||
+        input->tensor.dtype != output->dtype || input->tensor.rank != output->rank) {
+        return false;
+    }
+    size_t bytes = (size_t)output->rank * sizeof *strides;
+
+    order_strides(order, output->rank, output->shape, strides);
+    return memcmp(input->tensor.shape, output->shape, bytes) == 0 &&
+           memcmp(input->tensor.strides, strides, bytes) == 0;
+}
+
 static opd_status lay_out(struct eager_call *call, const struct candidate *candidate,
                           struct order order, opd_call *arguments)
 {
@@ -355,7 +375,11 @@ static opd_status lay_out(struct eager_call *call, const struct candidate *candi
         }
     }
     for (size_t i = 0; !status && i < call->node.base.output_count; i++) {
-        status = allocate(call, &call->outputs[i], candidate_need(candidate, order, i, true).order);
+        struct order own_order = candidate_need(candidate, order, i, true).order;
+
+        status = i == 0 && count > 0 && overwrites_input(call, candidate, own_order)
+                     ? own(call, call->outputs, value_retain(call->eager->expiring))
+                     : allocate(call, &call->outputs[i], own_order);
     }
     arguments->inputs = pointers;
     arguments->input_count = count;

@@ -21,6 +21,8 @@ struct eager {
     bool strict;
     /* Zero between nodes. Each node's pool starts here, and seldom needs more. */
     _Alignas(max_align_t) char scratch[EAGER_SCRATCH_BYTES];
+    /* An input of the next node that no other node reads, so that a kernel may overwrite it. */
+    struct value *expiring;
 };
 
 /* `policy` is the model's, of which the device and the precision are for plans alone. */

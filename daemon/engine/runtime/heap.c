@@ -231,6 +231,11 @@ void heap_release(struct heap *heap, struct value *value)
     free(own);
 }
 
+bool heap_is_unshared(const struct value *value)
+{
+    return !value->constant && value->references == 1 && heap_value_of(value)->block;
+}
+
 opd_tensor heap_tensor(const struct value *value)
 {
     if (value->constant) {

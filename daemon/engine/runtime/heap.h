@@ -43,6 +43,9 @@ struct value *heap_new_sequence(struct heap *heap, const char *name, size_t coun
 /* Takes NULL. */
 void heap_release(struct heap *heap, struct value *value);
 
+/* Whether the tensor's memory is its own, and its one reference is the only way to it. */
+bool heap_is_unshared(const struct value *value);
+
 /* Where the elements of a tensor lie. */
 opd_tensor heap_tensor(const struct value *value);
 

@@ -27,7 +27,7 @@ from models.catalogue import DETR, WHOLE_DETECTORS
 COMMAND = "tests/bench/run"
 PAGE = Path(__file__).parents[3] / "docs/reference/benchmarks.md"
 THREADS, ROUNDS = 2, 5
-LONG_JOBS = "facebook/detr-resnet-50 deeplabv3_resnet50:1:3x520x520 resnet18:256"
+LONG_JOBS = "deeplabv3_resnet50:1:3x520x520 resnet18:256"
 
 # Each with its default cases. PAGE has the whole table of `peers`, and one line for the others.
 PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
@@ -54,7 +54,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
     "start": (loading.start, "resnet50"),
     "growth": (loading.growth, ""),
     "planning": (loading.planning, "resnet152 densenet201 hrnet_w18"),
-    "priority": (sharing.priority, f"resnet18 {LONG_JOBS}"),
+    "priority": (sharing.priority, f"resnet18 facebook/detr-resnet-50 {LONG_JOBS}"),
     "long-step": (sharing.long_step, "resnet18"),
     "neighbour": (sharing.neighbour, "resnet50"),
     "leaving": (sharing.leaving, LONG_JOBS),

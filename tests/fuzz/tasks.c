@@ -87,7 +87,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct task_request request = {0};
     struct task_options options = {.request = &request, .port = &(struct port){.name = "y"}};
     struct output_view views[MOST_OUTPUTS];
-    float *memory[MOST_OUTPUTS];
+    float *memory[MOST_OUTPUTS] = {0};
     struct pool pool = {0};
     struct pack results = {0};
     struct pack drawings = {0};

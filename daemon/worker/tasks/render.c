@@ -30,7 +30,7 @@ static uint8_t to_pixel(const struct levels_back *levels, int64_t channel, float
 {
     float pixel = value * levels->gain[channel] + levels->bias[channel];
 
-    return pixel >= 255 ? 255 : pixel > 0 ? (uint8_t)(pixel + 0.5F) : 0;
+    return pixel >= 255 ? 255 : pixel > 0 ? (uint8_t)lrintf(pixel) : 0;
 }
 
 /* The output's cells, without those over the input's padding. */

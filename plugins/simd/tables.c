@@ -61,6 +61,8 @@
     X(int8_pointwise) \
     X(int8_pool) \
     X(int8_resize) \
+    X(int8_separable) \
+    X(int8_winograd) \
     /* end */
 /* clang-format on */
 

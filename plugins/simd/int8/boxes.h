@@ -41,7 +41,6 @@ struct int8_boxes_request {
     int64_t most_pixels;
     int64_t least_count;
     int64_t threads;
-    bool stages;     /* even if there is no need */
     bool whole_rows; /* the taps of a row must be neighbours */
 };
 

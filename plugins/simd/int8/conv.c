@@ -1,19 +1,30 @@
 /* The int8 kernels for Conv, ConvTranspose, Gemm and MatMul with constant weights, as layer.h takes
  * them. */
-#include "plugins/simd/conv/conv.h"
+#include "plugins/simd/int8/conv.h"
 
 #include "plugins/common/linear.h"
-#include "plugins/simd/int8/layer.h"
 
 #define STEM_CHANNELS 8 /* at most */
 #define MAX_PHASES 64
 
-static void claim_conv(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
+void int8_conv_claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     (void)kernel;
     if (node->inputs[1]->quantization) {
         quantized_offer(offer, node, 1, QUANTIZED_ALL);
     }
+}
+
+void int8_conv_estimate(const opd_call *call, double arithmetic, int64_t packed,
+                        opd_estimate *estimate)
+{
+    const opd_region *region = call->region;
+    const opd_value *weights = call->node->inputs[1];
+    double ends = value_bytes(region->inputs[FUSED_INPUT_X]) + value_bytes(region_output(region));
+
+    estimate->cost = overlapped(arithmetic, ((double)packed + ends / 2) / sizeof(float));
+    estimate->flops = 2.0 * (double)value_count(call->node->outputs[0]) *
+                      (double)opd_shape_count(weights->rank - 1, weights->shape + 1);
 }
 
 static opd_status read_conv(struct int8_layer *layer, const opd_call *call, int64_t phase,
@@ -79,7 +90,7 @@ static bool is_stem(const opd_node *node)
 static void claim_stem(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
 {
     if (is_stem(node)) {
-        claim_conv(kernel, node, offer);
+        int8_conv_claim(kernel, node, offer);
     }
 }
 
@@ -178,6 +189,10 @@ static opd_status read_linear(struct int8_layer *layer, const opd_call *call, in
     return OPD_OK;
 }
 
+const struct int8_layer_kind int8_conv_kind = {read_conv, pixel_pitch};
+static const struct int8_layer_kind transposed_kind = {read_transposed, pixel_pitch};
+static const struct int8_layer_kind linear_kind = {read_linear, linear_pitch};
+
 static const opd_signature pixels[] = {INT8_LAYER_SIGNATURE(PIXELS, QUANTIZED_ELEMENTS, AS_PIXELS)};
 static const opd_signature planes[] = {INT8_LAYER_SIGNATURE(PIXELS, QUANTIZED_ELEMENTS)};
 static const opd_signature rows[] = {INT8_LAYER_SIGNATURE(ROWS, QUANTIZED_ELEMENTS, AS_ROWS)};
@@ -187,24 +202,23 @@ static const opd_signature floats[] = {
     INT8_LAYER_SIGNATURE(PIXELS, .dtypes = OPD_BIT(OPD_FLOAT32)),
 };
 
-#define LAYER_KERNEL(kernel_name, first, then, how, claimer, ...)                                  \
+#define LAYER_KERNEL(kernel_name, first, then, how, claimer, kind)                                 \
     {                                                                                              \
         PACKING_KERNEL, .name = (kernel_name), .op = (first), .fuses = first then INT8_FUSES,      \
                         .flags = OPD_KERNEL_THREADED, SIGNATURES(how), .claim = (claimer),         \
-                        .data = &(const struct int8_layer_kind){__VA_ARGS__},                      \
-                        .supports = int8_layer_supports, .prepare = int8_layer_prepare,            \
-                        .bind = int8_layer_bind, .run = int8_layer_run,                            \
+                        .data = &(kind), .supports = int8_layer_supports,                          \
+                        .prepare = int8_layer_prepare, .bind = int8_layer_bind,                    \
+                        .run = int8_layer_run,                                                     \
     }
 
 static const opd_kernel kernels[] = {
-    LAYER_KERNEL("direct_int8", "Conv", "", pixels, claim_conv, read_conv, pixel_pitch),
-    LAYER_KERNEL("stem_int8", "Conv", "", planes, claim_stem, read_conv, pixel_pitch),
+    LAYER_KERNEL("direct_int8", "Conv", "", pixels, int8_conv_claim, int8_conv_kind),
+    LAYER_KERNEL("stem_int8", "Conv", "", planes, claim_stem, int8_conv_kind),
     LAYER_KERNEL("stem_int8", "QuantizeLinear", " DequantizeLinear Conv", floats, claim_float_stem,
-                 read_conv, pixel_pitch),
-    LAYER_KERNEL("phases_int8", "ConvTranspose", "", pixels, claim_conv, read_transposed,
-                 pixel_pitch),
-    LAYER_KERNEL("linear_int8", "Gemm", "", rows, claim_linear, read_linear, linear_pitch),
-    LAYER_KERNEL("linear_int8", "MatMul", "", rows, claim_linear, read_linear, linear_pitch),
+                 int8_conv_kind),
+    LAYER_KERNEL("phases_int8", "ConvTranspose", "", pixels, int8_conv_claim, transposed_kind),
+    LAYER_KERNEL("linear_int8", "Gemm", "", rows, claim_linear, linear_kind),
+    LAYER_KERNEL("linear_int8", "MatMul", "", rows, claim_linear, linear_kind),
 };
 
 DEFINE_TABLE(int8_conv, kernels);

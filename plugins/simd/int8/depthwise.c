@@ -1,131 +1,82 @@
-/* Depthwise convolution in int8. A packing holds the late bias, the channels' parameters and the
- * weights, from which their zero points have been taken. */
-#include "plugins/simd/conv/conv.h"
-#include "plugins/simd/core/parallel_for.h"
+#include "plugins/simd/int8/depthwise.h"
+
 #include "plugins/simd/core/partition.h"
-#include "plugins/simd/int8/boxes.h"
-#include "plugins/simd/int8/gemm.h"
-#include "plugins/simd/int8/layer.h"
 
-#define CHANNELS 64     /* of a block of the output */
-#define BOX_PIXELS 2048 /* at most */
-#define ITEMS_PER_THREAD 2
+#define BLOCK_PIXELS (INT8_BLOCK / INT8_DEPTHWISE_CHANNELS)
+#define MOST_TAPS 1024 /* in one call of the microkernel, where those along a line count as one */
+#define BANDS_PER_THREAD 2
 
-struct depthwise {
-    struct quantized quantized;
-    struct int8_boxes boxes;
-    int64_t channels;
-    int64_t taps;
-    int width; /* these three as in int8_depthwise_args */
-    int stride;
-    int64_t groups;
-    int64_t parameters_offset; /* in the packing */
-    int64_t weights_offset;
-    int64_t channel_bytes; /* of weights */
-    int64_t threads;
-    int64_t offsets[];
-};
-
-static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
-{
-    (void)kernel;
-    if (node->inputs[1]->quantization && node->inputs[1]->shape[1] == 1) {
-        quantized_offer(offer, node, 1, QUANTIZED_ALL);
-    }
-}
-
-static opd_status read_depthwise(struct depthwise *depthwise, const opd_call *call,
-                                 opd_error *error)
+opd_status int8_depthwise_read(struct int8_depthwise *depthwise, const opd_call *call,
+                               opd_error *error)
 {
     const struct int8_level *level = int8_level(call->host);
-    struct conv conv;
-    const struct window *window = &conv.window;
-    opd_status status = conv_read_node(&conv, call->node, error);
+    const struct conv *conv = &depthwise->conv;
+    const struct window *window = &conv->window;
+    opd_status status = conv_read_node(&depthwise->conv, call->node, error);
 
     if (status || (status = quantized_read(&depthwise->quantized, call->region, error))) {
         return status;
     }
-    if (conv.group_inputs != 1 || conv.group_outputs != 1 || conv.taps > INT8_MOST_DEPTH) {
-        return OPD_FAIL(error, OPD_UNSUPPORTED,
-                        "a group has more than one channel, or over %d taps", INT8_MOST_DEPTH);
-    }
     int64_t width = window->kernel[WIDTH];
-    bool shares = (width == 3 || width == 5 || width == 7) && window->stride[WIDTH] <= 2 &&
+    int64_t channels = round_up(window->groups, INT8_DEPTHWISE_CHANNELS);
+    bool slides = (width == 3 || width == 5 || width == 7) && window->stride[WIDTH] <= 2 &&
                   window->dilation[WIDTH] == 1;
 
+    if (conv->group_inputs != 1 || conv->group_outputs != 1 || conv->taps > MOST_TAPS) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED,
+                        "a group has more than one channel, or over %d taps", MOST_TAPS);
+    }
     /* A weight less its zero point needs nine bits. */
-    level = depthwise->quantized.symmetric ? level : level->widening;
-    depthwise->boxes = (struct int8_boxes){level, *window, conv.samples, .staged = true};
-    depthwise->channels = window->groups;
-    depthwise->taps = conv.taps;
-    depthwise->width = shares ? (int)width : 1;
-    depthwise->stride = shares ? (int)window->stride[WIDTH] : 1;
-    depthwise->groups = divide_up(conv.taps / depthwise->width, level->factors);
+    depthwise->level = depthwise->quantized.symmetric ? level : level->widening;
+    depthwise->width = slides ? (int)width : 1;
+    depthwise->stride = slides ? (int)window->stride[WIDTH] : 1;
+    depthwise->groups = divide_up(conv->taps / depthwise->width, depthwise->level->factors);
     depthwise->parameters_offset =
-        int8_late_bias_size(&depthwise->quantized, window->groups) * (int64_t)sizeof(float);
-    depthwise->weights_offset =
-        depthwise->parameters_offset + int8_channels_bytes(round_up(window->groups, CHANNELS));
+        int8_late_bias_size(&depthwise->quantized, channels) * (int64_t)sizeof(float);
+    depthwise->weights_offset = depthwise->parameters_offset + int8_channels_bytes(channels);
     depthwise->channel_bytes = depthwise->groups * depthwise->width * (int64_t)sizeof(int32_t);
+    depthwise->bytes = depthwise->weights_offset + channels * depthwise->channel_bytes;
     return OPD_OK;
 }
 
-static double cost_of(const struct depthwise *depthwise, const opd_region *region)
+double int8_depthwise_cost(const struct int8_depthwise *depthwise)
 {
-    const struct int8_level *level = depthwise->boxes.level;
-    const struct window *window = &depthwise->boxes.window;
+    const struct int8_level *level = depthwise->level;
+    const struct conv *conv = &depthwise->conv;
+    double pixels = (double)(conv->samples * conv->output_pixels) *
+                    (1 + (depthwise->width - 1) / 2.0 / (double)conv->window.output[WIDTH]);
     double outputs =
-        (double)(depthwise->boxes.samples * window->output[DEPTH] * window->output[HEIGHT]) *
-        (double)round_up(window->output[WIDTH], INT8_STRIP_PIXELS) *
-        (double)round_up(depthwise->channels, (int64_t)level->lanes * level->factors);
-    double zips = (depthwise->stride + (depthwise->width - 1) / 4.0) * level->factors / 2;
-    double instructions =
-        (double)depthwise->groups * (zips + depthwise->width * (level->factors == 4 ? 1.5 : 2));
-    double input = value_bytes(region->inputs[FUSED_INPUT_X]);
+        pixels * (double)round_up(conv->window.groups, (int64_t)level->lanes * level->factors);
+    double group = 2 * depthwise->stride + depthwise->width * (level->factors == 4 ? 1.5 : 2);
 
-    return overlapped(int8_vector_cost(level, outputs, 2 + instructions) +
-                          int8_vector_cost(level, input, 1) +
-                          outputs * int8_epilogue_cost(level, &depthwise->quantized),
-                      (input + value_bytes(region_output(region))) / 2 / sizeof(float));
+    return int8_vector_cost(level, outputs, 2 + (double)depthwise->groups * group) +
+           outputs * int8_epilogue_cost(level, &depthwise->quantized) +
+           (depthwise->width == 1 ? pixels * (double)conv->taps : 0);
 }
 
-static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
+opd_status int8_depthwise_prepare(opd_call *call, opd_error *error)
 {
-    struct depthwise depthwise;
-    opd_status status = read_depthwise(&depthwise, call, error);
-
-    if (!status) {
-        estimate->cost = cost_of(&depthwise, call->region);
-        estimate->flops =
-            2.0 * (double)value_count(call->node->outputs[0]) * (double)depthwise.taps;
-    }
-    return status;
-}
-
-static opd_status prepare(opd_call *call, opd_error *error)
-{
-    struct depthwise depthwise;
+    struct int8_depthwise depthwise;
     struct int8_scales scales;
-    opd_status status = read_depthwise(&depthwise, call, error);
+    opd_status status = int8_depthwise_read(&depthwise, call, error);
 
-    if (status || (status = int8_packing_new(call, &depthwise.quantized, depthwise.channels,
-                                             depthwise.weights_offset +
-                                                 round_up(depthwise.channels, CHANNELS) *
-                                                     depthwise.channel_bytes,
-                                             &scales, error))) {
+    if (status ||
+        (status = int8_packing_new(call, &depthwise.quantized, depthwise.conv.window.groups,
+                                   depthwise.bytes, &scales, error))) {
         return status;
     }
     const int8_t *from = call->inputs[FUSED_INPUT_WEIGHTS]->data;
     char *packing = call->packing;
-    int64_t factors = depthwise.boxes.level->factors;
-    int64_t block = factors * depthwise.boxes.level->lanes;
+    int64_t factors = depthwise.level->factors;
+    int64_t block = factors * depthwise.level->lanes;
 
-    for (int64_t channel = 0; channel < depthwise.channels; channel++) {
+    for (int64_t channel = 0; channel < depthwise.conv.window.groups; channel++) {
         int64_t first = channel / block * block;
         int64_t place = int8_block_place(block / factors, factors, channel - first);
         char *to = packing + depthwise.weights_offset + first * depthwise.channel_bytes;
         int64_t total = 0;
 
-        for (int64_t tap = 0; tap < depthwise.taps; tap++) {
+        for (int64_t tap = 0; tap < depthwise.conv.taps; tap++) {
             int64_t line = tap / depthwise.width;
             int64_t lane =
                 (line / factors * depthwise.width + tap % depthwise.width) * block + place;
@@ -145,127 +96,188 @@ static opd_status prepare(opd_call *call, opd_error *error)
     return OPD_OK;
 }
 
-static opd_status bind(opd_call *call, opd_error *error)
+/* Lists the lines of the input under one line of the output. Where the window does not slide, they
+ * are single pixels, under the output's pixel `x`. */
+static const uint8_t **list_lines(const uint8_t **lines, const struct int8_depthwise *depthwise,
+                                  const struct int8_depthwise_part *part, int64_t line, int64_t x)
 {
-    struct depthwise plan;
-    opd_status status = read_depthwise(&plan, call, error);
+    const struct window *window = &depthwise->conv.window;
+    const uint8_t **end = lines + depthwise->groups * depthwise->level->factors;
+    int64_t slice = line / window->output[HEIGHT];
+    int64_t sample = slice / window->output[DEPTH];
+    bool slides = depthwise->width > 1;
 
-    if (status) {
-        return status;
+    for (int64_t kz = 0; kz < window->kernel[DEPTH]; kz++) {
+        int64_t z = tap_position(window, DEPTH, slice - sample * window->output[DEPTH], kz);
+
+        for (int64_t ky = 0; ky < window->kernel[HEIGHT]; ky++) {
+            int64_t y = tap_position(window, HEIGHT, line - slice * window->output[HEIGHT], ky);
+            bool inside = is_inside(z, window->input[DEPTH]) && is_inside(y, window->input[HEIGHT]);
+            int64_t own =
+                inside ? (sample * window->input[DEPTH] + z) * window->input[HEIGHT] + y : 0;
+
+            for (int64_t kx = 0; kx < (slides ? 1 : window->kernel[WIDTH]); kx++) {
+                int64_t at = slides ? 0 : tap_position(window, WIDTH, x, kx);
+
+                *lines++ =
+                    inside && is_inside(at, window->input[WIDTH])
+                        ? int8_rows_at(part->input,
+                                       (own - part->input_line) * window->input[WIDTH] + at, 0)
+                              .data
+                        : part->padding;
+            }
+        }
     }
-    double cost = cost_of(&plan, call->region);
-    int64_t count = plan.groups * plan.boxes.level->factors;
-
-    plan.threads = partition_threads(call->host, cost);
-    struct int8_boxes_request request = {
-        .most_pixels = BOX_PIXELS,
-        .least_count = most(plan.threads > 1 ? plan.threads * ITEMS_PER_THREAD : 1,
-                            partition_least_items(cost)),
-        .threads = plan.threads,
-        .stages = true,
-        .whole_rows = plan.width > 1,
-    };
-
-    int8_boxes_plan(&plan.boxes, call->host, &(struct int8_source){0}, &request);
-    call->workspace_bytes = plan.threads * plan.boxes.thread_bytes;
-    if ((status = parallel_for_bind(call, &plan, sizeof plan, count * sizeof(int64_t), error))) {
-        return status;
+    while (lines < end) {
+        *lines++ = part->padding; /* whose weights are zero */
     }
-    struct depthwise *depthwise = call->binding;
-
-    /* The last group is filled up with the last tap, whose weights are zero there. */
-    for (int64_t i = 0; i < count; i++) {
-        depthwise->offsets[i] =
-            int8_boxes_tap_offset(&plan.boxes, least(i * plan.width, plan.taps - plan.width));
-    }
-    return OPD_OK;
+    return lines;
 }
 
-struct job {
-    const opd_call *call;
-    struct int8_source source;
-    struct quantization input;
-    struct int8_target target;
-};
-
 /* All channels of the pixels that `args` has, of which the first is the output's `pixel`. */
-static void run_pixels(const struct job *job, struct int8_depthwise_args *args, const char *input,
+static void run_pixels(const struct int8_depthwise *depthwise,
+                       const struct int8_depthwise_part *part, struct int8_depthwise_args *args,
                        int64_t pixel)
 {
-    const struct depthwise *depthwise = job->call->binding;
-    const struct int8_level *level = depthwise->boxes.level;
-    const char *packing = job->call->packing;
+    const struct int8_level *level = depthwise->level;
     struct int8_block block;
 
-    block.rows = args->lines * args->pixels;
-    for (int64_t channel = 0; channel < depthwise->channels; channel += block.columns) {
-        struct int8_target target = int8_target_at(&job->target, pixel, 1, channel);
+    block.rows = args->runs * args->pixels;
+    for (int64_t done = 0; done < part->channels; done += block.columns) {
+        struct int8_target target = int8_target_at(&part->target, pixel, 1, done);
+        int64_t channel = part->channel + done;
 
         block.columns =
-            least(INT8_BLOCK / CHANNELS / block.rows * CHANNELS, depthwise->channels - channel);
-        block.pitch = round_up(block.columns, (int64_t)level->lanes * level->factors);
+            least(BLOCK_PIXELS / block.rows * INT8_DEPTHWISE_CHANNELS, part->channels - done);
+        block.pitch = int8_rounds_at_once(&depthwise->quantized)
+                          ? block.columns
+                          : round_up(block.columns, (int64_t)level->lanes * level->factors);
         args->channels = block.columns;
-        args->input = input + channel * int8_factor_size(level);
-        args->weights = packing + depthwise->weights_offset + channel * depthwise->channel_bytes;
-        args->parameters =
-            (const void *)(packing + depthwise->parameters_offset + int8_channels_bytes(channel));
-        args->sink = int8_sink_for(&target, &block, job->input, true, block.pitch == block.columns);
+        args->shift = done;
+        args->weights =
+            part->packing + depthwise->weights_offset + channel * depthwise->channel_bytes;
+        args->parameters = (const void *)(part->packing + depthwise->parameters_offset +
+                                          int8_channels_bytes(channel));
+        args->sink =
+            int8_sink_for(&target, &block, part->input.quantization, block.pitch == block.columns);
         level->depthwise(args);
         int8_finish_sink(&target, &block, &args->sink);
     }
 }
 
-static void run_partition(const void *context, struct partition *partition)
+void int8_depthwise_run(const struct int8_depthwise *depthwise,
+                        const struct int8_depthwise_part *part)
 {
-    const struct job *job = context;
-    const struct depthwise *depthwise = job->call->binding;
-    const struct int8_boxes *boxes = &depthwise->boxes;
-    const int64_t *output = boxes->window.output;
-    char *workspace = (char *)job->call->workspace + partition->thread * boxes->thread_bytes;
+    const struct window *window = &depthwise->conv.window;
+    int64_t width = window->output[WIDTH];
+    int64_t most_runs = MOST_TAPS / (depthwise->groups * depthwise->level->factors);
+    bool slides = depthwise->width > 1;
+    int64_t run = slides ? divide_up(width, divide_up(width, BLOCK_PIXELS)) : 1;
+    const uint8_t *lines[MOST_TAPS];
     struct int8_depthwise_args args = {
-        .line_step = boxes->output_steps[HEIGHT],
-        .pixel_step =
-            depthwise->width > 1 ? boxes->staged_steps[WIDTH] : boxes->output_steps[WIDTH],
+        .lines = lines,
+        .pitch = part->input.pitch,
+        .length = slides ? window->input[WIDTH] : 1,
         .width = depthwise->width,
         .stride = depthwise->stride,
         .groups = depthwise->groups,
-        .offsets = depthwise->offsets,
+        .three_lines = depthwise->conv.taps <= 3 * depthwise->width,
     };
 
-    for (int64_t item; partition_take(partition, &item);) {
-        struct int8_box_place place;
-        const char *input = int8_boxes_stage(boxes, &job->source, item, workspace, &place);
-        int64_t width = place.sizes[WIDTH];
-        int64_t lines = width == output[WIDTH] ? most(1, INT8_BLOCK / CHANNELS / width) : 1;
-        int64_t line = (place.sample * output[DEPTH] + place.first[DEPTH]) * output[HEIGHT] +
-                       place.first[HEIGHT];
+    most_runs = slides && run < width ? 1 : least(most_runs, BLOCK_PIXELS / run);
+    for (int64_t line = part->first_line, x = 0; line < part->end_line;) {
+        int64_t pixel = line * width + x;
+        const uint8_t **next = lines;
 
-        for (int64_t y = 0; y < place.sizes[HEIGHT]; y += lines) {
-            for (int64_t x = 0; x < width; x += args.pixels) {
-                args.lines = least(lines, place.sizes[HEIGHT] - y);
-                args.pixels = least(INT8_BLOCK / CHANNELS, width - x);
-                run_pixels(job, &args, input + y * args.line_step + x * boxes->output_steps[WIDTH],
-                           (line + y) * output[WIDTH] + place.first[WIDTH] + x);
-            }
+        args.pixels = least(run, width - x);
+        args.first = slides ? tap_position(window, WIDTH, x, 0) : 0;
+        for (args.runs = 0; args.runs < most_runs && line < part->end_line; args.runs++) {
+            next = list_lines(next, depthwise, part, line, x);
+            x += args.pixels;
+            line += x == width;
+            x = x == width ? 0 : x;
         }
+        run_pixels(depthwise, part, &args, pixel);
+    }
+}
+
+/* ---- The kernel ---- */
+
+struct binding {
+    struct int8_depthwise depthwise;
+    int64_t threads;
+    int64_t lines;
+    int64_t bands;
+};
+
+static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *offer)
+{
+    if (node->inputs[1]->shape[1] == 1) {
+        int8_conv_claim(kernel, node, offer);
+    }
+}
+
+static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
+{
+    struct int8_depthwise depthwise;
+    opd_status status = int8_depthwise_read(&depthwise, call, error);
+
+    if (!status) {
+        int8_conv_estimate(call, int8_depthwise_cost(&depthwise), depthwise.bytes, estimate);
+    }
+    return status;
+}
+
+static opd_status bind(opd_call *call, opd_error *error)
+{
+    struct binding binding;
+    const struct conv *conv = &binding.depthwise.conv;
+    opd_status status = int8_depthwise_read(&binding.depthwise, call, error);
+
+    if (status) {
+        return status;
+    }
+    double cost = int8_depthwise_cost(&binding.depthwise);
+
+    binding.threads = partition_threads(call->host, cost);
+    binding.lines = conv->samples * conv->output_pixels / conv->window.output[WIDTH];
+    binding.bands =
+        least(binding.lines, most(binding.threads > 1 ? binding.threads * BANDS_PER_THREAD : 1,
+                                  partition_least_items(cost)));
+    call->workspace_bytes = conv->window.input[WIDTH] * pixel_pitch(call->inputs[FUSED_INPUT_X]);
+    return binding_new(call, &binding, sizeof binding, error);
+}
+
+static void run_partition(const void *context, struct partition *partition)
+{
+    const opd_call *call = context;
+    const struct binding *binding = call->binding;
+    const struct int8_depthwise *depthwise = &binding->depthwise;
+    const opd_tensor *x = call->inputs[FUSED_INPUT_X];
+    struct int8_depthwise_part part = {
+        .channels = depthwise->conv.window.groups,
+        .input = int8_rows_of(x, pixel_pitch(x), quantized_input(&depthwise->quantized, call)),
+        .padding = call->workspace,
+        .packing = call->packing,
+        .target = int8_target_new(call, &depthwise->quantized, pixel_pitch, call->packing),
+    };
+
+    for (int64_t band; partition_take(partition, &band);) {
+        part.first_line = part_start(binding->lines, binding->bands, band);
+        part.end_line = part_start(binding->lines, binding->bands, band + 1);
+        int8_depthwise_run(depthwise, &part);
     }
 }
 
 static opd_status run(const opd_call *call, opd_error *error)
 {
-    const struct depthwise *depthwise = call->binding;
-    const opd_tensor *x = call->inputs[FUSED_INPUT_X];
-    struct quantization input = quantized_input(&depthwise->quantized, call);
-    struct job job = {
-        .call = call,
-        .source = {int8_rows_of(x, pixel_pitch(x), input), .padding = (uint8_t)input.zero_point},
-        .input = input,
-        .target = int8_target_new(call, &depthwise->quantized, pixel_pitch, call->packing),
-    };
+    const struct binding *binding = call->binding;
+    const struct int8_depthwise *depthwise = &binding->depthwise;
 
     (void)error;
-    partition_run(call->host, depthwise->threads, int8_boxes_count(&depthwise->boxes),
-                  run_partition, &job);
+    memset(call->workspace, quantized_input(&depthwise->quantized, call).zero_point,
+           depthwise->conv.window.input[WIDTH] * pixel_pitch(call->inputs[FUSED_INPUT_X]));
+    partition_run(call->host, binding->threads, binding->bands, run_partition, call);
     return OPD_OK;
 }
 
@@ -283,7 +295,7 @@ static const opd_kernel kernels[] = {
         SIGNATURES(signatures),
         .claim = claim,
         .supports = supports,
-        .prepare = prepare,
+        .prepare = int8_depthwise_prepare,
         .bind = bind,
         .run = run,
     },

@@ -20,23 +20,18 @@ struct int8_target int8_target_new(const opd_call *call, const struct quantized 
     };
 }
 
-static bool rounds_at_once(const struct quantized_stage *stage)
-{
-    return stage->rounds && !stage->addend && stage->activation.kind <= ACTIVATION_CLAMP;
-}
-
 struct int8_sink int8_sink_for(const struct int8_target *target, struct int8_block *block,
-                               struct quantization input, bool exact_bytes, bool exact_floats)
+                               struct quantization input, bool exact)
 {
     const struct quantized *quantized = target->quantized;
     const struct quantized_stage *first = quantized->stages;
-    bool rounds = rounds_at_once(first);
-    bool ends = rounds
-                    ? exact_bytes && !first->has_table && !quantized->float_output
-                    : exact_floats && !first->rounds && !first->addend && !first->activation.kind;
+    bool rounds = int8_rounds_at_once(quantized);
+    bool ends = rounds ? !first->has_table && !quantized->float_output
+                       : !first->rounds && !first->addend && !first->activation.kind;
     struct int8_sink sink = {input,
-                             ends && quantized->stage_count == 1 ? target->output
-                                                                 : int8_block_rows(block, !rounds),
+                             exact && ends && quantized->stage_count == 1
+                                 ? target->output
+                                 : int8_block_rows(block, !rounds),
                              first->activation.low, first->activation.high};
 
     sink.output.quantization = first->rounded;
@@ -120,10 +115,8 @@ void int8_finish(const struct int8_target *target, struct int8_block *block,
     if (quantized->float_output) {
         compute(target, block, &head, target->output, NULL);
     } else if (result->data != target->output.data) {
-        for (int64_t row = 0; row < block->rows; row++) {
-            memcpy(int8_rows_at(target->output, row, 0).data, int8_rows_at(*result, row, 0).data,
-                   (size_t)block->columns);
-        }
+        int8_copy_matrix(false, target->output.data, (int64_t[]){target->output.pitch, 1},
+                         result->data, (int64_t[]){result->pitch, 1}, block->rows, block->columns);
     }
 }
 

@@ -53,10 +53,17 @@ static inline struct int8_rows int8_block_rows(struct int8_block *block, bool fl
                               .quantization = {1, 0}};
 }
 
-/* Where a microkernel is to put a block: in the output if nothing else is to be done, unless it
- * writes more columns than exist, which `exact_bytes` and `exact_floats` deny. */
+static inline bool int8_rounds_at_once(const struct quantized *quantized)
+{
+    const struct quantized_stage *first = quantized->stages;
+
+    return first->rounds && !first->addend && first->activation.kind <= ACTIVATION_CLAMP;
+}
+
+/* Where a microkernel is to put a block: in the output if nothing else is to be done, and if it
+ * is `exact`, which means that it writes no more columns than exist. */
 struct int8_sink int8_sink_for(const struct int8_target *target, struct int8_block *block,
-                               struct quantization input, bool exact_bytes, bool exact_floats);
+                               struct quantization input, bool exact);
 
 /* Takes what a microkernel has put there to the output. */
 void int8_finish_sink(const struct int8_target *target, struct int8_block *block,

@@ -30,6 +30,13 @@ struct int8_gemm {
 
 void int8_gemm_run(const struct int8_gemm *gemm);
 
+/* Fills the offsets of `steps` steps whose inputs lie one after another, and returns their end. */
+int64_t *int8_gemm_offsets(int64_t *offsets, int64_t first, int64_t steps);
+
+/* Lists rows of bytes as inputs. A level that widens them does so into `staged`. */
+void int8_gemm_inputs(const char **inputs, const struct int8_level *level, const uint8_t *from,
+                      int64_t pitch, int64_t rows, int64_t depth, char *staged);
+
 /* Nanoseconds of products. */
 double int8_gemm_cost(const struct int8_level *level, int64_t rows, int64_t steps, int64_t columns);
 
@@ -38,6 +45,38 @@ static inline int64_t int8_panels_bytes(const struct int8_level *level, int64_t 
                                         int64_t columns)
 {
     return steps * level->factors * round_up(columns, level->lanes);
+}
+
+/* A matrix of constant weights is packed as the channels' parameters, the panel of ones if there is
+ * need, and the panels. This gives where each starts. */
+struct int8_packed {
+    int64_t steps;
+    int64_t ones; /* 0 if there is none */
+    int64_t panels;
+    int64_t bytes;
+};
+
+static inline struct int8_packed int8_packed_for(const struct int8_level *level, int64_t steps,
+                                                 int64_t columns, bool symmetric)
+{
+    int64_t ones = int8_channels_bytes(columns);
+    int64_t panels = ones + (symmetric ? 0 : int8_panels_bytes(level, steps, 1));
+
+    return (struct int8_packed){
+        steps, symmetric ? 0 : ones, panels,
+        aligned_bytes(panels + int8_panels_bytes(level, steps, columns), 1)};
+}
+
+/* Has the GEMM take such a matrix from `column` on, which starts a panel. */
+static inline void int8_gemm_use(struct int8_gemm *gemm, const struct int8_level *level,
+                                 const struct int8_packed *packed, const char *matrix,
+                                 int64_t column)
+{
+    gemm->steps = packed->steps;
+    gemm->channels = (const struct int8_channels *)matrix + column / INT8_MOST_LANES;
+    gemm->ones = packed->ones ? (const int8_t *)matrix + packed->ones : NULL;
+    gemm->weights =
+        (const int8_t *)matrix + packed->panels + column * packed->steps * level->factors;
 }
 
 /* Where weights[k][column] lies in a panel that is `width` columns wide. */

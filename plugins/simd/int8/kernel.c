@@ -60,6 +60,10 @@ void int8_copy_matrix(bool floats, void *to, const int64_t to_strides[2], const 
     int64_t to_step = to_strides[1];
     int64_t from_step = from_strides[1];
 
+    if (to_strides[0] == columns * to_step && from_strides[0] == columns * from_step) {
+        columns *= rows;
+        rows = 1;
+    }
     for (int64_t row = 0; row < rows; row++) {
         int64_t there = row * to_strides[0];
         int64_t here = row * from_strides[0];
@@ -68,6 +72,8 @@ void int8_copy_matrix(bool floats, void *to, const int64_t to_strides[2], const 
             for (int64_t i = 0; i < columns; i++) {
                 ((float *)to)[there + i * to_step] = ((const float *)from)[here + i * from_step];
             }
+        } else if (to_step == 1 && from_step == 1) {
+            memcpy((uint8_t *)to + there, (const uint8_t *)from + here, (size_t)columns);
         } else if (to_step == 1 && from_step == 0) {
             memset((uint8_t *)to + there, ((const uint8_t *)from)[here], (size_t)columns);
         } else {

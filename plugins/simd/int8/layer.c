@@ -11,16 +11,14 @@
 struct phase {
     struct int8_layer layer;
     const struct int8_level *level;
-    bool symmetric;
     int64_t merged; /* narrow groups that make one, with zeros between them */
     int64_t groups;
     int64_t inputs; /* channels of one such group */
     int64_t columns;
     int64_t taps;
-    int64_t run;       /* taps whose pixels lie one after another, and share steps */
-    int64_t run_steps; /* of one run */
-    int64_t steps;
-    int64_t group_bytes;
+    int64_t run;               /* taps whose pixels lie one after another, and share steps */
+    int64_t run_steps;         /* of one run */
+    struct int8_packed packed; /* of one group */
     int64_t packing_offset;
 
     struct int8_boxes boxes;
@@ -71,10 +69,9 @@ static opd_status next_phase(struct phase *phase, const opd_call *call,
     }
     int64_t late = int8_late_bias_size(quantized, window->output_channels);
 
-    phase->packing_offset = index ? phase->packing_offset + phase->groups * phase->group_bytes
+    phase->packing_offset = index ? phase->packing_offset + phase->groups * phase->packed.bytes
                                   : late * (int64_t)sizeof(float);
     phase->level = level;
-    phase->symmetric = quantized->symmetric;
     phase->merged = most(1, level->lanes * window->groups / window->output_channels);
     while (window->groups % phase->merged != 0) {
         phase->merged--;
@@ -89,12 +86,8 @@ static opd_status next_phase(struct phase *phase, const opd_call *call,
                      ? window->kernel[WIDTH]
                      : 1;
     phase->run_steps = divide_up(phase->run * phase->inputs, level->factors);
-    phase->steps = phase->taps / phase->run * phase->run_steps;
-    phase->group_bytes =
-        int8_channels_bytes(phase->columns) +
-        aligned_bytes(int8_panels_bytes(level, phase->steps,
-                                        phase->columns + (phase->symmetric ? 0 : level->lanes)),
-                      1);
+    phase->packed = int8_packed_for(level, phase->taps / phase->run * phase->run_steps,
+                                    phase->columns, quantized->symmetric);
     if (phase->taps * phase->inputs / phase->merged > INT8_MOST_DEPTH) {
         return OPD_FAIL(error, OPD_UNSUPPORTED, "a sum of over %d products could overflow",
                         INT8_MOST_DEPTH);
@@ -114,10 +107,11 @@ static double phase_cost(const struct phase *phase, const opd_call *call,
     const opd_region *region = call->region;
     int64_t pixels = phase_pixels(phase);
     double outputs = (double)(pixels * phase->groups * round_up(phase->columns, level->lanes));
-    double products =
-        (double)phase->groups * int8_gemm_cost(level, pixels, phase->steps, phase->columns) *
-        (phase->symmetric ? 1
-                          : 1 + (double)level->lanes / (double)least(INT8_STRIP, phase->columns));
+    double products = (double)phase->groups *
+                      int8_gemm_cost(level, pixels, phase->packed.steps, phase->columns) *
+                      (quantized->symmetric
+                           ? 1
+                           : 1 + (double)level->lanes / (double)least(INT8_STRIP, phase->columns));
     double staging =
         int8_vector_cost(level, (double)value_count(region->inputs[FUSED_INPUT_X]),
                          1 + 10 * quantizes_input(call) + 3 * level->lanes * phase->layer.planar);
@@ -126,7 +120,7 @@ static double phase_cost(const struct phase *phase, const opd_call *call,
 
     /* Weights come from memory, while activations are mostly still in a cache. */
     return overlapped(products + staging + outputs * int8_epilogue_cost(level, quantized),
-                      ((double)(phase->groups * phase->group_bytes) + bytes / 2) / sizeof(float));
+                      ((double)(phase->groups * phase->packed.bytes) + bytes / 2) / sizeof(float));
 }
 
 opd_status int8_layer_supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
@@ -155,17 +149,6 @@ struct packing_job {
     const int8_t *weights;
     char *packing;
 };
-
-static int8_t *ones_of(const struct phase *phase, char *group)
-{
-    return (int8_t *)group + int8_channels_bytes(phase->columns);
-}
-
-static int8_t *panels_of(const struct phase *phase, char *group)
-{
-    return ones_of(phase, group) +
-           (phase->symmetric ? 0 : int8_panels_bytes(phase->level, phase->steps, 1));
-}
 
 /* Where a tap starts along the sum. */
 static int64_t first_factor(const struct phase *phase, int64_t tap)
@@ -217,8 +200,9 @@ static void pack_panel(void *context, size_t index)
     int64_t group = (int64_t)index / divide_up(phase->columns, level->panel);
     int64_t first = (int64_t)index % divide_up(phase->columns, level->panel) * level->panel;
     int64_t count = least(level->panel, phase->columns - first);
-    char *own = job->packing + phase->packing_offset + group * phase->group_bytes;
-    int8_t *panel = panels_of(phase, own) + int8_panels_bytes(level, phase->steps, first);
+    char *own = job->packing + phase->packing_offset + group * phase->packed.bytes;
+    int8_t *panel =
+        (int8_t *)own + phase->packed.panels + int8_panels_bytes(level, phase->packed.steps, first);
 
     for (int64_t i = 0; i < count; i++) {
         int64_t channel = group * phase->columns + first + i;
@@ -227,9 +211,9 @@ static void pack_panel(void *context, size_t index)
             (struct int8_channels *)own, first + i, job->scales, channel,
             pack_column(job, channel, panel + i * level->factors, round_up(count, level->lanes)));
     }
-    for (int64_t tap = 0; first == 0 && !phase->symmetric && tap < phase->taps; tap++) {
+    for (int64_t tap = 0; first == 0 && phase->packed.ones && tap < phase->taps; tap++) {
         for (int64_t i = 0, k = first_factor(phase, tap); i < phase->inputs; i++) {
-            ones_of(phase, own)[int8_panel_place(level->factors, level->lanes, k + i, 0)] = 1;
+            own[phase->packed.ones + int8_panel_place(level->factors, level->lanes, k + i, 0)] = 1;
         }
     }
 }
@@ -244,7 +228,7 @@ static opd_status read_all(struct quantized *quantized, struct phase *phase, int
     *steps = 0;
     for (int64_t i = 0; !status && i < phase->layer.phases; i++) {
         status = next_phase(phase, call, quantized, i, error);
-        *steps += phase->steps;
+        *steps += phase->packed.steps;
     }
     return status;
 }
@@ -259,7 +243,7 @@ opd_status int8_layer_prepare(opd_call *call, opd_error *error)
 
     if (status || (status = int8_packing_new(
                        call, &quantized, phase.layer.window.output_channels,
-                       phase.packing_offset + phase.groups * phase.group_bytes, &scales, error))) {
+                       phase.packing_offset + phase.groups * phase.packed.bytes, &scales, error))) {
         return status;
     }
     struct packing_job job = {&phase, &scales, call->inputs[FUSED_INPUT_WEIGHTS]->data,
@@ -376,11 +360,8 @@ opd_status int8_layer_bind(opd_call *call, opd_error *error)
         plan_phase(phase, call->host, &binding->source, phase_cost(&next, call, &quantized));
         phase->offsets = offsets;
         for (int64_t tap = 0; tap < phase->taps; tap += phase->run) {
-            int64_t offset = int8_boxes_tap_offset(&phase->boxes, tap);
-
-            for (int64_t step = 0; step < phase->run_steps; step++) {
-                *offsets++ = offset + step * (int64_t)sizeof(int32_t);
-            }
+            offsets = int8_gemm_offsets(offsets, int8_boxes_tap_offset(&phase->boxes, tap),
+                                        phase->run_steps);
         }
         call->workspace_bytes =
             most((int64_t)call->workspace_bytes, phase->threads * phase->thread_bytes);
@@ -413,15 +394,14 @@ static void list_pixels(const char **inputs, const char *first, const struct int
     }
 }
 
-static const int8_t *weights_of(const struct job *job, int64_t block)
+static void use_block(struct int8_gemm *gemm, const struct job *job, int64_t block)
 {
     const struct phase *phase = job->phase;
-    char *group = (char *)job->call->packing + phase->packing_offset +
-                  block / phase->column_blocks * phase->group_bytes;
 
-    return panels_of(phase, group) +
-           int8_panels_bytes(phase->level, phase->steps,
-                             block % phase->column_blocks * phase->column_step);
+    int8_gemm_use(gemm, phase->level, &phase->packed,
+                  (const char *)job->call->packing + phase->packing_offset +
+                      block / phase->column_blocks * phase->packed.bytes,
+                  block % phase->column_blocks * phase->column_step);
 }
 
 /* One block of columns, of one box. */
@@ -432,7 +412,6 @@ static void run_block(const struct job *job, const struct int8_box_place *place,
     const struct int8_layer *layer = &phase->layer;
     int64_t group = block / phase->column_blocks;
     int64_t column = block % phase->column_blocks * phase->column_step;
-    char *own = (char *)job->call->packing + phase->packing_offset + group * phase->group_bytes;
     int64_t pixel = layer->first_pixel + place->sample * layer->sample_pixels;
     bool joined = place->sizes[WIDTH] * layer->pixel_steps[WIDTH] == layer->pixel_steps[HEIGHT];
     struct int8_gemm gemm = {
@@ -440,15 +419,13 @@ static void run_block(const struct job *job, const struct int8_box_place *place,
         .columns = least(phase->column_step, phase->columns - column),
         .inputs = inputs,
         .offsets = phase->offsets,
-        .steps = phase->steps,
         .shift = group * phase->inputs * int8_factor_size(phase->level),
-        .weights = weights_of(job, block),
-        .channels = (const struct int8_channels *)own + column / INT8_MOST_LANES,
-        .ones = phase->symmetric ? NULL : ones_of(phase, own),
         .input = job->input,
-        .ahead = weights_of(job, (block + 1) % (phase->groups * phase->column_blocks)),
     };
 
+    use_block(&gemm, job, (block + 1) % (phase->groups * phase->column_blocks));
+    gemm.ahead = gemm.weights;
+    use_block(&gemm, job, block);
     for (int axis = 0; axis < AXES; axis++) {
         pixel += place->first[axis] * layer->pixel_steps[axis];
     }

@@ -1,8 +1,7 @@
 /* Products with constant weights, as convolutions over int8/gemm.h. A fully connected layer is a
  * pointwise one, and a transposed convolution is one for each of its phases.
  *
- * A packing holds the late bias and then, for each phase and group, the channels' parameters, the
- * panel of ones if there is need, and the weights. */
+ * A packing holds the late bias and then, for each phase and group, a packed matrix. */
 #ifndef SIMD_INT8_LAYER_H
 #define SIMD_INT8_LAYER_H
 

@@ -117,8 +117,8 @@ static opd_status bind(opd_call *call, opd_error *error)
     plan.parts[ONES_ROW] = reserve(matmul, plan.steps * 4);
     call->workspace_bytes = matmul->threads * matmul->thread_size;
     status = parallel_for_bind(call, &plan, sizeof plan, plan.steps * sizeof(int64_t), error);
-    for (int64_t step = 0; !status && step < plan.steps; step++) {
-        ((struct binding *)call->binding)->offsets[step] = step * (int64_t)sizeof(int32_t);
+    if (!status) {
+        int8_gemm_offsets(((struct binding *)call->binding)->offsets, 0, plan.steps);
     }
     return status;
 }
@@ -200,15 +200,8 @@ static void list_rows(const char **inputs, const struct binding *binding,
         from = workspace + binding->parts[GATHERED];
         pitch = matmul->depth;
     }
-    if (level->factors != 4) {
-        level->stage(workspace + matmul->offsets[LEFT], (const uint8_t *)from, pitch, rows,
-                     matmul->depth);
-        from = workspace + matmul->offsets[LEFT];
-        pitch = matmul->depth * int8_factor_size(level);
-    }
-    for (int64_t row = 0; row < rows; row++) {
-        inputs[row] = from + row * pitch;
-    }
+    int8_gemm_inputs(inputs, level, (const uint8_t *)from, pitch, rows, matmul->depth,
+                     workspace + matmul->offsets[LEFT]);
 }
 
 static void run_partition(const void *context, struct partition *partition)

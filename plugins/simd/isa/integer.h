@@ -51,6 +51,11 @@ INLINE bvec bvec_load(const void *from)
     return (bvec)ivec_load(from);
 }
 
+INLINE uint32_t lane_of_factors(uint8_t value)
+{
+    return value * (DOT_FACTORS == 4 ? 0x1010101U : 0x10001U);
+}
+
 /* The DOT_FACTORS factors at `from`, in every lane. */
 INLINE ivec ivec_splat_at(const void *from)
 {
@@ -65,8 +70,23 @@ INLINE vec ivec_to_float(ivec x)
     return __builtin_convertvector(x, vec);
 }
 
+/* Like vec_fma, but rounded once at every level, so that all give the same bytes. */
+INLINE vec vec_fused(vec a, vec b, vec c)
+{
+#if defined(SIMD_AVX512) || defined(SIMD_AVX2) || defined(__aarch64__)
+    return vec_fma(a, b, c);
+#else
+    typedef double wide __attribute__((vector_size(8 * LANES)));
+
+    return __builtin_convertvector(__builtin_convertvector(a, wide) *
+                                           __builtin_convertvector(b, wide) +
+                                       __builtin_convertvector(c, wide),
+                                   vec);
+#endif
+}
+
 /* Per level:
- *   ivec_round       to nearest even; what is NaN or below -2^22 gives at most -2^22
+ *   ivec_round       to nearest even, below 2^31; NaN is very low, and beyond 2^22 it may saturate
  *   wvec_pack        saturates four lanes of a and then four of b; bvec_pack eight, to unsigned
  *   wvec_add         saturates too
  *   bvec_zip, wvec_zip  the low or high half of a[0], b[0], a[1], b[1] and so on
@@ -88,6 +108,7 @@ X86_BINARY(wvec, wvec_pack, ivec, packs_epi32)
 X86_BINARY(bvec, bvec_pack, wvec, packus_epi16)
 X86_BINARY(wvec, wvec_add, wvec, adds_epi16)
 X86_BINARY(bvec, bvec_max, bvec, max_epu8)
+X86_BINARY(bvec, bvec_min, bvec, min_epu8)
 X86_BINARY(ivec, wvec_dot, wvec, madd_epi16)
 
 INLINE wvec bvec_zip(bvec a, bvec b, bool high)
@@ -144,6 +165,11 @@ INLINE wvec wvec_add(wvec a, wvec b)
 INLINE bvec bvec_max(bvec a, bvec b)
 {
     return b ^ ((a ^ b) & (bvec)(a > b));
+}
+
+INLINE bvec bvec_min(bvec a, bvec b)
+{
+    return b ^ ((a ^ b) & (bvec)(a < b));
 }
 
 INLINE ivec wvec_dot(wvec a, wvec b)
@@ -263,29 +289,6 @@ INLINE ivec ivec_load_weights(const int8_t *from)
     return DOT_FACTORS == 4 ? ivec_load(from) : (ivec)wvec_load_signed(from);
 }
 
-/* Writes the first `count` bytes, which may be more than it has, and nothing else. */
-INLINE void bvec_store_up_to(uint8_t *to, bvec value, int64_t count)
-{
-    if (count >= BYTES) {
-        memcpy(to, &value, BYTES);
-        return;
-    }
-#ifdef SIMD_AVX512
-    _mm512_mask_storeu_epi8(to, (1ULL << count) - 1, (xvec)value);
-#else
-    const uint8_t *from = (const uint8_t *)&value;
-
-    UNROLL
-    for (int piece = BYTES / 2; piece > 0; piece /= 2) {
-        if (count & piece) {
-            memcpy(to, from, (size_t)piece);
-            to += piece;
-            from += piece;
-        }
-    }
-#endif
-}
-
 /* Writes part `index` of `parts` equal ones, of which there are 1, 2 or 4. */
 INLINE void bvec_store_part(uint8_t *to, bvec value, int index, int parts)
 {
@@ -310,6 +313,33 @@ INLINE void bvec_store_part(uint8_t *to, bvec value, int index, int parts)
     }
 #endif
     memcpy(to, (const uint8_t *)&value + index * (BYTES / parts), (size_t)(BYTES / parts));
+}
+
+/* Writes the first `count` bytes, which may be more than it has, and nothing else. */
+INLINE void bvec_store_up_to(uint8_t *to, bvec value, int64_t count)
+{
+    if (count >= BYTES) {
+        memcpy(to, &value, BYTES);
+        return;
+    }
+#ifdef SIMD_AVX512
+    if (count == BYTES / 2 || count == BYTES / 4) {
+        bvec_store_part(to, value, 0, count == BYTES / 2 ? 2 : 4);
+        return;
+    }
+    _mm512_mask_storeu_epi8(to, (1ULL << count) - 1, (xvec)value);
+#else
+    const uint8_t *from = (const uint8_t *)&value;
+
+    UNROLL
+    for (int piece = BYTES / 2; piece > 0; piece /= 2) {
+        if (count & piece) {
+            memcpy(to, from, (size_t)piece);
+            to += piece;
+            from += piece;
+        }
+    }
+#endif
 }
 
 /* Adds the zero point and saturates. Each block has four bytes from each of the vectors in turn. */

@@ -1,8 +1,8 @@
 /* The int8 microkernels of one level, as a table. The drivers in int8/ are compiled once, and reach
  * the instruction set only through it.
  *
- * No result here depends on the level: sums are exact, and what follows them in float32 uses no
- * fused multiply-add. Like all readers, these may load a whole vector at an operand's last element.
+ * No result here depends on the level: sums are exact, and what follows them in float32 is rounded
+ * alike. Like all readers, these may load a whole vector at an operand's last element.
  */
 #ifndef SIMD_UKERNELS_INT8_H
 #define SIMD_UKERNELS_INT8_H
@@ -12,7 +12,6 @@
 
 #define INT8_MOST_LANES 16
 #define INT8_MOST_PANEL 64
-#define INT8_STRIP_PIXELS 4 /* a depthwise microkernel reads as far as for so many more pixels */
 
 /* Rows of floats, or of quantised bytes. A pitch counts elements, and is 0 to repeat one row. */
 struct int8_rows {
@@ -63,28 +62,59 @@ struct int8_gemm_args {
     int64_t first_channel;
     const int32_t *input_sums; /* `lanes` apart, or NULL where the weights' zero points are 0 */
     struct int8_sink sink;
+    struct int8_rows soon; /* bytes that are read after each tile, to be prefetched; or NULL */
     uintptr_t ahead; /* fetched into L2 meanwhile, `ahead_step` bytes for each step of a tile */
     uintptr_t ahead_step;
 };
 
-/* Lines of output pixels, by some channels. A group is `factors` taps that lie anywhere, with the
+/* Runs of output pixels, by some channels. A group is `factors` taps that lie anywhere, with the
  * `width` - 1 pixels after each. Channels come in blocks of `factors` vectors, in the order of
  * int8_block_place(). For each block, group and pixel, the weights hold those vectors of factors.
  * Floats are written in whole blocks. */
 struct int8_depthwise_args {
-    int64_t lines;
-    int64_t pixels; /* of each line; the output has no gap between lines */
+    int64_t runs;
+    int64_t pixels; /* of each run; the output has no gap between runs */
     int64_t channels;
-    const char *input;
-    int64_t line_step;  /* in bytes, from one output's input to the next */
-    int64_t pixel_step; /* the same, divided by `stride` */
-    int width;          /* 3, 5 or 7 with a stride of 1 or 2, or else 1 with a stride of 1 */
+    const uint8_t *const *lines; /* for each run, group and tap: the line of the input */
+    int64_t shift;               /* added to each */
+    int64_t pitch;
+    int64_t first;  /* where in those lines a run's first tap lies */
+    int64_t length; /* pixels outside of them have the zero point */
+    int width;      /* 3, 5 or 7 with a stride of 1 or 2, or else 1 with a stride of 1 */
     int stride;
     int64_t groups;
-    const int64_t *offsets;
+    bool three_lines; /* the window has no more */
     const char *weights;
     const struct int8_channels *parameters;
     struct int8_sink sink;
+};
+
+/* Winograd's F(2x2, 3x3) with the weights' transform doubled on both axes, so that all is integer
+ * and the sums come out four times as large. Each of a tile's 16 places has a matrix of its own. */
+#define INT8_WINOGRAD_PLACES 16
+#define INT8_WINOGRAD_ROWS 6 /* a product may read and write so many tiles more than exist */
+
+struct int8_winograd_args {
+    int64_t depth;       /* input channels, rounded up to two vectors of lanes */
+    int16_t *inputs;     /* [place][tile][depth] */
+    int64_t inputs_step; /* from place to place */
+    int32_t *sums;       /* [place][tile][four vectors of lanes] */
+    int64_t sums_step;
+};
+
+struct int8_winograd_ukernels {
+    /* `count` tiles from `first` on, out of staged lines that are `line_step` bytes apart. */
+    void (*transform)(const struct int8_winograd_args *args, int64_t first, int64_t count,
+                      const char *from, int64_t line_step, int64_t channels);
+    /* Fills two vectors of the sums, from `column` on. For each place, and each pair of channels,
+     * the weights hold those vectors of factors. */
+    void (*multiply)(const struct int8_winograd_args *args, int64_t tiles, int64_t column,
+                     const int16_t *weights, int64_t steps);
+    /* Writes `pixels` pixels of the upper or the lower line of the tiles from `first` on, with just
+     * `columns` columns each. */
+    void (*restore)(const struct int8_winograd_args *args, int64_t first, bool lower,
+                    int64_t pixels, int64_t columns, const struct int8_channels *channels,
+                    const struct int8_sink *sink);
 };
 
 enum int8_operation {
@@ -149,7 +179,8 @@ struct int8_level {
     void (*pack)(int8_t *to, const uint8_t *from, int64_t pitch, int64_t depth, int64_t columns);
 
     const struct int8_row_ukernels *rows;
-    const struct int8_level *widening; /* with the same vectors, and 2 factors */
+    const struct int8_winograd_ukernels *winograd; /* NULL where bytes multiply faster */
+    const struct int8_level *widening;             /* with the same vectors, and 2 factors */
 };
 
 /* Bytes of an input, once it is staged. */

@@ -1,16 +1,17 @@
-/* The int8 depthwise microkernels. They zip the same pixel of several lines, so that a lane holds
- * factors of one channel, and use that for every output whose window has the pixel. */
+/* The int8 depthwise microkernels. They slide along a line. At each pixel they zip several lines of
+ * the input, so that a lane holds factors of one channel, and add that to the sums of every output
+ * whose window has the pixel. */
 #include "plugins/simd/ukernels/int8_requantize.h"
 
 #define BLOCK (DOT_FACTORS * LANES) /* channels */
-#define PIXELS (REGISTERS / 2 / DOT_FACTORS < INT8_STRIP_PIXELS ? 2 : INT8_STRIP_PIXELS)
+#define MOST_WIDTH 7
 
 /* clang-format off */
-#define FOR_EACH_PIXEL UNROLL for (int pixel = 0; pixel < PIXELS; pixel++)
 #define FOR_EACH_VECTOR UNROLL for (int v = 0; v < DOT_FACTORS; v++)
 /* clang-format on */
 
-typedef ivec strip_sums[PIXELS][DOT_FACTORS];
+/* Of the outputs that have begun, from the first to the last. */
+typedef ivec window_sums[MOST_WIDTH][DOT_FACTORS];
 
 /* One block of channels. */
 struct block {
@@ -19,144 +20,175 @@ struct block {
     const struct int8_depthwise_args *args;
     const char *weights;
     int64_t channel;
+    uint32_t padding; /* a lane of the zero point */
 };
 
-INLINE void zip_taps(ivec factors[DOT_FACTORS], const char *pixel, const int64_t *offsets)
+/* What a loop keeps in registers. For a window that is `held`, which has three lines of three, that
+ * includes the weights. */
+struct walk {
+    int64_t groups;
+    int64_t pitch;
+    uint64_t length;
+    uint64_t x; /* the next pixel, and where it lies */
+    int64_t offset;
+    const uint8_t *const *lines;
+    const char *weights;
+    const uint8_t *held_lines[3];
+    ivec held_weights[3][DOT_FACTORS];
+};
+
+INLINE void zip_taps(bool held, ivec factors[DOT_FACTORS], const struct walk *walk, int64_t group)
 {
-    bvec taps[DOT_FACTORS];
+    wvec taps[DOT_FACTORS];
 
     FOR_EACH_VECTOR {
-        taps[v] = bvec_load(pixel + offsets[v]);
+        const uint8_t *tap =
+            held ? walk->held_lines[v < 2 ? v : 2] : walk->lines[group * DOT_FACTORS + v];
+
+        taps[v] = DOT_FACTORS == 4 ? (wvec)bvec_load(tap + walk->offset)
+                                   : wvec_load_unsigned(tap + walk->offset);
     }
     FOR_EACH_VECTOR {
 #if DOT_FACTORS == 4
-        factors[v] =
-            wvec_zip(bvec_zip(taps[0], taps[1], v >= 2), bvec_zip(taps[2], taps[3], v >= 2), v % 2);
+        factors[v] = wvec_zip(bvec_zip((bvec)taps[0], (bvec)taps[1], v >= 2),
+                              bvec_zip((bvec)taps[2], (bvec)taps[3], v >= 2), v % 2);
 #else
-        factors[v] = wvec_zip((wvec)taps[0], (wvec)taps[1], v);
+        factors[v] = wvec_zip(taps[0], taps[1], v);
 #endif
     }
 }
 
-INLINE void add_group(int width, int stride, strip_sums sums, const char *input, int64_t step,
-                      const int64_t *offsets, const char *weights)
+/* Adds the next pixel, which is tap `x` of the first output. */
+INLINE void add_pixel(int width, int stride, bool held, struct walk *walk,
+                      const struct block *block, window_sums sums, int x)
 {
-    UNROLL
-    for (int x = 0; x < (PIXELS - 1) * stride + width; x++) {
+    const char *weights = walk->weights;
+    int64_t group = 0;
+
+    do {
         ivec factors[DOT_FACTORS];
 
-        zip_taps(factors, input, offsets);
-        STEP_BY(input, step);
-        FOR_EACH_PIXEL
-        {
-            int tap = x - pixel * stride;
-
-            if (tap >= 0 && tap < width) {
-                FOR_EACH_VECTOR {
-                    sums[pixel][v] = ivec_dot_at(sums[pixel][v], factors[v],
-                                                 weights + (tap * DOT_FACTORS + v) * BYTES);
-                }
+        if (__builtin_expect(walk->x < walk->length, true)) {
+            zip_taps(held, factors, walk, group);
+        } else {
+            FOR_EACH_VECTOR {
+                factors[v] = ivec_splat_at(&block->padding);
             }
         }
-    }
+        UNROLL
+        for (int i = 0; i <= x / stride; i++) {
+            int tap = x - i * stride;
+
+            FOR_EACH_VECTOR {
+                sums[i][v] = held ? ivec_dot(sums[i][v], factors[v], walk->held_weights[tap][v])
+                                  : ivec_dot_at(sums[i][v], factors[v],
+                                                weights + (tap * DOT_FACTORS + v) * BYTES);
+            }
+        }
+        weights += width * DOT_FACTORS * BYTES;
+    } while (!held && ++group < walk->groups);
+    walk->x++;
+    walk->offset += walk->pitch;
 }
 
 #define PICK_PAIRS(i, blocks) ((i) / 2 % (blocks)*4 + (i) % 2)
 
-INLINE void store_bytes(const struct block *block, const ivec sums[DOT_FACTORS], uint8_t *to,
-                        int64_t count)
+INLINE void store_bytes(const struct block *block, vec reals[4], uint8_t *to, int64_t count)
 {
-    ivec rounded[DOT_FACTORS];
-
-    FOR_EACH_VECTOR {
-        rounded[v] = rounding_round(&block->rounding, scaling_apply(&block->scalings[v], sums[v]));
-    }
-    ivec bytes = (ivec)rounding_narrow(&block->rounding, rounded[0], rounded[1],
-                                       rounded[2 % DOT_FACTORS], rounded[3 % DOT_FACTORS]);
+    ivec bytes = (ivec)rounding_apply(&block->rounding, DOT_FACTORS, reals);
 
     if (DOT_FACTORS == 2) {
         bytes = VEC_PICK(bytes, bytes, PICK_PAIRS, LANES / 4);
     }
-    if (count >= BLOCK) {
+    if (__builtin_expect(count >= BLOCK, true)) {
         bvec_store_part(to, (bvec)bytes, 0, BYTES / BLOCK);
     } else {
         bvec_store_up_to(to, (bvec)bytes, count);
     }
 }
 
-__attribute__((noinline)) static void store_floats(const struct block *block, const ivec *sums,
-                                                   int64_t row, int64_t count)
+INLINE void store_floats(const vec reals[4], float *to)
 {
-    const struct int8_rows *output = &block->args->sink.output;
+    float lanes[BLOCK];
 
-    for (int64_t pixel = 0; pixel < count; pixel++, sums += DOT_FACTORS) {
-        float *to = (float *)output->data + (row + pixel) * output->pitch + block->channel;
-        float lanes[BLOCK];
+    FOR_EACH_VECTOR {
+        vec_store(lanes + v * LANES, reals[v]);
+    }
+    for (uint32_t channel = 0; channel < BLOCK; channel += 4) {
+        memcpy(to + channel, lanes + int8_block_place(LANES, DOT_FACTORS, channel), 4 * sizeof *to);
+    }
+}
+
+/* Returns where the next run's output starts. */
+INLINE char *run_pixels(int width, int stride, bool held, struct walk *walk,
+                        const struct block *block, char *output)
+{
+    const struct int8_depthwise_args *args = block->args;
+    const int last = (width - 1) / stride;
+    bool floats = args->sink.output.floats;
+    int64_t pitch = args->sink.output.pitch * (floats ? 4 : 1);
+    int64_t channels = args->channels - block->channel;
+    window_sums sums;
+
+    UNROLL
+    for (int i = 0; i < last; i++) {
+        FOR_EACH_VECTOR {
+            sums[i][v] = block->scalings[v].start;
+        }
+    }
+    UNROLL
+    for (int x = 0; x < width - stride; x++) {
+        add_pixel(width, stride, held, walk, block, sums, x);
+    }
+    for (int64_t left = args->pixels; left > 0; left--, output += pitch) {
+        vec reals[4];
 
         FOR_EACH_VECTOR {
-            vec_store(lanes + v * LANES, scaling_apply(&block->scalings[v], sums[v]));
+            sums[last][v] = block->scalings[v].start;
         }
         UNROLL
-        for (int channel = 0; channel < BLOCK; channel += 4) {
-            memcpy(to + channel, lanes + int8_block_place(LANES, DOT_FACTORS, channel),
-                   4 * sizeof *to);
+        for (int x = width - stride; x < width; x++) {
+            add_pixel(width, stride, held, walk, block, sums, x);
         }
-    }
-}
-
-/* `count` pixels exist, which may be more than a strip has. */
-INLINE void run_strip(int width, int stride, const struct block *block, const char *input,
-                      int64_t row, int64_t count)
-{
-    const struct int8_depthwise_args *args = block->args;
-    strip_sums sums;
-
-    FOR_EACH_PIXEL
-    {
         FOR_EACH_VECTOR {
-            sums[pixel][v] = block->scalings[v].start;
-        }
-    }
-    for (int64_t group = 0; group < args->groups; group++) {
-        add_group(width, stride, sums, input, args->pixel_step, args->offsets + group * DOT_FACTORS,
-                  block->weights + group * width * DOT_FACTORS * BYTES);
-    }
-    if (args->sink.output.floats) {
-        ivec copy[PIXELS * DOT_FACTORS];
-
-        FOR_EACH_PIXEL
-        {
-            FOR_EACH_VECTOR {
-                copy[pixel * DOT_FACTORS + v] = sums[pixel][v];
+            reals[v] = scaling_apply(&block->scalings[v], sums[0][v]);
+            UNROLL
+            for (int i = 0; i < last; i++) {
+                sums[i][v] = sums[i + 1][v];
             }
         }
-        store_floats(block, copy, row, least(count, PIXELS));
-        return;
-    }
-    int64_t pitch = args->sink.output.pitch;
-    int64_t channels = args->channels - block->channel;
-    uint8_t *output = (uint8_t *)args->sink.output.data + row * pitch + block->channel;
-
-    FOR_EACH_PIXEL
-    {
-        if (pixel < count) {
-            store_bytes(block, sums[pixel], output + pixel * pitch, channels);
+        if (__builtin_expect(floats, false)) {
+            store_floats(reals, (float *)output);
+        } else {
+            store_bytes(block, reals, (uint8_t *)output, channels);
         }
     }
+    return output;
 }
 
-INLINE void run_lines(int width, int stride, const struct block *block)
+INLINE void run_lines(int width, int stride, bool held, const struct block *block)
 {
     const struct int8_depthwise_args *args = block->args;
+    char *output = int8_rows_at(args->sink.output, 0, block->channel).data;
+    struct walk walk;
 
-    for (int64_t line = 0; line < args->lines; line++) {
-        const char *input =
-            args->input + line * args->line_step + block->channel * (4 / DOT_FACTORS);
-
-        for (int64_t x = 0; x < args->pixels; x += PIXELS) {
-            run_strip(width, stride, block, input + x * stride * args->pixel_step,
-                      line * args->pixels + x, args->pixels - x);
+    walk.groups = args->groups;
+    walk.pitch = args->pitch;
+    walk.length = (uint64_t)args->length;
+    walk.lines = args->lines;
+    walk.weights = block->weights;
+    UNROLL
+    for (int i = 0; i < held * width * DOT_FACTORS; i++) {
+        walk.held_weights[i / DOT_FACTORS][i % DOT_FACTORS] = ivec_load(block->weights + i * BYTES);
+    }
+    for (int64_t run = 0; run < args->runs; run++, walk.lines += walk.groups * DOT_FACTORS) {
+        UNROLL
+        for (int i = 0; i < held * 3; i++) {
+            walk.held_lines[i] = walk.lines[i];
         }
+        walk.x = (uint64_t)args->first;
+        walk.offset = args->first * args->pitch + args->shift + block->channel;
+        output = run_pixels(width, stride, held, &walk, block, output);
     }
 }
 
@@ -164,7 +196,11 @@ INLINE void run_lines(int width, int stride, const struct block *block)
 #define DEFINE_WINDOW(width, stride)                                                               \
     static void lines_##width##_##stride(const struct block *block)                                \
     {                                                                                              \
-        run_lines(width, stride, block);                                                           \
+        if ((width) == 3 && DOT_FACTORS == 4 && REGISTERS == 32 && block->args->three_lines) {     \
+            run_lines(3, stride, true, block);                                                     \
+            return;                                                                                \
+        }                                                                                          \
+        run_lines(width, stride, false, block);                                                    \
     }
 #define NAME_WINDOW(width, stride) [(width) / 2][(stride)-1] = lines_##width##_##stride,
 
@@ -179,11 +215,12 @@ void int8_depthwise_ukernel(const struct int8_depthwise_args *args)
 
     block.rounding = rounding_for(&sink->output, sink->low, sink->high);
     block.args = args;
+    block.padding = lane_of_factors((uint8_t)sink->input.zero_point);
     block.weights = args->weights;
     for (block.channel = 0; block.channel < args->channels; block.channel += BLOCK) {
         FOR_EACH_VECTOR {
             block.scalings[v] = scaling_for(args->parameters, block.channel + v * LANES,
-                                            sink->input, block.rounding.inverse);
+                                            sink->input, &block.rounding);
         }
         windows[args->width / 2][args->stride - 1](&block);
         block.weights += args->groups * args->width * DOT_FACTORS * BYTES;

@@ -24,9 +24,15 @@ struct panel {
 INLINE void begin(int rows, int vectors, tile_sums sums, const struct panel *panel)
 {
     const int32_t *input_sums = panel->args->input_sums;
+    const struct int8_rows *soon = &panel->args->soon;
 
     FOR_EACH_SUM {
         sums[row][v] = panel->scalings[v].start;
+    }
+    if (soon->data) {
+        FOR_EACH_ROW {
+            prefetch_near((const char *)soon->data, (panel->row + row) * soon->pitch);
+        }
     }
     if (__builtin_expect(input_sums != NULL, false)) {
         FOR_EACH_SUM {
@@ -75,25 +81,21 @@ INLINE void accumulate(int rows, int vectors, tile_sums sums, const struct panel
 INLINE void store_bytes(int rows, int vectors, tile_sums sums, const struct panel *panel)
 {
     const int together = 4 / vectors;
+    const struct int8_rounding rounding = panel->rounding; /* so that stores cannot alias it */
     int64_t pitch = panel->args->sink.output.pitch;
     uint8_t *output = (uint8_t *)panel->args->sink.output.data + panel->row * pitch;
 
     UNROLL
     for (int row = 0; row < rows; row += together) {
-        ivec rounded[4];
+        const int count = (rows - row < together ? rows - row : together) * vectors;
+        vec reals[4];
 
         UNROLL
-        for (int i = 0; i < 4; i++) {
-            bool exists = i / vectors < together && row + i / vectors < rows;
-
-            rounded[i] = exists
-                             ? rounding_round(&panel->rounding,
-                                              scaling_apply(&panel->scalings[i % vectors],
-                                                            sums[row + i / vectors][i % vectors]))
-                             : rounded[0];
+        for (int i = 0; i < count; i++) {
+            reals[i] =
+                scaling_apply(&panel->scalings[i % vectors], sums[row + i / vectors][i % vectors]);
         }
-        bvec bytes = bvec_order(
-            rounding_narrow(&panel->rounding, rounded[0], rounded[1], rounded[2], rounded[3]));
+        bvec bytes = bvec_order(rounding_apply(&rounding, count, reals));
 
         UNROLL
         for (int i = 0; i < together; i++) {
@@ -173,7 +175,7 @@ void int8_gemm_ukernel(struct int8_gemm_args *args)
     for (int64_t v = 0; v < vectors; v++) {
         if (args->channels) {
             panel.scalings[v] = scaling_for(args->channels, args->first_channel + v * LANES,
-                                            sink->input, panel.rounding.inverse);
+                                            sink->input, &panel.rounding);
         } else {
             panel.scalings[v].start = (ivec){0};
         }

@@ -21,7 +21,7 @@ static void stage(char *to, const uint8_t *from, int64_t pitch, int64_t rows, in
 
 static void fill(char *to, uint8_t value, int64_t count)
 {
-    uvec factors = value * (DOT_FACTORS == 4 ? 0x1010101U : 0x10001U) + (uvec){0};
+    uvec factors = lane_of_factors(value) + (uvec){0};
 
     for (int64_t i = 0; i < count; i += PER_VECTOR) {
         ivec_store(to + i * FACTOR_SIZE, (ivec)factors);
@@ -76,5 +76,6 @@ const struct int8_level LEVEL(int8_level) = {
     .fill = fill,
     .pack = pack,
     .rows = &BASE(int8_row_ukernels),
+    .winograd = DOT_FACTORS == 2 ? &BASE(int8_winograd_ukernels) : NULL,
     .widening = &BASE(int8_level),
 };

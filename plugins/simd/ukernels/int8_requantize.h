@@ -5,34 +5,51 @@
 #include "plugins/simd/isa/integer.h"
 #include "plugins/simd/ukernels/int8.h"
 
-/* A clamp and a rounding. It takes real numbers that have been multiplied by `inverse`. */
+/* A rounding and a clamp. It takes real numbers that have been multiplied by `inverse`. */
 struct int8_rounding {
-    vec high;
     wvec zero_point;
     bvec low;
+    bvec high;
     float inverse;
+    bool may_overflow; /* then they must pass rounding_limit() first */
 };
+
+INLINE vec rounding_limit(vec x)
+{
+    return vec_at_most(x, vec_splat(UINT8_MAX + 1));
+}
+
+INLINE bvec rounding_bound(vec x, wvec zero_point)
+{
+    ivec rounded = ivec_round(rounding_limit(x));
+
+    return bvec_narrow(rounded, rounded, rounded, rounded, zero_point);
+}
 
 INLINE struct int8_rounding rounding_for(const struct int8_rows *output, float low, float high)
 {
     float inverse = output->floats ? 1 : 1 / output->quantization.scale;
-    vec limit = vec_splat(UINT8_MAX + 1);
     wvec zero_point = (int16_t)output->quantization.zero_point + (wvec){0};
-    ivec lowest = ivec_round(vec_at_most(vec_splat(low * inverse), limit));
 
-    return (struct int8_rounding){vec_at_most(vec_splat(high * inverse), limit), zero_point,
-                                  bvec_narrow(lowest, lowest, lowest, lowest, zero_point), inverse};
+    return (struct int8_rounding){zero_point, rounding_bound(vec_splat(low * inverse), zero_point),
+                                  rounding_bound(vec_splat(high * inverse), zero_point), inverse,
+                                  false};
 }
 
-INLINE ivec rounding_round(const struct int8_rounding *rounding, vec x)
+/* Of `count` vectors, which repeat if they are fewer than four, in the order of bvec_narrow. */
+INLINE bvec rounding_apply(const struct int8_rounding *rounding, int count, vec reals[4])
 {
-    return ivec_round(vec_at_most(x, rounding->high));
-}
+    if (__builtin_expect(rounding->may_overflow, false)) {
+        UNROLL
+        for (int i = 0; i < count; i++) {
+            reals[i] = rounding_limit(reals[i]);
+        }
+    }
+    bvec bytes = bvec_narrow(ivec_round(reals[0]), ivec_round(reals[1 % count]),
+                             ivec_round(reals[2 % count]), ivec_round(reals[3 % count]),
+                             rounding->zero_point);
 
-/* In the order of bvec_narrow. */
-INLINE bvec rounding_narrow(const struct int8_rounding *rounding, ivec a, ivec b, ivec c, ivec d)
-{
-    return bvec_max(bvec_narrow(a, b, c, d, rounding->zero_point), rounding->low);
+    return bvec_min(bvec_max(bytes, rounding->low), rounding->high);
 }
 
 /* A vector of struct int8_channels, with the input's and the output's quantisation folded in. */
@@ -44,22 +61,25 @@ struct int8_scaling {
 };
 
 INLINE struct int8_scaling scaling_for(const struct int8_channels *channels, int64_t channel,
-                                       struct quantization input, float inverse)
+                                       struct quantization input, struct int8_rounding *rounding)
 {
     const struct int8_channels *own = channels + (uint64_t)channel / INT8_MOST_LANES;
     uint64_t lane = (uint64_t)channel % INT8_MOST_LANES;
-
-    return (struct int8_scaling){
+    struct int8_scaling scaling = {
         .start = (ivec)((uvec)ivec_load(own->totals + lane) * (uint32_t)-input.zero_point),
         .zero_points = (uvec)ivec_load(own->zero_points + lane),
-        .multipliers = vec_load(own->multipliers + lane) * input.scale * inverse,
-        .biases = vec_load(own->biases + lane) * inverse,
+        .multipliers = vec_load(own->multipliers + lane) * input.scale * rounding->inverse,
+        .biases = vec_load(own->biases + lane) * rounding->inverse,
     };
+    vec reach = vec_fma(vec_abs(scaling.multipliers), vec_splat(0x1p31F), scaling.biases);
+
+    rounding->may_overflow |= vec_find_above(reach, vec_splat(0x1p30F)) < LANES;
+    return scaling;
 }
 
 INLINE vec scaling_apply(const struct int8_scaling *scaling, ivec sum)
 {
-    return ivec_to_float(sum) * scaling->multipliers + scaling->biases;
+    return vec_fused(ivec_to_float(sum), scaling->multipliers, scaling->biases);
 }
 
 #define int8_gemm_ukernel LEVEL(int8_gemm_ukernel)
@@ -71,5 +91,6 @@ void int8_depthwise_ukernel(const struct int8_depthwise_args *args);
 #define INT8_TILE_VECTORS (REGISTERS / 8)
 
 extern const struct int8_row_ukernels BASE(int8_row_ukernels);
+extern const struct int8_winograd_ukernels BASE(int8_winograd_ukernels);
 
 #endif

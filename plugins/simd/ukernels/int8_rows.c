@@ -10,84 +10,146 @@ struct pointwise_form {
     bool float_output;
 };
 
-INLINE vec read_real(bool floats, const struct int8_rows *rows, int64_t column)
-{
-    if (floats) {
-        return vec_load((const float *)rows->data + column);
-    }
-    ivec bytes = ivec_load_bytes((const uint8_t *)rows->data + column);
+/* What a loop keeps in registers. */
+struct pointwise_state {
+    struct int8_rounding rounding;
+    const char *inputs[2];
+    int32_t zero_points[2];
+    float scales[2];
+    float offset;
+    float divisor;
+    float low;
+    float high;
+};
 
-    return ivec_to_float(bytes - rows->quantization.zero_point) * rows->quantization.scale;
+/* Then the output's scale and the zero points are folded into the scales and the offset. */
+INLINE bool is_linear(struct pointwise_form form)
+{
+    return (form.operation == INT8_ADD || form.operation == INT8_SUBTRACT) && !form.floats[0] &&
+           !form.floats[1] && !form.float_output;
 }
 
-INLINE vec compute(struct pointwise_form form, const struct int8_pointwise_args *args,
-                   int64_t column)
+INLINE vec read_real(bool floats, const struct pointwise_state *state, int input, int64_t column)
 {
-    vec a = read_real(form.floats[0], &args->operands[0], column);
+    if (floats) {
+        return vec_load((const float *)state->inputs[input] + column);
+    }
+    ivec bytes = ivec_load_bytes(state->inputs[input] + column);
+
+    return ivec_to_float(bytes - state->zero_points[input]) * state->scales[input];
+}
+
+INLINE vec compute(struct pointwise_form form, const struct pointwise_state *state, int64_t column)
+{
+    vec a = read_real(form.floats[0], state, 0, column);
 
     if (form.operation == INT8_COPY) {
         return a;
     }
-    vec b = read_real(form.floats[1], &args->operands[1], column);
+    vec b = read_real(form.floats[1], state, 1, column);
 
     return form.operation == INT8_ADD ? a + b : form.operation == INT8_SUBTRACT ? a - b : a * b;
 }
 
-/* `vectors` is 4 or 1. Floats get their low bound as floats, so that NaN still gives 0. A lone
- * rounding divides, so that even its ties are as ONNX defines them. */
-INLINE bvec round_vectors(struct pointwise_form form, int vectors,
-                          const struct int8_pointwise_args *args,
-                          const struct int8_rounding *rounding, int64_t column)
+/* In steps of the output. A lone rounding divides, so that even its ties are as ONNX has them. */
+INLINE vec compute_steps(struct pointwise_form form, const struct pointwise_state *state,
+                         int64_t column)
 {
-    bool may_be_nan = form.floats[0] || form.floats[1];
-    ivec rounded[4];
+    if (is_linear(form)) {
+        vec y = vec_splat(state->offset);
 
-    UNROLL
-    for (int v = 0; v < 4; v++) {
-        vec y = compute(form, args, column + v % vectors * LANES);
-
-        y = may_be_nan ? vec_at_least(y, vec_splat(args->low)) : y;
-        rounded[v] = rounding_round(rounding, form.operation == INT8_COPY
-                                                  ? y / args->output.quantization.scale
-                                                  : y * rounding->inverse);
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            y = vec_fused(ivec_to_float(ivec_load_bytes(state->inputs[i] + column)),
+                          vec_splat(state->scales[i]), y);
+        }
+        return y;
     }
-    bvec bytes = bvec_narrow(rounded[0], rounded[1], rounded[2], rounded[3], rounding->zero_point);
+    if (form.operation == INT8_MULTIPLY && !form.floats[0] && !form.floats[1]) {
+        return ivec_to_float(wvec_dot(
+                   (wvec)((ivec_load_bytes(state->inputs[0] + column) - state->zero_points[0]) &
+                          0xffff),
+                   (wvec)(ivec_load_bytes(state->inputs[1] + column) - state->zero_points[1]))) *
+               (state->scales[0] * state->scales[1] * state->rounding.inverse);
+    }
+    vec y = compute(form, state, column);
 
-    return bvec_order(may_be_nan ? bytes : bvec_max(bytes, rounding->low));
+    y = form.floats[0] || form.floats[1] ? vec_at_least(y, vec_splat(state->low)) : y;
+    return form.operation == INT8_COPY ? y / state->divisor : y * state->rounding.inverse;
 }
 
-INLINE void pointwise_as(struct pointwise_form form, const struct int8_pointwise_args *given,
+/* `vectors` is 4 or 1. */
+INLINE bvec round_vectors(struct pointwise_form form, int vectors,
+                          const struct pointwise_state *state, int64_t column)
+{
+    vec reals[4];
+
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        reals[v] = compute_steps(form, state, column + v * LANES);
+    }
+    return bvec_order(rounding_apply(&state->rounding, vectors, reals));
+}
+
+INLINE struct pointwise_state pointwise_start(struct pointwise_form form,
+                                              const struct int8_pointwise_args *args)
+{
+    struct pointwise_state state = {
+        .rounding = rounding_for(&args->output, args->low, args->high),
+        .divisor = args->output.quantization.scale,
+        .low = args->low,
+        .high = args->high,
+    };
+
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        state.inputs[i] = args->operands[i].data;
+        state.zero_points[i] = args->operands[i].quantization.zero_point;
+        state.scales[i] = args->operands[i].quantization.scale;
+        if (is_linear(form)) {
+            state.scales[i] /=
+                i && form.operation == INT8_SUBTRACT ? -state.divisor : state.divisor;
+            state.offset -= (float)state.zero_points[i] * state.scales[i];
+        }
+    }
+    state.rounding.may_overflow =
+        !is_linear(form) || state.scales[0] + fabsf(state.scales[1]) > 0x1p20F;
+    if (form.floats[0] || form.floats[1]) {
+        state.rounding.low = (bvec){0}; /* they meet that bound as floats, so that NaN gives 0 */
+    }
+    return state;
+}
+
+INLINE void pointwise_as(struct pointwise_form form, const struct int8_pointwise_args *args,
                          int64_t rows, int64_t columns)
 {
-    struct int8_pointwise_args args = *given; /* so that stores cannot alias it */
-    struct int8_rounding rounding = rounding_for(&args.output, args.low, args.high);
+    struct pointwise_state state = pointwise_start(form, args);
+    int64_t pitches[2] = {args->operands[0].pitch * (form.floats[0] ? 4 : 1),
+                          args->operands[1].pitch * (form.floats[1] ? 4 : 1)};
+    int64_t pitch = args->output.pitch * (form.float_output ? 4 : 1);
+    uint8_t *output = args->output.data;
 
-    args.operands[0].floats = form.floats[0];
-    args.operands[1].floats = form.floats[1];
-    args.output.floats = form.float_output;
-    for (int64_t row = 0; row < rows; row++) {
+    for (int64_t row = 0; row < rows; row++, output += pitch) {
         int64_t i = 0;
 
         for (; !form.float_output && i + BYTES <= columns; i += BYTES) {
-            ivec_store((uint8_t *)args.output.data + i,
-                       (ivec)round_vectors(form, 4, &args, &rounding, i));
+            ivec_store(output + i, (ivec)round_vectors(form, 4, &state, i));
         }
         for (; i < columns; i += LANES) {
             if (form.float_output) {
-                vec y =
-                    vec_clamp(compute(form, &args, i), vec_splat(args.low), vec_splat(args.high));
+                vec y = vec_clamp(compute(form, &state, i), vec_splat(state.low),
+                                  vec_splat(state.high));
 
-                vec_store_up_to((float *)args.output.data + i, y, columns - i);
+                vec_store_up_to((float *)output + i, y, columns - i);
+            } else if (i + LANES <= columns) {
+                bvec_store_part(output + i, round_vectors(form, 1, &state, i), 0, 4);
             } else {
-                bvec_store_up_to((uint8_t *)args.output.data + i,
-                                 round_vectors(form, 1, &args, &rounding, i),
-                                 least(LANES, columns - i));
+                bvec_store_up_to(output + i, round_vectors(form, 1, &state, i), columns - i);
             }
         }
-        args.output = int8_rows_at(args.output, 1, 0);
-        args.operands[0] = int8_rows_at(args.operands[0], 1, 0);
+        state.inputs[0] += pitches[0];
         if (form.operation != INT8_COPY) {
-            args.operands[1] = int8_rows_at(args.operands[1], 1, 0);
+            state.inputs[1] += pitches[1];
         }
     }
 }

@@ -109,6 +109,10 @@ static void build_channel_shuffle(struct sample *sample)
     int64_t groups = one_in(sample, 2) ? 2 : pick(sample, 2, 5);
     int64_t each = pick_width(sample, 60);
     bool joined = groups == 2 && one_in(sample, 2);
+
+    if (sample->recipe) {
+        sample->dtype = OPD_UINT8;
+    }
     struct value *x = image(sample, 2, joined ? each : groups * each, 1, 9);
     int64_t height = x->base.shape[2];
     int64_t width = x->base.shape[3];
@@ -274,6 +278,7 @@ const struct generator fusion_generators[] = {
     {"inverted residual", build_inverted_residual, NULL, 3},
     {"pooled convolution", build_pooled_convolution, NULL, 1},
     {"channel shuffle", build_channel_shuffle, NULL, 1},
+    {"channel shuffle of bytes", build_channel_shuffle, "uint8", 1},
     {"layer norm", build_layer_norm, NULL, 1},
     {"group norm", build_group_norm, NULL, 1},
     {"multiply and add", build_multiply_add, NULL, 1},

@@ -81,6 +81,10 @@ def _layers(b: Builder, x: str, other: str) -> Sequence[Callable[[], str]]:
         left, right = (b.add("Slice", x, ints(i), ints(i + 4), ints(1)) for i in (0, 4))
         return b.add("Concat", right, b.add("Relu", left), axis=1)
 
+    def shuffled() -> str:
+        groups = b.add("Reshape", x, ints(-1, 2, 4, *SHAPE[1:]))
+        return b.add("Reshape", b.add("Transpose", groups, perm=[0, 2, 1, 3, 4]), ints(-1, *SHAPE))
+
     def linear() -> str:
         rows = b.add("Transpose", x, perm=[0, 2, 3, 1])
         product = b.round(b.add("MatMul", rows, b.add("Transpose", b.weights(8, 8))))
@@ -101,6 +105,9 @@ def _layers(b: Builder, x: str, other: str) -> Sequence[Callable[[], str]]:
         lambda: b.add("LeakyRelu", b.add("Sub", x, b.constant([[0.5]])), alpha=0.5),
         lambda: b.add("Reshape", b.round(b.add("Flatten", x)), ints(-1, *SHAPE)),
         lambda: b.add("MatMul", x, b.add("Transpose", other, perm=[0, 1, 3, 2])),
+        lambda: b.add("Pad", x, ints(0, 0, 1, -1, 0, 0, -1, 1)),
+        lambda: b.add("Pad", x, ints(0, 0, 0, 0, 0, 0, 0, 0), mode="edge"),
+        shuffled,
         pooled,
         swapped,
         linear,

@@ -140,16 +140,46 @@ static size_t moved_inputs(const struct node *node)
         return has_string(node, "mode", "nearest", true) &&
                !has_string(node, "coordinate_transformation_mode", "tf_crop_and_resize", false);
     }
+    if (node_has_op(node, "Pad")) {
+        return !has_string(node, "mode", "constant", true) && !node_in(node, 2);
+    }
     if (node_has_op(node, "MaxPool")) {
         return node->base.output_count == 1;
     }
     return node_has_op(node, "Concat") ? node->base.input_count : 0;
 }
 
-/* The DequantizeLinear or flip that made each moved input, or NULL. */
-static const struct node *common_conversion(const struct node *node)
+/* Whether it pads with a constant that is 0, or a byte. */
+static bool pads_with_constant(const struct node *node)
 {
-    size_t count = moved_inputs(node);
+    const struct value *value = node_in(node, 2);
+
+    return node_has_op(node, "Pad") && node_in(node, 1) &&
+           has_string(node, "mode", "constant", true) &&
+           (!value || (value->base.data &&
+                       (value_bytes(value) == 1 || (value_bytes(value) == sizeof(float) &&
+                                                    *(const float *)value->base.data == 0))));
+}
+
+/* Pads `x` with the byte that `conversion` turns into the constant of `pad`. */
+static const struct node *pad_bytes(struct rewriter *rewriter, const struct node *pad,
+                                    const struct node *conversion, struct value *x)
+{
+    const struct value *value = node_in(pad, 2);
+    struct linear_conversion linear;
+    uint8_t byte = conversion_read(&linear, conversion)
+                       ? (uint8_t)linear.zero_point
+                       : (value ? *(const uint8_t *)value->base.data : 0) ^ SIGN_BIT;
+    struct value *inputs[] = {x, node_in(pad, 1),
+                              rewrite_constant(rewriter, x->base.dtype, 0, &byte), node_in(pad, 3)};
+    const struct value *y = rewrite_add(rewriter, pad, "", "Pad", inputs, inputs[3] ? 4 : 3);
+
+    return y ? producer_of(y) : NULL;
+}
+
+/* The DequantizeLinear or flip that made each of the first `count` inputs, or NULL. */
+static const struct node *common_conversion(const struct node *node, size_t count)
+{
     const struct node *first = count ? producer_of(node_in(node, 0)) : NULL;
     bool flips = flips_sign(first);
     bool same = flips || dequantizes_bytes(first);
@@ -165,8 +195,9 @@ static const struct node *common_conversion(const struct node *node)
 /* move(convert(x)) becomes convert(move(x)), for a DequantizeLinear and the two flips before it. */
 static void sink(struct rewriter *rewriter, const struct node *node, int levels)
 {
-    const struct node *conversion = levels > 0 ? common_conversion(node) : NULL;
-    size_t count = moved_inputs(node);
+    bool pads = pads_with_constant(node);
+    size_t count = pads ? 1 : moved_inputs(node);
+    const struct node *conversion = levels > 0 ? common_conversion(node, count) : NULL;
     struct value **inputs =
         conversion ? rewrite_allocate(rewriter, &rewriter->graph->pool, count, sizeof *inputs)
                    : NULL;
@@ -177,7 +208,8 @@ static void sink(struct rewriter *rewriter, const struct node *node, int levels)
     for (size_t i = 0; i < count; i++) {
         inputs[i] = node_in(producer_of(node_in(node, i)), 0);
     }
-    const struct node *move = rewrite_copy(rewriter, node, inputs, count);
+    const struct node *move = pads ? pad_bytes(rewriter, node, conversion, inputs[0])
+                                   : rewrite_copy(rewriter, node, inputs, count);
 
     if (move) {
         sink(rewriter, move, levels - 1);

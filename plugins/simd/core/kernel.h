@@ -46,6 +46,10 @@
     ELEMENTS(.layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED, .flags = (with))
 #define PIXELS PIXELS_WITH(0)
 #define EITHER_PIXELS EITHER(.layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED)
+#define BYTE_PIXELS                                                                                \
+    {                                                                                              \
+        .dtypes = OPD_BIT(OPD_UINT8), .layout = OPD_LAYOUT_CHANNELS_LAST, .density = OPD_PITCHED   \
+    }
 #define DENSE_WITH(with) ELEMENTS(.flags = (with))
 #define DENSE DENSE_WITH(0)
 #define DENSE_PIXELS ELEMENTS(.layout = OPD_LAYOUT_CHANNELS_LAST)

@@ -2,6 +2,7 @@
  * all runs along the next. */
 #include "plugins/common/pad.h"
 
+#include "plugins/common/element.h"
 #include "plugins/simd/core/parallel_for.h"
 
 #define CONSTANT (-1)
@@ -54,31 +55,58 @@ static void pad_run(const struct padding *padding, float *to, const float *from,
     }
 }
 
+static void pad_byte_run(const struct padding *padding, uint8_t *to, const uint8_t *from,
+                         uint8_t value)
+{
+    const int64_t *sources = padding->sources[padding->rank - 1];
+    int64_t length = padding->sizes[padding->rank - 1];
+
+    if (!from) {
+        memset(to, value, (size_t)length);
+        return;
+    }
+    for (int64_t i = 0; i < length;) {
+        if (i == padding->copy_start) {
+            memcpy(to + i, from + sources[i], (size_t)(padding->copy_end - i));
+            i = padding->copy_end;
+        } else {
+            to[i] = sources[i] == CONSTANT ? value : from[sources[i]];
+            i++;
+        }
+    }
+}
+
 static void pad_lines(const opd_call *call, int64_t first, int64_t end, int64_t thread)
 {
     const struct padding *padding = call->binding;
     const opd_tensor *given = call_input(call, 2);
-    float value = given && tensor_count(given) > 0 ? *(const float *)given->data : padding->value;
+    float value = given && tensor_count(given) > 0 ? (float)tensor_get(given, 0) : padding->value;
+    int64_t size = (int64_t)opd_dtype_size(call->outputs[0]->dtype);
     int across = padding->rank - 2;
 
     (void)thread;
     for (int64_t item = first; item < end; item++) {
-        const float *from = call->inputs[0]->data;
-        float *to = call->outputs[0]->data;
+        const uint8_t *from = call->inputs[0]->data;
+        uint8_t *to = call->outputs[0]->data;
         int64_t rest = item;
 
         for (int place = across; place-- > 0; rest /= padding->sizes[place]) {
             int64_t at = rest % padding->sizes[place];
             int64_t source = padding->sources[place][at];
 
-            from = from && source != CONSTANT ? from + source : NULL;
-            to += at * padding->strides[place];
+            from = from && source != CONSTANT ? from + source * size : NULL;
+            to += at * padding->strides[place] * size;
         }
         for (int64_t at = 0; at < padding->sizes[across]; at++) {
             int64_t source = padding->sources[across][at];
+            void *run = to + at * padding->strides[across] * size;
+            const void *original = from && source != CONSTANT ? from + source * size : NULL;
 
-            pad_run(padding, to + at * padding->strides[across],
-                    from && source != CONSTANT ? from + source : NULL, value);
+            if (size == 1) {
+                pad_byte_run(padding, run, original, (uint8_t)real_to_int(value, 0, UINT8_MAX));
+            } else {
+                pad_run(padding, run, original, value);
+            }
         }
     }
 }
@@ -126,6 +154,7 @@ static opd_status bind(opd_call *call, opd_error *error)
 }
 
 static const opd_signature signatures[] = {
+    {INPUTS(BYTE_PIXELS, ANY_VIEW, DENSE, ANY_VIEW), OUTPUTS(BYTE_PIXELS)},
     {INPUTS(PIXELS, ANY_VIEW, DENSE, ANY_VIEW), OUTPUTS(PIXELS)},
     {INPUTS(ROWS, ANY_VIEW, DENSE, ANY_VIEW), OUTPUTS(ROWS)},
 };

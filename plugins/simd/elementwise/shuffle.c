@@ -55,14 +55,13 @@ static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_err
 }
 
 /* The pixels of one group of `length` channels. */
-static const element *group_start(const opd_call *call, int64_t group, int64_t length,
-                                  int64_t *pitch)
+static const void *group_start(const opd_call *call, int64_t group, int64_t length, int64_t *pitch)
 {
     bool apart = call->input_count > 1;
     const opd_tensor *input = call->inputs[apart ? group : 0];
 
     *pitch = channel_pitch(input);
-    return (const element *)input->data + (apart ? 0 : group * length);
+    return (const char *)input->data + (apart ? 0 : group * length * opd_dtype_size(input->dtype));
 }
 
 static void shuffle_pairs(const opd_call *call, int64_t first, int64_t end, int64_t thread)
@@ -115,17 +114,72 @@ static void shuffle_groups(const opd_call *call, int64_t first, int64_t end, int
     }
 }
 
+typedef uint8_t bytes16 __attribute__((vector_size(16)));
+
+/* At least 8 pairs. */
+static void zip_bytes(uint8_t *to, const uint8_t *even, const uint8_t *odd, int64_t pairs)
+{
+    bytes16 a = {0};
+    bytes16 b = {0};
+
+    for (int64_t next = 0; next < pairs; next += 8) {
+        int64_t i = least(next, pairs - 8);
+
+        memcpy(&a, even + i, 8);
+        memcpy(&b, odd + i, 8);
+
+        bytes16 both =
+            __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+
+        memcpy(to + 2 * i, &both, sizeof both);
+    }
+}
+
+static void shuffle_bytes(const opd_call *call, int64_t first, int64_t end, int64_t thread)
+{
+    int64_t groups = (int64_t)call->region->tag;
+    int64_t length = call->outputs[0]->shape[1] / groups;
+    int64_t pitch = channel_pitch(call->outputs[0]);
+    uint8_t *output = call->outputs[0]->data;
+    int64_t pitches[2];
+
+    (void)thread;
+    for (int64_t group = 0; group < groups; group += groups == 2 && length >= 8 ? 2 : 1) {
+        const uint8_t *from = group_start(call, group, length, &pitches[0]);
+        const uint8_t *next = group_start(call, (group + 1) % groups, length, &pitches[1]);
+
+        for (int64_t pixel = first; pixel < end; pixel++) {
+            const uint8_t *run = from + pixel * pitches[0];
+            uint8_t *to = output + pixel * pitch + group;
+
+            if (groups == 2 && length >= 8) {
+                zip_bytes(to, run, next + pixel * pitches[1], length);
+                continue;
+            }
+            for (int64_t i = 0; i < length; i++) {
+                to[i * groups] = run[i];
+            }
+        }
+    }
+}
+
 static opd_status bind(opd_call *call, opd_error *error)
 {
     const opd_tensor *output = call->outputs[0];
-    struct parallel_for work =
-        parallel_for_new(call, tensor_count(output) / output->shape[1],
-                         call->region->tag == 2 ? shuffle_pairs : shuffle_groups);
+    struct parallel_for work = parallel_for_new(call, tensor_count(output) / output->shape[1],
+                                                output->dtype == OPD_UINT8 ? shuffle_bytes
+                                                : call->region->tag == 2   ? shuffle_pairs
+                                                                           : shuffle_groups);
 
     return binding_new(call, &work, sizeof work, error);
 }
 
-static const opd_signature signatures[] = {{INPUTS(PIXELS), OUTPUTS(PIXELS)}};
+static const opd_signature signatures[] = {
+    {INPUTS(PIXELS), OUTPUTS(PIXELS)},
+#if !BFLOAT16
+    {INPUTS(BYTE_PIXELS), OUTPUTS(BYTE_PIXELS)},
+#endif
+};
 
 /* clang-format off */
 #define SHUFFLE(op, what, claimer) \

@@ -13,6 +13,7 @@ import pytest
 from support.client import OpdError, channels_last, outline, tensor
 from support.daemon import Daemon, build_folder, prefix, wait_until
 from support.graphs import assert_close, make_model, node, random, relative_error, run_onnxruntime
+from support.quantized import SHAPE, Builder
 
 GPU = ["--gpu", 0, "--workers", 0, "--max-batch", 2, "--log-level", "debug"]
 TOLERANCES = {"float32": 1e-5, "tf32": 3e-3, "float16": 5e-3, "bfloat16": 4e-2}
@@ -106,6 +107,14 @@ MIXED = make_model(
 )
 
 
+def quantized_layers():
+    b = Builder(0)
+    return b.model(b.round(b.conv(b.round(b.conv(b.round("x"))), kernel=1)))
+
+
+QUANTIZED = quantized_layers()
+
+
 def settings(precision):
     return b"tf32 = true\n" if precision == "tf32" else f"precision = {precision}\n".encode()
 
@@ -113,6 +122,7 @@ def settings(precision):
 @pytest.fixture(scope="module")
 def gpu():
     models = {"video": VIDEO, "video.ini": settings("float16"), "mixed": MIXED}
+    models["quantized"] = QUANTIZED
     for precision in TOLERANCES:
         models |= {precision: NETWORK, f"{precision}.ini": settings(precision)}
     with Daemon(models, GPU, env=double("trace")) as daemon:
@@ -335,3 +345,10 @@ def test_the_ptx_is_of_the_version_that_it_claims(tmp_path):
     ptx = build_folder() / "plugins/cudnn/kernels.ptx"
     assert ".version 7.0\n" in ptx.read_text()
     subprocess.run([ptxas, "-O0", "-arch=sm_75", "-o", tmp_path / "cubin", ptx], check=True)
+
+
+def test_a_quantised_model_stays_on_the_gpu(gpu):
+    x = random(2, *SHAPE)
+    (want,) = run_onnxruntime(QUANTIZED, {"x": x}).values()
+    assert_close(gpu.client.infer("quantized", {"x": channels_last(x)}).output, want, 0)
+    assert on_the_cpu(gpu.client.explain("quantized", {"x": channels_last(x)})) == []

@@ -248,7 +248,7 @@ def test_a_device_gives_the_same_bits_in_float(serve, tmp_path, models):
         for output, want in run_onnxruntime(model, {"x": x}).items():
             assert_close(got[output], want, 0)
     steps = [step for name in chosen for step in steps_of(daemon, name, 1, *SHAPE)]
-    assert ("Conv", "mock") in {(step["op"], step["device"]) for step in steps}
+    assert {step["device"] for step in steps} == {"mock", "cpu"}
 
 
 @pytest.mark.parametrize(

@@ -415,6 +415,9 @@ static void build_conversions(struct sample *sample)
     struct value *x =
         one_in(sample, 2) ? input(sample, shape) : dequantize(sample, bytes(sample, shape));
 
+    if (one_in(sample, 4)) {
+        x = APPLY(sample, "Mul", x, scalar(sample, 0.5));
+    }
     x = quantize(sample, x);
     dequantize(sample, one_in(sample, 2) ? look_up(sample, x) : x);
 }

@@ -167,11 +167,30 @@ def as_pytorch_trains_it():
     return b.model(b.add("BatchNormalization", y, *map(b.constant, statistics)))
 
 
+def as_nncf_writes_it():
+    """A depthwise layer whose input has a scale for each channel."""
+    b = Builder(1)
+    x = b.add("Relu", b.conv(b.round("x"), kernel=1))
+    return b.model(
+        b.round(b.conv(b.round(x, (b.constant(scales(8)), b.constant([0] * 8, np.uint8))), group=8))
+    )
+
+
+def weights_only():
+    b = Builder(2)
+    return b.model(b.conv("x"))
+
+
 @pytest.fixture(scope="module")
 def models():
     quantized = {name: quantize(NETWORK, **options) for name, options in QUANTIZERS.items()}
     seeded = {f"random{seed}": random_model(seed) for seed in SEEDS}
-    return quantized | seeded | SINGLES | {"pytorch": as_pytorch_trains_it()}
+    by_hand = {
+        "pytorch": as_pytorch_trains_it(),
+        "by_channel": as_nncf_writes_it(),
+        "weights_only": weights_only(),
+    }
+    return quantized | seeded | SINGLES | by_hand
 
 
 @pytest.fixture(scope="module")
@@ -220,6 +239,23 @@ def test_every_form_keeps_uint8_between_its_layers(daemon, name):
     for step in steps:
         if step["op"] in ("MaxPool", "Concat"):
             assert step["outputs"][0]["dtype"] == "uint8"
+
+
+@pytest.mark.parametrize("name", ["unsigned", "signed", "operators", "dynamic", "by_channel"])
+def test_layers_run_on_integers(daemon, name):
+    shape = (16, *SHAPE) if name == "by_channel" else (16, 3, 12, 12)
+    steps = steps_of(daemon, name, *shape)
+    assert any(step["quantized"] for step in steps if step["op"] == "Conv")
+    assert {step["op"] for step in steps if step["plugin"] == "reference"} <= {"Concat"}
+
+
+def test_opctl_shows_the_choice(daemon):
+    assert "uint8" in daemon.opctl("explain", "unsigned").stdout
+    assert "uint8, quantised" in daemon.opctl("list-ops", "Conv").stdout
+    reasons = [
+        s["reason"] for s in steps_of(daemon, "weights_only", 1, *SHAPE) if s["op"] == "Conv"
+    ]
+    assert reasons == ["in float32, since its input is not quantised"]
 
 
 def test_a_batch_norm_joins_the_scales(daemon, models):

@@ -85,6 +85,10 @@ def _layers(b: Builder, x: str, other: str) -> Sequence[Callable[[], str]]:
         groups = b.add("Reshape", x, ints(-1, 2, 4, *SHAPE[1:]))
         return b.add("Reshape", b.add("Transpose", groups, perm=[0, 2, 1, 3, 4]), ints(-1, *SHAPE))
 
+    def by_channel(source: str, zero_points: Any) -> str:
+        steps = b.constant(2.0 ** b.draw.integers(-7, -4, 8)), b.constant(zero_points, np.uint8)
+        return b.conv(b.round(source, steps), group=8)
+
     def linear() -> str:
         rows = b.add("Transpose", x, perm=[0, 2, 3, 1])
         product = b.round(b.add("MatMul", rows, b.add("Transpose", b.weights(8, 8))))
@@ -107,6 +111,8 @@ def _layers(b: Builder, x: str, other: str) -> Sequence[Callable[[], str]]:
         lambda: b.add("MatMul", x, b.add("Transpose", other, perm=[0, 1, 3, 2])),
         lambda: b.add("Pad", x, ints(0, 0, 1, -1, 0, 0, -1, 1)),
         lambda: b.add("Pad", x, ints(0, 0, 0, 0, 0, 0, 0, 0), mode="edge"),
+        lambda: by_channel(x, b.draw.integers(256, size=8)),
+        lambda: by_channel(b.add("Relu", b.conv(x, kernel=1)), [b.draw.choice([0, 9])] * 8),
         shuffled,
         pooled,
         swapped,
@@ -144,7 +150,7 @@ NETWORK = make_model(
         node("Add", "c3 p1", "a3"),
         node("LeakyRelu", "a3", "r3"),
         node("Concat", "r3 m2", "joined", axis=1),
-        node("AveragePool", "joined", "p2", kernel_shape=[2, 2]),
+        node("AveragePool", "joined", "p2", kernel_shape=[3, 3]),
         node("GlobalAveragePool", "p2", "p3"),
         node("Flatten", "p3", "flat"),
         node("Gemm", "flat w4 b48", "g", transB=1),

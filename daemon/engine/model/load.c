@@ -24,8 +24,8 @@ static bool is_small(const struct port *port)
 static opd_status run_passes(const struct folding *folding, struct graph *graph, opd_error *error)
 {
     bool failed = scale_integer_products(graph, error) || fold_constants(folding, graph, error) ||
-                  merge_repeats(graph, error) || fold_affine(graph, error) ||
-                  nest_concats(graph, error);
+                  merge_repeats(graph, error) || move_channel_scales(folding, graph, error) ||
+                  fold_affine(graph, error) || nest_concats(graph, error);
 
     return failed ? error->status : OPD_OK;
 }

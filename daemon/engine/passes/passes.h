@@ -26,6 +26,10 @@ opd_status sink_constants(struct graph *graph, opd_error *error);
 /* At load. Where sizes depend on the data, keeps one of the nodes that compute the same. */
 opd_status merge_repeats(struct graph *graph, opd_error *error);
 
+/* At load. Leaves the quantised input of a depthwise convolution one scale for all channels. */
+opd_status move_channel_scales(const struct folding *folding, struct graph *graph,
+                               opd_error *error);
+
 /* At load. Folds batch norm, and Mul or Add by a constant per channel, into the convolution. */
 opd_status fold_affine(struct graph *graph, opd_error *error);
 

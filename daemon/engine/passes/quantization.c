@@ -44,6 +44,72 @@ static void round_in_float(struct rewriter *rewriter, struct node *node)
     rewrite_take_over(node_out(node, 0), add_arithmetic(rewriter, node, "Mul", y, &out.scale, 1));
 }
 
+/* The elements of a scale or a zero point, as floats that broadcast along the node's axis. */
+static struct value *along_axis(struct rewriter *rewriter, const struct node *node, size_t input)
+{
+    struct value *given = node_in(node, input);
+    int rank = node->inputs[0]->rank;
+    int64_t shape[OPD_MAX_RANK] = {given->base.shape[0], 1, 1, 1, 1, 1, 1, 1};
+    struct value *floats =
+        rewriter->failed || value_hold_data(given, rewriter->error)
+            ? NULL
+            : graph_add_constant(rewriter->graph, given->base.name, OPD_FLOAT32,
+                                 rank - (int)(node_int_attribute(node, "axis", 1) + rank) % rank,
+                                 shape, rewriter->error);
+
+    rewriter->failed = !floats;
+    for (int64_t i = 0; floats && i < shape[0]; i++) {
+        ((float *)floats->constant->data)[i] = input == 1 ? ((const float *)given->base.data)[i]
+                                               : given->base.dtype == OPD_INT8
+                                                   ? (float)((const int8_t *)given->base.data)[i]
+                                                   : (float)((const uint8_t *)given->base.data)[i];
+    }
+    return floats;
+}
+
+static bool is_per_channel(const struct node *node)
+{
+    bool quantizes = node_has_op(node, "QuantizeLinear");
+    bool fits = (quantizes || node_has_op(node, "DequantizeLinear")) && node_in(node, 2) &&
+                (quantizes ? node_in(node, 0) : node_out(node, 0))->base.dtype == OPD_FLOAT32 &&
+                node->base.attribute_count == (node_find_attribute(node, "axis") != NULL);
+
+    for (size_t i = 1; fits && i <= 2; i++) {
+        const opd_value *value = node->inputs[i];
+
+        fits = value_of(value)->constant && value->rank == 1 && value->shape[0] > 1 &&
+               (i == 1 ? value->dtype == OPD_FLOAT32 : opd_dtype_size(value->dtype) == 1);
+    }
+    return fits;
+}
+
+/* A scale for each channel becomes float32 arithmetic beside a conversion whose scale is 1. */
+static void split_channel_scales(struct rewriter *rewriter, struct node *node)
+{
+    if (!is_per_channel(node)) {
+        rewrite_keep(rewriter, node);
+        return;
+    }
+    struct value *scales = along_axis(rewriter, node, 1);
+    struct value *zero_points = along_axis(rewriter, node, 2);
+    struct value *inputs[] = {node_in(node, 0),
+                              rewrite_constant(rewriter, OPD_FLOAT32, 0, &(float){1}),
+                              rewrite_constant(rewriter, node->inputs[2]->dtype, 0, &(uint8_t){0})};
+    struct value *y;
+
+    if (node_has_op(node, "QuantizeLinear")) {
+        y = rewrite_add(rewriter, node, "", "Div", (struct value *[]){inputs[0], scales}, 2);
+        y = rewrite_add(rewriter, node, "", "Round", &y, 1);
+        inputs[0] = rewrite_add(rewriter, node, "", "Add", (struct value *[]){y, zero_points}, 2);
+        y = rewrite_add(rewriter, node, "", node->base.op, inputs, COUNT_OF(inputs));
+    } else {
+        y = rewrite_add(rewriter, node, "", node->base.op, inputs, COUNT_OF(inputs));
+        y = rewrite_add(rewriter, node, "", "Sub", (struct value *[]){y, zero_points}, 2);
+        y = rewrite_add(rewriter, node, "", "Mul", (struct value *[]){y, scales}, 2);
+    }
+    rewrite_take_over(node_out(node, 0), y);
+}
+
 /* ---- uint8 throughout ---- */
 
 static struct value *flip_sign(struct rewriter *rewriter, const struct node *like, struct value *x)
@@ -319,10 +385,11 @@ opd_status arrange_quantization(const struct folding *folding, struct graph *gra
         quantized |= node_has_op(graph->nodes[i], "QuantizeLinear") ||
                      node_has_op(graph->nodes[i], "DequantizeLinear");
     }
-    if (quantized && on_device) {
-        rewrite_graph(&rewriter, round_in_float);
-    }
     if (quantized) {
+        rewrite_graph(&rewriter, split_channel_scales);
+        if (on_device) {
+            rewrite_graph(&rewriter, round_in_float);
+        }
         rewrite_graph(&rewriter, make_unsigned);
         rewrite_graph(&rewriter, dequantize_late);
         rewrite_graph(&rewriter, quantize_early);

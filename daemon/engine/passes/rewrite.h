@@ -1,5 +1,6 @@
-/* Rebuilds a graph that has shapes, node by node. A visitor appends the node itself, or others that
- * take over its outputs. Producers are always up to date, while consumers are those from before.
+/* Rebuilds a graph node by node; adding nodes needs shapes. A visitor appends the node itself, or
+ * others that take over its outputs. Producers are always up to date, while consumers are those
+ * from before.
  *
  * A failure sticks: later calls do nothing and give NULL, so a visitor need check nothing. */
 #ifndef PASSES_REWRITE_H

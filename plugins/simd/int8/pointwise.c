@@ -33,7 +33,8 @@ static void claim_binary(const opd_kernel *kernel, const opd_node *node, opd_off
 {
     (void)kernel;
     if (legacy_broadcast_shift(node) == 0 &&
-        (is_dequantized(node->inputs[0]) || is_dequantized(node->inputs[1]))) {
+        (is_dequantized(node->inputs[0]) || is_dequantized(node->inputs[1]) ||
+         node_is(value_sole_consumer(node->outputs[0]), "QuantizeLinear"))) {
         quantized_offer(offer, node, 0, INT8_STAGES);
     }
 }

@@ -143,6 +143,20 @@ SINGLES = {
         zero=np.int8(0),
         **STEPS,
     ),
+    "lstm": single(
+        microsoft(
+            "DynamicQuantizeLSTM",
+            ["x", "w", "r", "", "", "", "", "", "ws", "wz", "rs", "rz"],
+            hidden_size=2,
+        ),
+        x=(3, 1, 5),
+        w=integers(-64, 64, 1, 5, 8, dtype=np.int8),
+        r=integers(-64, 64, 1, 2, 8, dtype=np.int8),
+        ws=scales(1, 8),
+        wz=np.zeros((1, 8), np.int8),
+        rs=scales(1),
+        rz=np.zeros(1, np.int8),
+    ),
     "sums_past_float32": single(
         QUANTIZE,
         node("MatMulInteger", "q w", "y"),
@@ -220,6 +234,8 @@ def test_single_operators(daemon, name):
     x = random(*[d.dim_value for d in SINGLES[name].graph.input[0].type.tensor_type.shape.dim])
     want = run_onnxruntime(SINGLES[name], {"x": x})["y"]
     tolerance = {"uint8": 1.01 / want.max(), "int32": 0}.get(want.dtype.name, 1e-5)
+    if name == "lstm":  # ONNX Runtime also rounds its activations
+        tolerance = 0.03
     assert_close(daemon.client.infer(name, {"x": x}).output, want, tolerance)
 
 

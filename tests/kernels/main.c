@@ -8,6 +8,7 @@
 #include "daemon/base/cpu_features.h"
 #include "daemon/base/size.h"
 #include "daemon/check/suite.h"
+#include "daemon/engine/graph/kernel_call.h"
 #include "daemon/registry/host.h"
 
 #define DEFAULT_ROUNDS 8
@@ -31,6 +32,7 @@ struct settings {
     const char *plugin; /* NULL: all */
     const char *kernel; /* its name, or its operator's */
     bool on_device;     /* only the kernels of the open device */
+    bool only_int8;
     uint64_t seed;
     size_t rounds;
     bool verbose;
@@ -185,6 +187,12 @@ static bool is_selected(const struct kernel *kernel, const struct settings *sett
            (!name || strcmp(name, kernel->table.name) == 0 || strcmp(name, kernel->table.op) == 0);
 }
 
+static bool is_int8(const opd_kernel *kernel)
+{
+    return kernel_is_quantized(kernel) ||
+           leading_operand(kernel->signatures)->dtypes == OPD_BIT(OPD_UINT8);
+}
+
 static struct subject *list_subjects(const struct registry *registry,
                                      const struct settings *settings, struct pool *pool,
                                      struct score *score)
@@ -194,7 +202,8 @@ static struct subject *list_subjects(const struct registry *registry,
 
     for (const struct family *family = registry->families; family; family = family->next) {
         for (const struct kernel *kernel = family->kernels; kernel; kernel = kernel->next) {
-            if (!is_selected(kernel, settings)) {
+            if (!is_selected(kernel, settings) ||
+                (settings->only_int8 && !is_int8(&kernel->table))) {
                 continue;
             }
             if (!kernel->usable) {
@@ -295,7 +304,13 @@ static opd_status run_level(const struct options *options, const char *mask, uin
 
 static opd_status run_levels(struct options options, struct score *score, opd_error *error)
 {
-    static const char *const levels[] = {"", "avx512", "avx2"};
+    static const struct {
+        const char *mask;
+        bool only_int8; /* no other kernel differs from the level before */
+    } levels[] = {
+        {"", false},       {"avx512_vbmi", true},     {"avx512_vnni,avx512_vbmi", true},
+        {"avx512", false}, {"avx512,avx_vnni", true}, {"avx2", false},
+    };
     const char *plugin = options.settings.plugin;
     uint64_t features = UINT64_MAX;
     opd_status status = OPD_OK;
@@ -304,7 +319,8 @@ static opd_status run_levels(struct options options, struct score *score, opd_er
         return run_level(&options, options.mask ? options.mask : "", &features, score, error);
     }
     for (size_t i = 0; !status && !options.emulated && i < COUNT_OF(levels); i++) {
-        status = run_level(&options, levels[i], &features, score, error);
+        options.settings.only_int8 = levels[i].only_int8;
+        status = run_level(&options, levels[i].mask, &features, score, error);
     }
     if (status || options.folder || (plugin && strcmp(plugin, "simd") != 0)) {
         return status;

@@ -300,7 +300,7 @@ void quantized_channels(const struct quantized *quantized, const opd_call *call,
 
     for (int64_t c = 0; c < channels; c++) {
         multipliers[c] = alpha * weights->scales[c % weights->count];
-        zero_points[c] = weights->zero_points[c % weights->count];
+        zero_points[c] = (int32_t)weights->zero_points[c % weights->count];
         biases[c] = bias ? beta * ((const float *)bias->data)[c % tensor_count(bias)] : 0;
     }
     for (int i = 0; i < quantized->stage_count; i++) {

@@ -80,7 +80,7 @@ enum {
     .dtypes = OPD_BIT(OPD_UINT8) | OPD_BIT(OPD_FLOAT32), .flags = OPD_OPERAND_QUANTIZED
 #define QUANTIZED_WEIGHTS                                                                          \
     .dtypes = OPD_BIT(OPD_INT8), .flags = OPD_OPERAND_QUANTIZED | OPD_OPERAND_PACKED
-#define QUANTIZED_PARAMETER .dtypes = OPD_BIT(OPD_UINT8) | OPD_BIT(OPD_FLOAT32)
+#define QUANTIZED_PARAMETER .dtypes = (OPD_BIT(OPD_UINT8) | OPD_BIT(OPD_FLOAT32))
 
 /* What a kernel takes: these, POST_OPS_BIAS, POST_OPS_RESIDUAL, and OPD_BIT of each activation.
  * Every kernel takes one stage that rounds. */

@@ -269,13 +269,14 @@ static void expand_lstm(struct expansion *expansion)
 static struct value *unpack_transposed(struct expansion *expansion, struct value *packed,
                                        int64_t rows, int64_t count, int bits)
 {
-    int64_t pitch = packed->constant ? (int64_t)value_bytes(packed) / rows : 0;
+    int64_t pitch = (int64_t)value_bytes(packed) / rows;
 
-    if (packed->base.dtype != OPD_UINT8 || pitch * (8 / bits) < count ||
+    if (!packed->constant || packed->base.dtype != OPD_UINT8 || pitch * (8 / bits) < count ||
         pitch * rows != (int64_t)value_bytes(packed)) {
         expansion_fail(expansion, OPD_INVALID_ARGUMENT,
                        "\"%.200s\" is no uint8 constant of %" PRId64 " rows of %" PRId64 " values",
                        packed->base.name, rows, count);
+        return NULL;
     }
     struct value *matrix = expansion->failed
                                ? NULL

@@ -173,15 +173,20 @@ NETWORK = make_model(
 """In float, with one of each operator that ONNX Runtime has a quantised form of."""
 
 
-def quantize(model: onnx.ModelProto, dynamic: bool = False, **options: Any) -> onnx.ModelProto:
-    """What ONNX Runtime's quantiser makes of a model with NETWORK's input."""
+def quantize(
+    model: onnx.ModelProto,
+    dynamic: bool = False,
+    feeds: Sequence[dict[str, Array]] = (),
+    **options: Any,
+) -> onnx.ModelProto:
+    """What ONNX Runtime's quantiser makes of a model, by default one with NETWORK's input."""
     from onnxruntime import quantization
 
-    class Samples(quantization.CalibrationDataReader):
-        feeds = ({"x": random(4, 3, 12, 12, seed=seed)} for seed in range(3))
+    left = iter(feeds or ({"x": random(4, 3, 12, 12, seed=seed)} for seed in range(3)))
 
+    class Samples(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, Array] | None:
-            return next(self.feeds, None)
+            return next(left, None)
 
     for key, value in options.items():
         if key.endswith(("_type", "_format")):

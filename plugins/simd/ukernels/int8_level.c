@@ -55,7 +55,7 @@ static void pack(int8_t *to, const uint8_t *from, int64_t pitch, int64_t depth, 
 #if defined(SIMD_DOT_BYTES)
 #define PRODUCTS (PEAK_FLOPS * 2)
 #elif defined(X86)
-#define PRODUCTS (PEAK_FLOPS * (LANES > 4 ? 0.8 : 0.5))
+#define PRODUCTS (PEAK_FLOPS * (LANES > 4 ? 0.85 : 0.5))
 #else
 #define PRODUCTS (PEAK_FLOPS * 0.15)
 #endif

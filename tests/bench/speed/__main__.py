@@ -12,6 +12,7 @@ from pathlib import Path
 from bench.speed import (
     boxes,
     footprint,
+    int8,
     latency,
     loading,
     peers,
@@ -43,6 +44,11 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
         precision.bfloat16,
         "vgg16 resnet18 resnet50 resnet50:8 mobilenet_v2 shufflenet_v2_x1_0",
     ),
+    "int8": (
+        int8.compare,
+        "resnet18 resnet50 resnet50:8 mobilenet_v2 efficientnet_b0 timm.vit_small_patch16_224",
+    ),
+    "levels": (int8.levels, "resnet18 resnet50 mobilenet_v2"),
     "overhead": (latency.overhead, "mobilenet_v2 resnet50"),
     "grpc": (protocols.over_grpc, ""),
     "run-op": (latency.run_op, ""),

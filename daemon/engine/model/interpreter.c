@@ -395,6 +395,7 @@ opd_status interpreter_run(struct interpreter **made, struct model *model,
     eager_init(&interpreter->eager, engine->registry, model->policy,
                size_min(engine->max_bytes, engine->memory_limit), log, first->options.strict);
     interpreter->eager.heap.bytes = stays ? first->program->bytes.host : 0;
+    engine_swap_spares(engine, &interpreter->eager.heap);
 
     opd_status status = open_frame(&frame, interpreter, &model->graph, error);
     status = status || !query->wanted ? status : find_needed(&frame, query->wanted, error);
@@ -421,6 +422,7 @@ void interpreter_free(struct interpreter *interpreter)
     for (size_t i = 0; i < interpreter->model->graph.output_count; i++) {
         heap_release(&interpreter->eager.heap, interpreter->outputs[i]);
     }
+    engine_swap_spares(interpreter->model->engine, &interpreter->eager.heap);
     heap_fini(&interpreter->eager.heap);
     free(interpreter);
 }

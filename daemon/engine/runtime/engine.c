@@ -150,6 +150,14 @@ void engine_return_memory(struct engine *engine, struct context *context)
     context->device = NULL;
 }
 
+void engine_swap_spares(struct engine *engine, struct heap *heap)
+{
+    (void)pthread_mutex_lock(&engine->arenas_lock);
+    heap_swap_spares(&engine->idle_heap, heap);
+    engine->idle_heap_ns = clock_ns();
+    (void)pthread_mutex_unlock(&engine->arenas_lock);
+}
+
 void engine_trim(struct engine *engine, size_t keep_bytes)
 {
     int64_t stale_ns = clock_ns() - (int64_t)ENGINE_IDLE_SECONDS * NS_PER_SECOND;
@@ -168,6 +176,9 @@ void engine_trim(struct engine *engine, size_t keep_bytes)
             *link = arena->next;
             memory_free(arena);
         }
+    }
+    if (engine->idle_heap.bytes > keep_bytes || engine->idle_heap_ns <= stale_ns) {
+        heap_fini(&engine->idle_heap);
     }
     (void)pthread_mutex_unlock(&engine->arenas_lock);
 }

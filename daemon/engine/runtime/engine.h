@@ -4,6 +4,7 @@
 #ifndef ENGINE_RUNTIME_ENGINE_H
 #define ENGINE_RUNTIME_ENGINE_H
 
+#include "daemon/engine/runtime/heap.h"
 #include "daemon/engine/runtime/plan_cache.h"
 
 enum {
@@ -18,7 +19,9 @@ struct engine {
     struct plan_cache plans;
     struct weight_cache *weight_cache; /* or NULL. The owner sets it before any model is made. */
     pthread_mutex_t arenas_lock;
-    struct arena *arenas; /* the idle ones, from the largest down */
+    struct arena *arenas;  /* the idle ones, from the largest down */
+    struct heap idle_heap; /* under the same lock: the spare blocks that the last heap left */
+    int64_t idle_heap_ns;
     struct device_state device_state;
 };
 
@@ -37,6 +40,10 @@ opd_status engine_check_size(struct engine *engine, const struct footprint *byte
 /* Lends the context its working memory. Returning it twice does no harm. */
 opd_status engine_lend_memory(struct engine *engine, struct context *context, opd_error *error);
 void engine_return_memory(struct engine *engine, struct context *context);
+
+/* A run's heap takes the idle blocks when it starts and leaves its own when it ends, since fresh
+ * pages cost more than most of what is computed in them. */
+void engine_swap_spares(struct engine *engine, struct heap *heap);
 
 /* Evicts plans past the quotas, and frees idle arenas past `keep_bytes` in all, but not those that
  * a device's recordings from the load need. It also frees those that have long been too large. */

@@ -42,6 +42,20 @@ void heap_fini(struct heap *heap)
     }
 }
 
+void heap_swap_spares(struct heap *one, struct heap *other)
+{
+    for (size_t i = 0; i < HEAP_SPARE_BLOCKS; i++) {
+        void *given = one->spare[i];
+        void *taken = other->spare[i];
+        size_t gain = (taken ? memory_size(taken) : 0) - (given ? memory_size(given) : 0);
+
+        one->spare[i] = taken;
+        one->bytes += gain;
+        other->spare[i] = given;
+        other->bytes -= gain;
+    }
+}
+
 opd_status heap_charge(struct heap *heap, size_t bytes, opd_error *error)
 {
     if (size_add(heap->bytes, bytes) > heap->limit) {

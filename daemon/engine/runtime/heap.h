@@ -20,6 +20,9 @@ struct heap {
 /* All its values have been released. */
 void heap_fini(struct heap *heap);
 
+/* Exchanges their spare blocks. */
+void heap_swap_spares(struct heap *one, struct heap *other);
+
 /* Counts other memory of the run against the limit. */
 opd_status heap_charge(struct heap *heap, size_t bytes, opd_error *error);
 

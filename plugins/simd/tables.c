@@ -8,6 +8,7 @@
     X(gather) \
     X(non_zero) \
     X(rearrange) \
+    X(reduce_sizes) \
     X(scatter) \
     X(top_k) \
     X(typed) \

@@ -1,6 +1,5 @@
-/* Winograd's F(2x2, 3x3) in integers, which gives the same sums as the direct kernel from 4
- * products for each 9. Its factors need 16 bits, so it is for the levels that widen theirs anyway.
- * An item is a box of tiles by a block of columns.
+/* Winograd's F(2x2, 3x3) and F(4x4, 3x3) in integers, which give the very sums of the direct kernel
+ * from fewer products of 16 bits. An item is a box of tiles by a block of columns.
  *
  * A packing holds the late bias, the channels' parameters and the transformed weights. */
 #include "plugins/simd/core/partition.h"
@@ -8,24 +7,46 @@
 #include "plugins/simd/int8/conv.h"
 #include "plugins/simd/int8/epilogue.h"
 
-#define PLACES INT8_WINOGRAD_PLACES
-#define LEAST_TILES 18 /* of a box, which streams all the weights */
+#define MOST_SPAN 6    /* places of a tile, on each axis */
+#define LEAST_TILES 18 /* of a box */
 #define MOST_TILES 60
 #define ITEMS_PER_THREAD 8
 
+struct algorithm {
+    int size;
+    int64_t growth; /* the power of two in the factor of its sums */
+    bool takes_zero_points;
+    double input_instructions; /* for each tile and vector of lanes */
+    double output_instructions;
+    int8_t weights[MOST_SPAN][3]; /* their transform */
+};
+
+static const struct algorithm small_tiles = {
+    2, 4, true, 50, 90, {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}},
+};
+
+static const struct algorithm large_tiles = {
+    4,   64,  false,
+    180, 400, {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 12}},
+};
+
 struct winograd {
+    const struct algorithm *algorithm;
+    const struct int8_level *level;
     struct quantized quantized;
     struct conv conv;
     struct int8_boxes boxes; /* of tiles */
+    int64_t places;
     int64_t steps;           /* pairs of input channels */
-    int64_t panel;           /* columns, of which two panels make a strip */
     int64_t channels_offset; /* in the packing */
     int64_t weights_offset;
     int64_t bytes;
 
     int64_t threads;
+    int64_t strip; /* columns whose sums are kept at once */
     int64_t column_step;
     int64_t column_blocks;
+    bool columns_outer; /* each thread streams its own weights, and all transform the whole input */
     struct int8_winograd_args args;
     int64_t sums_offset; /* in a thread's workspace, after the box and the inputs */
     int64_t thread_bytes;
@@ -44,12 +65,12 @@ static void claim(const opd_kernel *kernel, const opd_node *node, opd_offer *off
 /* Elements of the weights of `columns` columns. */
 static int64_t weights_size(const struct winograd *winograd, int64_t columns)
 {
-    return PLACES * 2 * winograd->steps * round_up(columns, winograd->panel);
+    return winograd->places * 2 * winograd->steps * round_up(columns, winograd->level->lanes);
 }
 
 static opd_status read_winograd(struct winograd *winograd, const opd_call *call, opd_error *error)
 {
-    const struct int8_level *level = int8_level(call->host)->widening;
+    const struct algorithm *algorithm = call->kernel->data;
     const struct conv *conv = &winograd->conv;
     opd_status status = conv_read_node(&winograd->conv, call->node, error);
 
@@ -58,26 +79,32 @@ static opd_status read_winograd(struct winograd *winograd, const opd_call *call,
     }
     struct window tiles = conv->window;
     int64_t weight = winograd->quantized.symmetric ? -INT8_MIN : UINT8_MAX;
+    int64_t most_inputs = INT32_MAX / (weight * -INT8_MIN * conv->taps * algorithm->growth);
 
     for (int axis = HEIGHT; axis <= WIDTH; axis++) {
         if (tiles.stride[axis] != 1 || tiles.dilation[axis] != 1) {
             return OPD_FAIL(error, OPD_UNSUPPORTED, "it has a stride or a dilation");
         }
-        tiles.kernel[axis] = 4;
-        tiles.stride[axis] = 2;
-        tiles.output[axis] = divide_up(tiles.output[axis], 2);
+        tiles.kernel[axis] = algorithm->size + 2;
+        tiles.stride[axis] = algorithm->size;
+        tiles.output[axis] = divide_up(tiles.output[axis], algorithm->size);
     }
-    if (conv->group_inputs > INT32_MAX / (weight * UINT8_MAX * conv->taps * 4)) {
-        return OPD_FAIL(error, OPD_UNSUPPORTED, "four times a sum could overflow");
+    if (!winograd->quantized.symmetric && !algorithm->takes_zero_points) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "the weights have zero points");
     }
-    winograd->boxes = (struct int8_boxes){level, tiles, conv->samples, .staged = true};
+    if (conv->group_inputs > most_inputs) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED, "with over %d input channels a sum could overflow",
+                        (int)most_inputs);
+    }
+    winograd->algorithm = algorithm;
+    winograd->level = int8_level(call->host);
+    winograd->boxes =
+        (struct int8_boxes){winograd->level->widening, tiles, conv->samples, .staged = true};
+    winograd->places = opd_shape_count(AXES, tiles.kernel);
     winograd->steps = divide_up(conv->group_inputs, 2);
-    winograd->panel = 2L * level->lanes;
     winograd->channels_offset =
         int8_late_bias_size(&winograd->quantized, conv->group_outputs) * (int64_t)sizeof(float);
-    winograd->weights_offset =
-        winograd->channels_offset +
-        int8_channels_bytes(round_up(conv->group_outputs, 2 * winograd->panel));
+    winograd->weights_offset = winograd->channels_offset + int8_channels_bytes(conv->group_outputs);
     winograd->bytes = winograd->weights_offset +
                       weights_size(winograd, conv->group_outputs) * (int64_t)sizeof(int16_t);
     return OPD_OK;
@@ -85,16 +112,20 @@ static opd_status read_winograd(struct winograd *winograd, const opd_call *call,
 
 static double cost_of(const struct winograd *winograd)
 {
-    const struct int8_level *level = winograd->boxes.level;
+    const struct int8_level *level = winograd->level;
+    const struct algorithm *algorithm = winograd->algorithm;
     const struct conv *conv = &winograd->conv;
     int64_t each = opd_shape_count(AXES, winograd->boxes.window.output);
     double tiles = (double)(conv->samples * most(4, each));
-    double inputs = tiles * (double)round_up(conv->group_inputs, winograd->panel);
-    double outputs = tiles * (double)round_up(conv->group_outputs, 2 * winograd->panel);
+    double inputs = tiles * (double)round_up(conv->group_inputs, 2L * level->lanes);
+    double outputs = tiles * (double)round_up(conv->group_outputs, level->lanes);
 
-    return tiles * (double)weights_size(winograd, conv->group_outputs) / (0.9 * level->products) +
-           int8_vector_cost(level, inputs, 60) + int8_vector_cost(level, outputs, 140) +
-           4 * outputs * int8_epilogue_cost(level, &winograd->quantized);
+    return outputs * (double)(winograd->places * 2 * (winograd->steps + 2)) /
+               (0.85 * level->winograd->products) +
+           int8_vector_cost(level, inputs, algorithm->input_instructions) +
+           int8_vector_cost(level, outputs, algorithm->output_instructions) +
+           outputs * algorithm->size * algorithm->size *
+               int8_epilogue_cost(level, &winograd->quantized);
 }
 
 static opd_status supports(const opd_call *call, opd_estimate *estimate, opd_error *error)
@@ -117,51 +148,56 @@ struct packing_job {
     char *packing;
 };
 
-/* Three weights, `step` apart, become four. */
-static void transform_line(int32_t *line, int64_t step)
+/* Writes the places of one 3x3 window `step` apart, and returns its sum. */
+static int64_t pack_window(const struct algorithm *algorithm, int16_t *to, int64_t step,
+                           const int8_t *from, int32_t zero_point)
 {
-    int32_t ends = line[0] + line[2 * step];
+    int32_t window[3][3];
+    int64_t total = 0;
 
-    line[3 * step] = 2 * line[2 * step];
-    line[2 * step] = ends - line[step];
-    line[step] += ends;
-    line[0] *= 2;
+    for (int i = 0; i < 9; i++) {
+        window[i / 3][i % 3] = from[i] - zero_point;
+        total += from[i] - zero_point;
+    }
+    for (int x = 0; x < algorithm->size + 2; x++) {
+        const int8_t *by = algorithm->weights[x];
+        int32_t column[3];
+
+        for (int y = 0; y < 3; y++) {
+            column[y] = by[0] * window[y][0] + by[1] * window[y][1] + by[2] * window[y][2];
+        }
+        for (int y = 0; y < algorithm->size + 2; y++, to += step) {
+            by = algorithm->weights[y];
+            *to = (int16_t)(by[0] * column[0] + by[1] * column[1] + by[2] * column[2]);
+        }
+    }
+    return total;
 }
 
 static void pack_panel(void *context, size_t index)
 {
     const struct packing_job *job = context;
     const struct winograd *winograd = job->winograd;
-    int64_t inputs = winograd->conv.group_inputs;
-    int64_t first = (int64_t)index * winograd->panel;
+    const struct conv *conv = &winograd->conv;
+    int64_t first = (int64_t)index * winograd->level->panel;
+    int64_t count = least(winograd->level->panel, conv->group_outputs - first);
+    int64_t width = round_up(count, winograd->level->lanes);
     int16_t *panel =
         (int16_t *)(job->packing + winograd->weights_offset) + weights_size(winograd, first);
+    int64_t totals[INT8_MOST_PANEL] = {0};
 
-    for (int64_t column = first;
-         column < least(first + winograd->panel, winograd->conv.group_outputs); column++) {
-        const int8_t *from = job->weights + column * inputs * winograd->conv.taps;
-        int64_t total = 0;
-
-        for (int64_t k = 0; k < inputs; k++) {
-            int32_t tile[PLACES];
-
-            for (int64_t y = 0; y < 3; y++) {
-                for (int64_t x = 0; x < 3; x++) {
-                    tile[4 * y + x] = *from++ - job->scales->zero_points[column];
-                    total += tile[4 * y + x];
-                }
-                transform_line(tile + 4 * y, 1);
-            }
-            for (int64_t x = 0; x < 4; x++) {
-                transform_line(tile + x, 4);
-            }
-            for (int64_t place = 0; place < PLACES; place++) {
-                panel[((place * winograd->steps + k / 2) * winograd->panel + column - first) * 2 +
-                      k % 2] = (int16_t)tile[place];
-            }
+    for (int64_t k = 0; k < conv->group_inputs; k++) {
+        for (int64_t i = 0; i < count; i++) {
+            totals[i] +=
+                pack_window(winograd->algorithm, panel + (k / 2 * width + i) * 2 + k % 2,
+                            winograd->steps * width * 2,
+                            job->weights + ((first + i) * conv->group_inputs + k) * conv->taps,
+                            job->scales->zero_points[first + i]);
         }
-        int8_channel_set((struct int8_channels *)(job->packing + winograd->channels_offset), column,
-                         job->scales, column, total);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        int8_channel_set((struct int8_channels *)(job->packing + winograd->channels_offset),
+                         first + i, job->scales, first + i, totals[i]);
     }
 }
 
@@ -176,7 +212,7 @@ static opd_status prepare(opd_call *call, opd_error *error)
         return status;
     }
     call->host->parallel(
-        call->host, divide_up(winograd.conv.group_outputs, winograd.panel), pack_panel,
+        call->host, divide_up(winograd.conv.group_outputs, winograd.level->panel), pack_panel,
         &(struct packing_job){&winograd, &scales, call->inputs[FUSED_INPUT_WEIGHTS]->data,
                               call->packing});
     call->host->free(call->host, scales.multipliers);
@@ -184,6 +220,45 @@ static opd_status prepare(opd_call *call, opd_error *error)
 }
 
 /* ---- Running ---- */
+
+static void choose_blocks(struct winograd *winograd, const opd_host *host, double cost)
+{
+    int64_t cache = (int64_t)host->cache_bytes[1];
+    int64_t threads = winograd->threads;
+    int64_t strips = divide_up(winograd->conv.group_outputs, winograd->strip);
+    int64_t tile_bytes = winograd->places * (2 * winograd->args.depth + 4 * winograd->strip);
+    int64_t tiles = winograd->conv.samples * opd_shape_count(AXES, winograd->boxes.window.output);
+
+    /* Weights that do not stay in L2 are streamed for each box, which is then to be large. */
+    bool stays = winograd->bytes <= cache / 2;
+
+    winograd->columns_outer =
+        !stays && tiles <= 2 * MOST_TILES && partition_is_even(strips, threads);
+
+    struct int8_boxes_request request = {
+        .most_pixels =
+            within((stays ? cache / 4 : cache * 2 / 3) / tile_bytes, LEAST_TILES, MOST_TILES),
+        .threads = winograd->columns_outer || strips >= 2 * threads ? 1 : threads,
+        .whole_rows = true,
+    };
+
+    int8_boxes_plan(&winograd->boxes, host, &(struct int8_source){0}, &request);
+
+    int64_t wanted = most(threads * ITEMS_PER_THREAD, partition_least_items(cost));
+    int64_t boxes = int8_boxes_count(&winograd->boxes);
+
+    winograd->columns_outer &= boxes > 1;
+    winograd->column_step =
+        winograd->strip *
+        most(1, strips / (winograd->columns_outer ? threads : divide_up(wanted, boxes)));
+    winograd->column_blocks = divide_up(winograd->conv.group_outputs, winograd->column_step);
+}
+
+/* An odd number of cache lines, so that the places do not meet in one set. */
+static int64_t place_step(int64_t elements, size_t size)
+{
+    return (aligned_bytes(elements, size) | OPD_ALIGNMENT) / (int64_t)size;
+}
 
 static opd_status bind(opd_call *call, opd_error *error)
 {
@@ -194,39 +269,20 @@ static opd_status bind(opd_call *call, opd_error *error)
     if (status) {
         return status;
     }
-    double cost = cost_of(&winograd);
-    int64_t strip = 2 * winograd.panel;
-    int64_t strips = divide_up(winograd.conv.group_outputs, strip);
-
-    winograd.threads = partition_threads(call->host, cost);
-    args->depth = round_up(winograd.conv.group_inputs, winograd.panel);
-
-    int64_t fitting =
-        (int64_t)(call->host->cache_bytes[1] / 2 / sizeof(int16_t[PLACES])) / args->depth;
-    struct int8_boxes_request request = {
-        .most_pixels = within(fitting, LEAST_TILES, MOST_TILES),
-        .threads = strips >= 2 * winograd.threads ? 1 : winograd.threads,
-        .whole_rows = true,
-    };
-
-    int8_boxes_plan(&winograd.boxes, call->host, &(struct int8_source){0}, &request);
+    winograd.threads = partition_threads(call->host, cost_of(&winograd));
+    winograd.strip = 4L * winograd.level->lanes;
+    args->size = winograd.algorithm->size;
+    args->depth = round_up(winograd.conv.group_inputs, 2L * winograd.level->lanes);
+    choose_blocks(&winograd, call->host, cost_of(&winograd));
 
     int64_t tiles = opd_shape_count(AXES, winograd.boxes.sizes) + INT8_WINOGRAD_ROWS;
-    int64_t wanted = most(winograd.threads * ITEMS_PER_THREAD, partition_least_items(cost));
 
-    winograd.column_step =
-        most(1, strips / divide_up(wanted, int8_boxes_count(&winograd.boxes))) * strip;
-    winograd.column_blocks = divide_up(winograd.conv.group_outputs, winograd.column_step);
-
-    /* An odd number of cache lines, so that the places do not meet in one set. */
-    args->inputs_step = (aligned_bytes(tiles * args->depth, sizeof(int16_t)) | OPD_ALIGNMENT) /
-                        (int64_t)sizeof(int16_t);
-    args->sums_step =
-        (aligned_bytes(tiles * strip, sizeof(int32_t)) | OPD_ALIGNMENT) / (int64_t)sizeof(int32_t);
-    winograd.sums_offset =
-        winograd.boxes.thread_bytes + args->inputs_step * (int64_t)sizeof(int16_t[PLACES]);
+    args->inputs_step = place_step(tiles * args->depth, sizeof(int16_t));
+    args->sums_step = place_step(tiles * winograd.strip, sizeof(int32_t));
+    winograd.sums_offset = winograd.boxes.thread_bytes +
+                           winograd.places * args->inputs_step * (int64_t)sizeof(int16_t);
     winograd.thread_bytes =
-        winograd.sums_offset + args->sums_step * (int64_t)sizeof(int32_t[PLACES]);
+        winograd.sums_offset + winograd.places * args->sums_step * (int64_t)sizeof(int32_t);
     call->workspace_bytes = winograd.threads * winograd.thread_bytes;
     return binding_new(call, &winograd, sizeof winograd, error);
 }
@@ -241,35 +297,63 @@ struct thread_state {
     struct int8_box_place place;
 };
 
+/* `pixel` is the patch's first in the output. */
+static void finish_patch(const struct thread_state *state, struct int8_winograd_patch *patch,
+                         int64_t pixel, int64_t column)
+{
+    const struct winograd *winograd = state->winograd;
+    int64_t width = winograd->conv.window.output[WIDTH];
+    struct int8_target target = int8_target_at(&state->target, pixel, 1, column);
+    struct int8_block block;
+
+    block.rows = patch->pixels;
+    block.columns = patch->columns;
+    block.pitch = round_up(block.columns, winograd->level->lanes);
+    patch->sink = int8_sink_for(&target, &block, state->input, block.pitch == block.columns);
+    patch->line_step = patch->sink.output.data == target.output.data ? width : patch->pixels;
+    winograd->level->winograd->restore(&state->args, patch);
+
+    /* A line's stages work in the place of the first. */
+    for (int64_t y = 0; y < patch->lines; y++) {
+        int8_finish_sink(&target, &block, &patch->sink);
+        if (y + 1 < patch->lines) {
+            target = int8_target_at(&target, width, 1, 0);
+            patch->sink.output = int8_rows_at(patch->sink.output, patch->line_step, 0);
+        }
+    }
+}
+
 static void run_strip(const struct thread_state *state, int64_t column)
 {
     const struct winograd *winograd = state->winograd;
-    const struct int8_winograd_ukernels *ukernels = winograd->boxes.level->winograd;
+    const struct int8_level *level = winograd->level;
     const struct int8_box_place *place = &state->place;
     const int64_t *output = winograd->conv.window.output;
     const int16_t *weights = (const int16_t *)(state->packing + winograd->weights_offset);
-    int64_t top = 2 * place->first[HEIGHT];
-    int64_t left = 2 * place->first[WIDTH];
-    struct int8_block block;
+    int64_t size = state->args.size;
+    int64_t left = size * place->first[WIDTH];
+    int64_t width = least(size * place->sizes[WIDTH], output[WIDTH] - left);
+    struct int8_winograd_patch patch = {
+        .columns = least(winograd->strip, winograd->conv.group_outputs - column),
+        .channels = (const void *)(state->packing + winograd->channels_offset +
+                                   int8_channels_bytes(column)),
+    };
 
-    block.rows = least(2 * place->sizes[WIDTH], output[WIDTH] - left);
-    block.columns = block.pitch = least(2 * winograd->panel, winograd->conv.group_outputs - column);
-    for (int64_t done = 0; done < block.columns; done += winograd->panel) {
-        ukernels->multiply(&state->args, opd_shape_count(AXES, place->sizes), done,
-                           weights + weights_size(winograd, column + done), winograd->steps);
+    for (int64_t done = 0; done < patch.columns; done += level->panel) {
+        level->winograd->multiply(&state->args, opd_shape_count(AXES, place->sizes), done,
+                                  least(level->panel, patch.columns - done),
+                                  weights + weights_size(winograd, column + done), winograd->steps);
     }
-    for (int64_t y = 0; y < least(2 * place->sizes[HEIGHT], output[HEIGHT] - top); y++) {
-        int64_t line = place->sample * output[HEIGHT] + top + y;
-        struct int8_target target =
-            int8_target_at(&state->target, line * output[WIDTH] + left, 1, column);
-        struct int8_sink sink = int8_sink_for(&target, &block, state->input, true);
+    for (int64_t y = 0; y < place->sizes[HEIGHT]; y++) {
+        int64_t top = size * (place->first[HEIGHT] + y);
 
-        ukernels->restore(&state->args, y / 2 * place->sizes[WIDTH], y % 2, block.rows,
-                          block.columns,
-                          (const void *)(state->packing + winograd->channels_offset +
-                                         int8_channels_bytes(column)),
-                          &sink);
-        int8_finish_sink(&target, &block, &sink);
+        patch.lines = least(size, output[HEIGHT] - top);
+        for (int64_t x = 0; x < width; x += patch.pixels) {
+            patch.first = y * place->sizes[WIDTH] + x / size;
+            patch.pixels = least(INT8_BLOCK / winograd->strip / size, width - x);
+            finish_patch(state, &patch,
+                         (place->sample * output[HEIGHT] + top) * output[WIDTH] + left + x, column);
+        }
     }
 }
 
@@ -290,25 +374,28 @@ static void run_partition(const void *context, struct partition *partition)
     struct int8_source source = {int8_rows_of(x, pixel_pitch(x), state.input),
                                  .padding = (uint8_t)state.input.zero_point};
     const int64_t *sizes = state.place.sizes;
+    int64_t count = int8_boxes_count(boxes);
     int64_t box = -1;
 
     state.args.inputs = (int16_t *)(workspace + boxes->thread_bytes);
     state.args.sums = (int32_t *)(workspace + winograd->sums_offset);
     for (int64_t item; partition_take(partition, &item);) {
-        int64_t first = item % winograd->column_blocks * winograd->column_step;
+        int64_t own = winograd->columns_outer ? item % count : item / winograd->column_blocks;
+        int64_t block = winograd->columns_outer ? item / count : item % winograd->column_blocks;
+        int64_t first = block * winograd->column_step;
         int64_t end = least(first + winograd->column_step, winograd->conv.group_outputs);
 
-        if (item / winograd->column_blocks != box) {
-            box = item / winograd->column_blocks;
+        if (own != box) {
+            box = own;
             int8_boxes_stage(boxes, &source, box, workspace, &state.place);
             for (int64_t y = 0; y < sizes[HEIGHT]; y++) {
-                boxes->level->winograd->transform(&state.args, y * sizes[WIDTH], sizes[WIDTH],
-                                                  workspace + y * boxes->output_steps[HEIGHT],
-                                                  boxes->tap_steps[HEIGHT],
-                                                  winograd->conv.group_inputs);
+                winograd->level->winograd->transform(&state.args, y * sizes[WIDTH], sizes[WIDTH],
+                                                     workspace + y * boxes->output_steps[HEIGHT],
+                                                     boxes->tap_steps[HEIGHT],
+                                                     winograd->conv.group_inputs);
             }
         }
-        for (int64_t column = first; column < end; column += 2 * winograd->panel) {
+        for (int64_t column = first; column < end; column += winograd->strip) {
             run_strip(&state, column);
         }
     }
@@ -329,20 +416,17 @@ static const opd_signature signatures[] = {
     INT8_LAYER_SIGNATURE(PIXELS, QUANTIZED_ELEMENTS, AS_PIXELS),
 };
 
+#define WINOGRAD(kernel_name, algorithm)                                                           \
+    {                                                                                              \
+        PACKING_KERNEL, .name = (kernel_name), .op = "Conv", .fuses = "Conv" INT8_FUSES,           \
+                        .flags = OPD_KERNEL_THREADED | OPD_KERNEL_WINOGRAD,                        \
+                        SIGNATURES(signatures), .data = &(algorithm), .claim = claim,              \
+                        .supports = supports, .prepare = prepare, .bind = bind, .run = run         \
+    }
+
 static const opd_kernel kernels[] = {
-    {
-        PACKING_KERNEL,
-        .name = "winograd_int8",
-        .op = "Conv",
-        .fuses = "Conv" INT8_FUSES,
-        .flags = OPD_KERNEL_THREADED | OPD_KERNEL_WINOGRAD,
-        SIGNATURES(signatures),
-        .claim = claim,
-        .supports = supports,
-        .prepare = prepare,
-        .bind = bind,
-        .run = run,
-    },
+    WINOGRAD("winograd_2x2_int8", small_tiles),
+    WINOGRAD("winograd_4x4_int8", large_tiles),
 };
 
 DEFINE_TABLE(int8_winograd, kernels);

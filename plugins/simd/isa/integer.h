@@ -33,6 +33,17 @@ typedef __m256i xvec;
 typedef __m128i xvec;
 #endif
 
+/* Per nanosecond on the nominal core, where two instructions start in a cycle. The widening levels
+ * need an addition with each, and three in all may start. Without a vector instruction for it, a
+ * product costs several times that. */
+#if defined(SIMD_DOT_BYTES)
+#define PEAK_PRODUCTS (PEAK_FLOPS * 2)
+#elif defined(X86)
+#define PEAK_PRODUCTS (PEAK_FLOPS * (LANES > 4 ? 0.85 : 0.5))
+#else
+#define PEAK_PRODUCTS (PEAK_FLOPS * 0.15)
+#endif
+
 INLINE ivec ivec_load(const void *from)
 {
     ivec value;
@@ -249,17 +260,16 @@ INLINE ivec ivec_load_bytes(const void *from)
 #endif
 
 #ifdef SIMD_AVX512
-#define DOT_BYTES "vpdpbusd %2, %1, %0"
+#define VNNI(instruction) instruction " %2, %1, %0"
 #else
-#define DOT_BYTES "%{vex%} vpdpbusd %2, %1, %0"
+#define VNNI(instruction) "%{vex%} " instruction " %2, %1, %0"
 #endif
 
-/* sum + the products of the inputs' and the weights' factors. It is in assembly for the reason that
- * vec_accumulate is. */
-INLINE ivec ivec_dot(ivec sum, ivec inputs, ivec weights)
+/* sum + wvec_dot(inputs, weights). It is in assembly for the reason that vec_accumulate is. */
+INLINE ivec ivec_dot_words(ivec sum, ivec inputs, ivec weights)
 {
 #if defined(SIMD_DOT_BYTES)
-    __asm__ volatile(DOT_BYTES : "+v"(sum) : "v"(inputs), "v"(weights));
+    __asm__ volatile(VNNI("vpdpwssd") : "+v"(sum) : "v"(inputs), "v"(weights));
 #elif defined(SIMD_AVX512) || defined(SIMD_AVX2)
     ivec products;
 
@@ -272,11 +282,24 @@ INLINE ivec ivec_dot(ivec sum, ivec inputs, ivec weights)
     return sum;
 }
 
+/* sum + the products of the inputs' and the weights' factors. */
+INLINE ivec ivec_dot(ivec sum, ivec inputs, ivec weights)
+{
+#if defined(SIMD_DOT_BYTES)
+    __asm__ volatile(VNNI("vpdpbusd") : "+v"(sum) : "v"(inputs), "v"(weights));
+    return sum;
+#else
+    return ivec_dot_words(sum, inputs, weights);
+#endif
+}
+
 /* The same with a vector of weights that is not worth a register. */
 INLINE ivec ivec_dot_at(ivec sum, ivec inputs, const void *weights)
 {
 #if defined(SIMD_DOT_BYTES)
-    __asm__ volatile(DOT_BYTES : "+v"(sum) : "v"(inputs), "m"(*(const unaligned_vec *)weights));
+    __asm__ volatile(VNNI("vpdpbusd")
+                     : "+v"(sum)
+                     : "v"(inputs), "m"(*(const unaligned_vec *)weights));
     return sum;
 #else
     return ivec_dot(sum, inputs, ivec_load(weights));

@@ -89,32 +89,41 @@ struct int8_depthwise_args {
     struct int8_sink sink;
 };
 
-/* Winograd's F(2x2, 3x3) with the weights' transform doubled on both axes, so that all is integer
- * and the sums come out four times as large. Each of a tile's 16 places has a matrix of its own. */
-#define INT8_WINOGRAD_PLACES 16
+/* Winograd's convolution, with tiles of 2x2 or 4x4 outputs. The weights' transform is scaled so
+ * that all is integer, and the sums come out 4 or 576 times as large. Each place of a transformed
+ * tile has a matrix of its own. Inputs count from 128, which halves the sums. */
 #define INT8_WINOGRAD_ROWS 6 /* a product may read and write so many tiles more than exist */
 
 struct int8_winograd_args {
+    int size;            /* of a tile's outputs, on each axis */
     int64_t depth;       /* input channels, rounded up to two vectors of lanes */
-    int16_t *inputs;     /* [place][tile][depth] */
+    int16_t *inputs;     /* [place][tile][depth], with places counted down a tile and then across */
     int64_t inputs_step; /* from place to place */
     int32_t *sums;       /* [place][tile][four vectors of lanes] */
     int64_t sums_step;
 };
 
+/* Output pixels, from the start of tile `first` on. Their columns are written in whole vectors. */
+struct int8_winograd_patch {
+    int64_t first;
+    int64_t lines; /* no more than a tile has */
+    int64_t pixels;
+    int64_t line_step; /* in pixels of the output */
+    int64_t columns;
+    const struct int8_channels *channels;
+    struct int8_sink sink;
+};
+
 struct int8_winograd_ukernels {
-    /* `count` tiles from `first` on, out of staged lines that are `line_step` bytes apart. */
+    double products; /* per nanosecond, on opd_estimate's nominal core */
+    /* `count` tiles from `first` on, out of lines of int16 that are `line_step` bytes apart. */
     void (*transform)(const struct int8_winograd_args *args, int64_t first, int64_t count,
                       const char *from, int64_t line_step, int64_t channels);
-    /* Fills two vectors of the sums, from `column` on. For each place, and each pair of channels,
-     * the weights hold those vectors of factors. */
+    /* Fills one panel of the sums, from `column` on. For each place, and each pair of channels, the
+     * weights hold whole vectors of such pairs. */
     void (*multiply)(const struct int8_winograd_args *args, int64_t tiles, int64_t column,
-                     const int16_t *weights, int64_t steps);
-    /* Writes `pixels` pixels of the upper or the lower line of the tiles from `first` on, with just
-     * `columns` columns each. */
-    void (*restore)(const struct int8_winograd_args *args, int64_t first, bool lower,
-                    int64_t pixels, int64_t columns, const struct int8_channels *channels,
-                    const struct int8_sink *sink);
+                     int64_t columns, const int16_t *weights, int64_t steps);
+    void (*restore)(const struct int8_winograd_args *args, const struct int8_winograd_patch *patch);
 };
 
 enum int8_operation {
@@ -179,8 +188,8 @@ struct int8_level {
     void (*pack)(int8_t *to, const uint8_t *from, int64_t pitch, int64_t depth, int64_t columns);
 
     const struct int8_row_ukernels *rows;
-    const struct int8_winograd_ukernels *winograd; /* NULL where bytes multiply faster */
-    const struct int8_level *widening;             /* with the same vectors, and 2 factors */
+    const struct int8_winograd_ukernels *winograd;
+    const struct int8_level *widening; /* with the same vectors, and 2 factors */
 };
 
 /* Bytes of an input, once it is staged. */

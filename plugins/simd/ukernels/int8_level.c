@@ -50,16 +50,6 @@ static void pack(int8_t *to, const uint8_t *from, int64_t pitch, int64_t depth, 
     }
 }
 
-/* Two instructions start in a cycle. The widening levels need an addition with each, and three in
- * all may start. Without a vector instruction for it, a product costs several times that. */
-#if defined(SIMD_DOT_BYTES)
-#define PRODUCTS (PEAK_FLOPS * 2)
-#elif defined(X86)
-#define PRODUCTS (PEAK_FLOPS * (LANES > 4 ? 0.85 : 0.5))
-#else
-#define PRODUCTS (PEAK_FLOPS * 0.15)
-#endif
-
 extern const struct int8_level LEVEL(int8_level);
 #ifdef SIMD_DOT_BYTES
 extern const struct int8_level BASE(int8_level);
@@ -69,13 +59,13 @@ const struct int8_level LEVEL(int8_level) = {
     .lanes = LANES,
     .factors = DOT_FACTORS,
     .panel = INT8_TILE_VECTORS * LANES,
-    .products = PRODUCTS,
+    .products = PEAK_PRODUCTS,
     .gemm = int8_gemm_ukernel,
     .depthwise = int8_depthwise_ukernel,
     .stage = stage,
     .fill = fill,
     .pack = pack,
     .rows = &BASE(int8_row_ukernels),
-    .winograd = DOT_FACTORS == 2 ? &BASE(int8_winograd_ukernels) : NULL,
+    .winograd = &LEVEL(int8_winograd_ukernels),
     .widening = &BASE(int8_level),
 };

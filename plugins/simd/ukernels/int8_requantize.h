@@ -91,6 +91,6 @@ void int8_depthwise_ukernel(const struct int8_depthwise_args *args);
 #define INT8_TILE_VECTORS (REGISTERS / 8)
 
 extern const struct int8_row_ukernels BASE(int8_row_ukernels);
-extern const struct int8_winograd_ukernels BASE(int8_winograd_ukernels);
+extern const struct int8_winograd_ukernels LEVEL(int8_winograd_ukernels);
 
 #endif

@@ -32,8 +32,16 @@ size_t opd_reply_detection_count(const opd_reply *reply, size_t sample)
 bool opd_reply_detection(const opd_reply *reply, size_t sample, size_t index,
                          opd_detection *detection)
 {
-    const opd_item *item = opd_item_at(find_detections(reply, sample), index);
+    return opd_item_detection(opd_item_at(find_detections(reply, sample), index), detection);
+}
 
+const opd_item *opd_detection_result(const opd_detection *detection, const char *step)
+{
+    return opd_item_find(opd_item_find(detection->item, "results"), step);
+}
+
+bool opd_item_detection(const opd_item *item, opd_detection *detection)
+{
     *detection = (opd_detection){
         .index = opd_item_int(opd_item_find(item, "index"), 0),
         .label = opd_item_string(opd_item_find(item, "label"), NULL),
@@ -48,7 +56,11 @@ bool opd_reply_detection(const opd_reply *reply, size_t sample, size_t index,
 
 bool opd_reply_result(const opd_reply *reply, size_t sample, opd_tensor *tensor)
 {
-    const opd_item *item = opd_item_at(find_results(reply), sample);
+    return opd_item_tensor(opd_item_at(find_results(reply), sample), tensor);
+}
+
+bool opd_item_tensor(const opd_item *item, opd_tensor *tensor)
+{
     opd_error ignored;
 
     return opd_item_kind_of(item) == OPD_ITEM_MAP &&

@@ -10,6 +10,7 @@
 
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
+#include "daemon/server/check_pipelines.h"
 #include "daemon/server/config/settings.h"
 #include "daemon/server/core/access.h"
 #include "daemon/server/frontend_list.h"
@@ -86,6 +87,10 @@ static size_t check_model(const struct config *config, const struct listing *lis
     bool is_foreign = entry && entry->is_foreign;
     struct settings settings;
     opd_error error;
+
+    if (entry && entry->is_pipeline) {
+        return 0;
+    }
     bool failed = settings_read(&settings, config, name, place, &error) != OPD_OK;
 
     if (failed) {
@@ -118,6 +123,7 @@ static size_t check_settings(const struct config *config)
         }
         faults += entry->d_name[0] != '.' ? check_model(config, &listing, name) : 0;
     }
+    faults += check_pipelines(config, &listing);
     listing_fini(&listing, NULL);
     (void)closedir(entries);
     return faults;

@@ -11,7 +11,8 @@ enum {
     REPLY_OFFSET,
     REPLY_CAPACITY,
     QUEUE_US,
-    ITEM_FIELDS
+    ITEM_FIELDS,
+    KEEPS_PIXELS = ITEM_FIELDS /* only in a pipeline's item */
 };
 
 static bool is_inline(const msgpack_object *offset)
@@ -62,8 +63,8 @@ static opd_status read_item(struct job_message *job, size_t index, const msgpack
 {
     struct job_item *item = &job->job.items[index];
     struct inline_payloads *inlined = &job->inlined[index];
-    bool whole = entry->type == MSGPACK_OBJECT_ARRAY && entry->via.array.size == ITEM_FIELDS;
-    const msgpack_object *fields = whole ? entry->via.array.ptr : NULL;
+    const msgpack_object *fields =
+        unpack_item(entry, ITEM_FIELDS - 1) ? entry->via.array.ptr : NULL;
     char *request = NULL;
     int64_t size;
 
@@ -78,6 +79,9 @@ static opd_status read_item(struct job_message *job, size_t index, const msgpack
         inlined->request_due = (size_t)size;
         job->incomplete++;
     }
+    if (unpack_bool(unpack_item(entry, KEEPS_PIXELS), &item->keeps_pixels)) {
+        item->memories = job->memories;
+    }
     item->message = request;
     item->message_size = (size_t)size;
     return status ? status
@@ -91,6 +95,10 @@ void job_message_init(struct job_message *job, const struct link_message *messag
     size_t count = items && items->type == MSGPACK_OBJECT_ARRAY ? items->via.array.size : 0;
 
     job->shared = shared;
+    job->memories[REFERENCE_REQUESTS] =
+        (struct bytes){(const uint8_t *)shared->requests.data, shared->requests.size};
+    job->memories[REFERENCE_REPLIES] =
+        (struct bytes){(const uint8_t *)shared->replies.data, shared->replies.size};
     (void)unpack_int(message_field(message, "max_batch"), &job->job.max_batch);
     (void)unpack_int(message_field(message, "progress_ns"), &job->job.progress_ns);
     (void)unpack_bool(message_field(message, "beside"), &job->beside);

@@ -4,6 +4,7 @@
 
 #include "daemon/link/messages.h"
 #include "daemon/worker/jobs/job.h"
+#include "proto/messages/references.h"
 
 struct shared_range {
     char *data;
@@ -27,10 +28,11 @@ struct inline_payloads {
 struct job_message {
     struct worker_job job;
     const struct shared_ranges *shared;
-    struct inline_payloads *inlined; /* by item */
-    size_t incomplete;               /* items whose requests are still arriving */
-    bool beside;                     /* it starts although other jobs run */
-    opd_error failure;               /* of the whole job, for its answer */
+    struct bytes memories[REFERENCE_MEMORIES]; /* the same */
+    struct inline_payloads *inlined;           /* by item */
+    size_t incomplete;                         /* items whose requests are still arriving */
+    bool beside;                               /* it starts although other jobs run */
+    opd_error failure;                         /* of the whole job, for its answer */
 };
 
 /* Fills a zeroed one, but for the job's callbacks. Call job_message_fini() whatever becomes of it.

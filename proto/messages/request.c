@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proto/messages/picture.h"
+#include "proto/messages/references.h"
 #include "proto/msgpack/pack.h"
 #include "proto/msgpack/unpack.h"
 #include "proto/util/text.h"
@@ -554,6 +555,13 @@ static opd_status read_fields(struct parser *parser)
 opd_status request_parse(struct request *request, const void *message, size_t size,
                          size_t max_tensor_bytes, opd_error *error)
 {
+    return request_parse_shared(request, message, size, NULL, max_tensor_bytes, error);
+}
+
+opd_status request_parse_shared(struct request *request, const void *message, size_t size,
+                                const struct bytes *memories, size_t max_tensor_bytes,
+                                opd_error *error)
+{
     opd_error ignored;
     struct parser parser = {
         .request = request,
@@ -564,6 +572,9 @@ opd_status request_parse(struct request *request, const void *message, size_t si
     *request = (struct request){0};
     opd_status status =
         unpack_message(&request->unpacked, message, size, REQUEST_MAX_ITEMS, parser.error);
+    if (!status && memories) {
+        status = references_resolve(&request->unpacked.data, memories, parser.error);
+    }
     status = status ? status : read_envelope(&parser);
     parser.status = status ? status : read_fields(&parser);
 

@@ -111,6 +111,13 @@ struct request {
  * too large. Call request_fini() whatever the result. */
 opd_status request_parse(struct request *request, const void *message, size_t size,
                          size_t max_tensor_bytes, opd_error *error);
+
+/* The same for a message that may hold the references of references.h, unless `memories` is NULL.
+ */
+struct bytes;
+opd_status request_parse_shared(struct request *request, const void *message, size_t size,
+                                const struct bytes *memories, size_t max_tensor_bytes,
+                                opd_error *error);
 void request_fini(struct request *request);
 
 /* Whether it runs on the client's own tensors, which explain and tune only describe. */

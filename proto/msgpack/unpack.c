@@ -345,13 +345,18 @@ opd_status unpack_fields(const msgpack_object *map, const char *const *keys, siz
 
 void pack_object(struct pack *pack, const msgpack_object *object)
 {
+    pack_keyed_object(pack, NULL, object);
+}
+
+void pack_keyed_object(struct pack *pack, const char *key, const msgpack_object *object)
+{
     msgpack_sbuffer buffer;
     msgpack_packer packer;
 
     msgpack_sbuffer_init(&buffer);
     msgpack_packer_init(&packer, &buffer, msgpack_sbuffer_write);
     if (msgpack_pack_object(&packer, *object) == 0) {
-        pack_raw(pack, NULL, buffer.data, buffer.size);
+        pack_raw(pack, key, buffer.data, buffer.size);
     } else {
         pack->failed = true;
     }

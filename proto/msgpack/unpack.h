@@ -73,4 +73,7 @@ struct pack;
 /* Writes an item again, as one without a key. */
 void pack_object(struct pack *pack, const msgpack_object *object);
 
+/* The same with a key, as the functions of pack.h take it. */
+void pack_keyed_object(struct pack *pack, const char *key, const msgpack_object *object);
+
 #endif

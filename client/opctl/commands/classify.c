@@ -109,7 +109,7 @@ static void read_classes(void *context, size_t index, const opd_reply *reply, js
 static void print_classes(const json_t *result)
 {
     FOR_EACH_JSON (class, index, json_object_get(result, "classes")) {
-        print_scored(class, "");
+        print_scored(class, "", "");
     }
 }
 

@@ -182,13 +182,13 @@ static void print_result(const struct batch_file *file)
     file->batch->command->print(file->result);
 }
 
-void print_scored(const json_t *entry, const char *more)
+void print_scored(const json_t *entry, const char *lead, const char *more)
 {
     const json_t *score = json_object_get(entry, "score");
     const char *label = field_text(entry, "label");
 
-    say("%9s  %s%s", json_is_number(score) ? arena_text("%.4f", json_number_value(score)) : "-",
-        label[0] ? label : arena_text("class %s", field_text(entry, "index")), more);
+    say("%9s  %s%s%s", json_is_number(score) ? arena_text("%.4f", json_number_value(score)) : "-",
+        lead, label[0] ? label : arena_text("class %s", field_text(entry, "index")), more);
 }
 
 static void report_file(struct file_batch *batch, const struct batch_file *file)

@@ -30,7 +30,7 @@ void file_batch_run(struct cli *cli, const struct file_command *command);
 /* For a model that has no preprocessing. */
 __attribute__((noreturn)) void fail_without_images(const struct cli *cli);
 
-/* A line for a class or a detection, with `more` behind its score and its label. */
-void print_scored(const json_t *entry, const char *more);
+/* A line for a class or a detection, with `lead` before its label and `more` behind. */
+void print_scored(const json_t *entry, const char *lead, const char *more);
 
 #endif

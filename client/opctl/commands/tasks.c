@@ -5,6 +5,7 @@
 #include "client/opctl/io/files.h"
 #include "client/opctl/io/result_files.h"
 #include "client/opctl/util/arena.h"
+#include "client/opctl/util/element.h"
 #include "client/opctl/util/report.h"
 
 #include <stdlib.h>
@@ -136,6 +137,31 @@ static void read_embedding(const opd_reply *reply, const char *path, json_t *res
     json_object_set_new(result, "embedding", values);
 }
 
+/* Gives the tensors among a pipeline's results their `data`, which json_from_item() leaves out. */
+/* NOLINTNEXTLINE(misc-no-recursion): a reply's nesting is bounded */
+static void add_elements(const opd_item *item, json_t *json)
+{
+    opd_tensor tensor;
+
+    if (opd_item_find(item, "dtype") && opd_item_tensor(item, &tensor)) {
+        json_t *data = json_array();
+
+        for (int64_t i = 0; i < opd_shape_count(tensor.rank, tensor.shape); i++) {
+            json_array_append_new(data, element_json(&tensor, element_offset(&tensor, i)));
+        }
+        json_object_clear(json);
+        json_object_set_new(json, "dtype", json_string(opd_dtype_name(tensor.dtype)));
+        json_object_set_new(json, "shape", json_from_ints(tensor.rank, tensor.shape));
+        json_object_set_new(json, "data", data);
+        return;
+    }
+    for (size_t i = 0; i < opd_item_count(item); i++) {
+        add_elements(opd_item_at(item, i), json_is_array(json)
+                                               ? json_array_get(json, i)
+                                               : json_object_get(json, opd_item_key(item, i)));
+    }
+}
+
 static void read_results(void *context, size_t index, const opd_reply *reply, json_t *result)
 {
     const struct task_command *task = context;
@@ -144,6 +170,7 @@ static void read_results(void *context, size_t index, const opd_reply *reply, js
 
     if (detections) {
         json_object_set_new(result, "detections", json_from_item(opd_item_at(detections, 0)));
+        add_elements(opd_item_at(detections, 0), json_object_get(result, "detections"));
     }
     if (!task->png_key) {
         read_embedding(reply, path, result);
@@ -155,17 +182,54 @@ static void read_results(void *context, size_t index, const opd_reply *reply, js
     }
 }
 
+/* Of a tensor, or of a map of them. */
+static const char *tensors_text(const json_t *result)
+{
+    const char *text = "";
+    const char *name;
+    json_t *tensor;
+
+    if (json_is_string(json_object_get(result, "dtype"))) {
+        return arena_text("%s%s", field_text(result, "dtype"), field_shape(result, "shape"));
+    }
+    json_object_foreach ((json_t *)result, name, tensor) {
+        text = arena_join(
+            text, ", ",
+            arena_text("%s %s%s", name, field_text(tensor, "dtype"), field_shape(tensor, "shape")));
+    }
+    return text;
+}
+
+/* A detection or a class, and indented below it what a pipeline's steps made of it. */
+/* NOLINTNEXTLINE(misc-no-recursion): a reply's nesting is bounded */
+static void print_detection(const json_t *detection, int indent, const char *lead)
+{
+    const char *corners = "";
+    const char *step;
+    json_t *result;
+
+    FOR_EACH_JSON (corner, place, json_object_get(detection, "box")) {
+        corners = arena_join(corners, ",", arena_text("%.0f", json_number_value(corner)));
+    }
+    print_scored(detection, arena_text("%*s%s", indent, "", lead),
+                 corners[0] ? arena_text("  [%s]", corners) : "");
+    json_object_foreach (json_object_get(detection, "results"), step, result) {
+        FOR_EACH_JSON (inner, index, result) {
+            print_detection(inner, indent + 2, arena_text("%s: ", step));
+        }
+        if (json_array_size(result) == 0) {
+            say("%9s  %*s%s: %s", "-", indent + 2, "", step,
+                json_is_array(result) ? "nothing found" : tensors_text(result));
+        }
+    }
+}
+
 static void print_results(const json_t *result)
 {
     const json_t *detections = json_object_get(result, "detections");
 
     FOR_EACH_JSON (detection, index, detections) {
-        const char *corners = "";
-
-        FOR_EACH_JSON (corner, place, json_object_get(detection, "box")) {
-            corners = arena_join(corners, ",", arena_text("%.0f", json_number_value(corner)));
-        }
-        print_scored(detection, arena_text("  [%s]", corners));
+        print_detection(detection, 0, "");
     }
     if (detections && json_array_size(detections) == 0) {
         say("%9s  nothing found", "-");

@@ -83,6 +83,37 @@ static void print_task(const json_t *task)
         json_is_number(iou) ? json_text(iou) : "by layout", field_text(task, "max_detections"));
 }
 
+static const char *bindings_text(const json_t *bindings)
+{
+    const char *text = "";
+    const char *port;
+    json_t *tensor;
+
+    json_object_foreach ((json_t *)bindings, port, tensor) {
+        text = arena_join(text, ", ", json_text(tensor));
+    }
+    return text;
+}
+
+static void print_steps(const json_t *steps)
+{
+    struct table table = TABLE("STEP", "MODEL", ">VERSION", "TAKES", "GIVES");
+
+    FOR_EACH_JSON (step, index, steps) {
+        const json_t *inputs = json_object_get(step, "inputs");
+        const char *crop = field_text(step, "crop");
+
+        TABLE_ROW(&table, field_text(step, "step"), field_text(step, "model"),
+                  field_int(step, "version") ? field_text(step, "version") : "highest",
+                  inputs    ? bindings_text(inputs)
+                  : crop[0] ? arena_text("the boxes of %s", crop)
+                            : "the picture",
+                  bindings_text(json_object_get(step, "outputs")));
+    }
+    table_print(&table);
+    say_gap();
+}
+
 void print_interface(const json_t *description)
 {
     struct table table = TABLE("ROLE", "NAME", "DTYPE", "SHAPE", "PREFERS", "ACCEPTS");
@@ -91,6 +122,9 @@ void print_interface(const json_t *description)
     add_ports(&table, "output", json_object_get(description, "outputs"));
     table_print(&table);
     say_gap();
+    if (json_is_array(json_object_get(description, "pipeline"))) {
+        print_steps(json_object_get(description, "pipeline"));
+    }
     print_settings(description);
     if (json_is_object(json_object_get(description, "task"))) {
         print_task(json_object_get(description, "task"));

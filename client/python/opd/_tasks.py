@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from opd._results import reading
+from opd._results import Class, reading
 from opd._tensors import Array, Map, Output
 
 _Item = TypeVar("_Item")
@@ -61,6 +61,23 @@ class Detection:
 
     mask: Mask | None = None
 
+    results: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What each step of a pipeline made of it: a list of `Detection` or of `Class`, an array, or a
+    model's outputs by name."""
+
+
+def _result(value: list[Map] | Map) -> Any:
+    if isinstance(value, list):
+        return [
+            _detection(entry)
+            if "box" in entry
+            else Class(entry["index"], entry["score"], entry.get("label"))
+            for entry in value
+        ]
+    if isinstance(value.get("dtype"), str):
+        return Output(value).numpy()
+    return {name: Output(tensor).numpy() for name, tensor in value.items()}
+
 
 def _detection(entry: Map) -> Detection:
     oriented, points, mask = map(entry.get, ("oriented_box", "keypoints", "mask"))
@@ -72,6 +89,7 @@ def _detection(entry: Map) -> Detection:
         tuple(oriented) if oriented else None,
         tuple(map(tuple, points)) if points else None,
         Mask((mask["size"][0], mask["size"][1]), mask["counts"]) if mask else None,
+        {step: _result(value) for step, value in entry.get("results", {}).items()},
     )
 
 

@@ -58,6 +58,24 @@ static opd_status check_shapes(const struct request *request, const struct shape
     return OPD_OK;
 }
 
+static opd_status check_method(const struct served_model *model, const struct request *request,
+                               opd_error *error)
+{
+    const struct pipeline *pipeline = model->settings.pipeline;
+
+    if (pipeline && (request->method != METHOD_INFER || request->profile)) {
+        return OPD_FAIL(error, OPD_UNSUPPORTED,
+                        "\"%s\" is a pipeline, which has no plan of its own; explain, profile or "
+                        "tune the models of its steps",
+                        model->name);
+    }
+    if (pipeline && request->task.type != (pipeline->is_ensemble ? TASK_NONE : TASK_DETECT)) {
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "\"%s\" is a pipeline, which answers only %s",
+                        model->name, pipeline->is_ensemble ? "infer" : "detect");
+    }
+    return OPD_OK;
+}
+
 static opd_status route_to_model(struct api *api, struct rpc_call *call, opd_error *error)
 {
     struct request *request = &call->request;
@@ -68,7 +86,8 @@ static opd_status route_to_model(struct api *api, struct rpc_call *call, opd_err
         return status;
     }
     call->queue = &model->queue;
-    status = interface_check(&model->interface, request, error);
+    status = check_method(model, request, error);
+    status = status ? status : interface_check(&model->interface, request, error);
     return status ? status : check_shapes(request, &model->settings.max_shape, error);
 }
 
@@ -135,26 +154,31 @@ static opd_status find_room(const struct config *config, const struct queue *que
 static opd_status admit(struct api *api, const struct rpc_call *call, const struct queue *queue,
                         struct queue_entry **excess, opd_error *error)
 {
-    if (api_phase(api) >= (call->caller->admitted_in_drain ? PHASE_CLOSING : PHASE_DRAINING)) {
+    const struct served_model *model = model_of(call->queue);
+    /* A child is part of a request that was admitted. */
+    bool drains = call->child || call->caller->admitted_in_drain;
+    size_t in_flight = call->child ? 0 : call->caller->in_flight;
+
+    if (api_phase(api) >= (drains ? PHASE_CLOSING : PHASE_DRAINING)) {
         return OPD_FAIL(error, OPD_UNAVAILABLE, "the daemon is stopping");
     }
     opd_status status =
-        placement_check(&api->supervisor->pool, model_of(call->queue), call->request.device, error);
+        placement_check(&api->supervisor->pool, model && model->settings.pipeline ? NULL : model,
+                        call->request.device, error);
     if (status == OPD_OK) {
-        status =
-            find_room(api->config, queue, call->caller, call->caller->in_flight, excess, error);
+        status = find_room(api->config, queue, call->caller, in_flight, excess, error);
     }
     return status || call->block ? status : call_refuse_message(call, error);
 }
 
-void admission_enqueue(struct api *api, struct rpc_call *call, struct queue *queue)
+bool admission_enqueue(struct api *api, struct rpc_call *call, struct queue *queue)
 {
     struct queue_entry *excess = NULL;
     opd_error error;
 
     if (admit(api, call, queue, &excess, &error) != OPD_OK) {
         call_fail(call, &error);
-        return;
+        return false;
     }
     if (excess) {
         (void)refuse_as_full(queue, &error);
@@ -165,6 +189,7 @@ void admission_enqueue(struct api *api, struct rpc_call *call, struct queue *que
     if (model_of(queue)) {
         model_note_request(api->models, model_of(queue), call->entry.arrived_ns);
     }
+    return true;
 }
 
 static opd_status precheck_queue(struct api *api, struct rpc_caller *caller,

@@ -13,8 +13,9 @@ enum {
 /* Checks a call that needs a worker against its model, and sets its queue. */
 opd_status admission_route(struct api *api, struct rpc_call *call, opd_error *error);
 
-/* Adds the call to the queue, or else fails it. It may fail another to make room. */
-void admission_enqueue(struct api *api, struct rpc_call *call, struct queue *queue);
+/* Adds the call to the queue, or else fails it and returns false. It may fail another to make room.
+ */
+bool admission_enqueue(struct api *api, struct rpc_call *call, struct queue *queue);
 
 /* These spare reading a request that would be refused for a full queue. They then count it, and
  * fail. Success promises nothing. */

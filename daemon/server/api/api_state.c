@@ -5,6 +5,9 @@
 
 opd_status api_start(struct api *api, struct state_folder *state, opd_error *error)
 {
+    TAILQ_INIT(&api->due_runs);
+    (void)uv_idle_init(api->loop, &api->run_turn);
+    api->run_turn.data = api;
     queue_init(&api->awaiting_hello, &api->scheduler->batcher);
     api->awaiting_hello.max_length = api->config->max_queue;
     return lifecycle_start(&api->lifecycle, api->models, state, error);

@@ -19,10 +19,12 @@ struct api {
     int64_t started_ns;
 
     struct lifecycle lifecycle;
-    struct queue awaiting_hello; /* calls of list_ops; no worker takes from here */
-    struct pack ops;             /* their reply, or empty; */
-    struct pack public_ops;      /* the same without paths; */
-    uint64_t ops_changes;        /* and the worker pool's `changes` when those were made */
+    TAILQ_HEAD(, pipeline_run) due_runs; /* which have replies to read, */
+    uv_idle_t run_turn;                  /* at this; the loop's owner closes it */
+    struct queue awaiting_hello;         /* calls of list_ops; no worker takes from here */
+    struct pack ops;                     /* their reply, or empty; */
+    struct pack public_ops;              /* the same without paths; */
+    uint64_t ops_changes;                /* and the worker pool's `changes` when those were made */
 };
 
 /* The owner has set the first two groups, and zeroed the rest. Call api_fini() whatever the result.

@@ -4,6 +4,7 @@
 #include "daemon/base/size.h"
 #include "daemon/server/api/admission.h"
 #include "daemon/server/api/list_ops.h"
+#include "daemon/server/api/pipeline_run.h"
 #include "daemon/server/core/list.h"
 #include "daemon/server/workers/supervisor.h"
 #include "proto/messages/picture.h"
@@ -17,7 +18,7 @@ static void pack_size(struct pack *pack, const char *key, size_t value)
 static void describe_daemon(const struct config *config, struct pack *pack)
 {
     static const char *const features[] = {
-        "batching", "cancel", "explain", "images",     "labels", "load", "priority",
+        "batching", "cancel", "explain", "images",     "labels", "load", "pipelines", "priority",
         "profile",  "run_op", "tasks",   "timeout_ms", "top_k",  "tune", "versions",
     };
 
@@ -75,6 +76,7 @@ static opd_status describe(const struct api *api, const struct rpc_call *call, s
         pack_string(pack, "file", call->caller->admin ? model->path : NULL);
         pack_bool(pack, "resident", model_is_resident(model));
         interface_pack(&model->interface, pack);
+        pipeline_pack(model->settings.pipeline, pack);
         pack_limits(&model->settings, pack);
         if (request->labels) {
             interface_pack_labels(&model->interface, pack);
@@ -186,18 +188,12 @@ static void answer_here(struct api *api, struct rpc_call *call)
 
 static void serve(struct api *api, struct rpc_call *call)
 {
-    opd_error error;
-
     switch (call->request.method) {
     case METHOD_INFER:
     case METHOD_RUN_OP:
     case METHOD_EXPLAIN:
     case METHOD_TUNE:
-        if (admission_route(api, call, &error) == OPD_OK) {
-            admission_enqueue(api, call, call->queue);
-        } else {
-            call_fail(call, &error);
-        }
+        run_submit(api, call);
         break;
     case METHOD_LOAD:
     case METHOD_UNLOAD:
@@ -207,7 +203,7 @@ static void serve(struct api *api, struct rpc_call *call)
         if (worker_pool_knows_ops(&api->supervisor->pool)) {
             list_ops_answer(api, call);
         } else {
-            admission_enqueue(api, call, &api->awaiting_hello);
+            (void)admission_enqueue(api, call, &api->awaiting_hello);
         }
         break;
     case METHOD_DESCRIBE:

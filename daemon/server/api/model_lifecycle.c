@@ -7,6 +7,7 @@
 #include "daemon/base/log.h"
 #include "daemon/server/core/list.h"
 #include "daemon/server/models/folder_warnings.h"
+#include "daemon/server/models/pipeline_review.h"
 #include "proto/util/text.h"
 
 static bool is_meant(const struct request *request, int64_t version)
@@ -60,6 +61,30 @@ static opd_status read_versions(struct models *models, const struct request *req
     return was_unloaded ? unloaded_save(&models->unloaded, error) : OPD_OK;
 }
 
+/* Loads those members of a pipeline that are in the folder, and of which nothing is loaded. The
+ * pipeline itself tells of any that fail. */
+/* NOLINTNEXTLINE(misc-no-recursion): each call lists one more model */
+static void read_members(struct models *models, const struct request *request,
+                         const struct listing *listing)
+{
+    FOR_EACH_VERSION (model, models_get(models, request->model, 0)) {
+        const struct pipeline *pipeline = model_newest(model)->settings.pipeline;
+        size_t count = pipeline && is_meant(request, model->version) ? pipeline->step_count : 0;
+
+        for (size_t i = 0; i < count; i++) {
+            struct request member = {.model = pipeline->steps[i].model,
+                                     .version = pipeline->steps[i].version};
+            opd_error ignored;
+
+            if (!models_get(models, member.model, member.version) &&
+                strcmp(member.model, request->model) != 0 &&
+                read_versions(models, &member, listing, &ignored) == OPD_OK) {
+                read_members(models, &member, listing);
+            }
+        }
+    }
+}
+
 static opd_status begin_load(struct reconciler *reconciler, const struct request *request,
                              struct listing *listing, opd_error *error)
 {
@@ -68,6 +93,9 @@ static opd_status begin_load(struct reconciler *reconciler, const struct request
         return error->status;
     }
     opd_status status = read_versions(reconciler->models, request, listing, error);
+    if (status == OPD_OK) {
+        read_members(reconciler->models, request, listing);
+    }
     warnings_log(reconciler, listing, request->model);
     return status;
 }
@@ -268,6 +296,7 @@ void lifecycle_tend(struct lifecycle *lifecycle)
 {
     struct models *models = lifecycle->models;
 
+    pipelines_review(models, &lifecycle->watch);
     retire_gone(models);
     FOR_EACH_IN_TAILQ (entry, &lifecycle->underway.entries, link) {
         if (entry->request->method == METHOD_LOAD) {
@@ -356,7 +385,8 @@ opd_status lifecycle_start(struct lifecycle *lifecycle, struct models *models,
         const struct listing_entry *entry =
             versions_find(listing_find(listing, model->name), model->version);
 
-        model->at_start = !entry->is_foreign;
+        model->at_start =
+            !entry->is_foreign && !(entry->is_pipeline && model->error.status == OPD_UNSUPPORTED);
     }
     *error = listing->error;
     if (error->status == OPD_OK && listing->count == 0) {

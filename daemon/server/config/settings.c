@@ -7,8 +7,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "daemon/base/memory.h"
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
+#include "daemon/server/config/ensemble.h"
+#include "daemon/server/config/pipeline_file.h"
 #include "proto/util/inifile.h"
 #include "proto/util/text.h"
 
@@ -171,6 +174,19 @@ static bool locate(char path[PATH_MAX], const char *root, const char *name, cons
            (lstat(path, &status) == 0 || errno == EACCES);
 }
 
+/* The settings get it only if it is whole. */
+static opd_status read_pipeline(struct settings *settings, const char *path,
+                                opd_status (*read)(struct pipeline *, opd_error *),
+                                opd_error *error)
+{
+    struct pipeline *pipeline = pipeline_new(path);
+    opd_status status = pipeline ? read(pipeline, error) : FAIL_NO_MEMORY(error);
+
+    pipeline_free(status ? pipeline : settings->pipeline);
+    settings->pipeline = status ? settings->pipeline : pipeline;
+    return status;
+}
+
 static opd_status read_triton(struct settings *settings, const struct settings_file *file,
                               opd_error *error)
 {
@@ -180,6 +196,9 @@ static opd_status read_triton(struct settings *settings, const struct settings_f
 
     for (size_t i = 0; !status && i < triton.label_count; i++) {
         status = io_settings_add_triton(&settings->ports, file, &triton.labels[i], error);
+    }
+    if (!status && triton.is_ensemble) {
+        status = read_pipeline(settings, file->path, ensemble_read, error);
     }
     pool_fini(&pool);
     return status;
@@ -213,11 +232,14 @@ opd_status settings_read(struct settings *settings, const struct config *config,
             return error->status;
         }
     }
-    return OPD_OK;
+    return place.model && is_pipeline_file(place.model)
+               ? read_pipeline(settings, place.model, pipeline_file_read, error)
+               : OPD_OK;
 }
 
 void settings_fini(struct settings *settings)
 {
+    pipeline_free(settings->pipeline);
     io_settings_fini(&settings->ports);
 }
 

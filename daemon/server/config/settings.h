@@ -4,6 +4,7 @@
 
 #include "daemon/server/config/config.h"
 #include "daemon/server/config/input_output_settings.h"
+#include "daemon/server/config/pipeline.h"
 #include "daemon/server/config/values.h"
 #include "proto/msgpack/pack.h"
 
@@ -35,6 +36,7 @@ struct settings {
     bool pinned;
 
     struct io_settings ports;
+    struct pipeline *pipeline; /* NULL for a model that workers load */
 };
 
 /* What the files do not give comes from `config`, or has its default. `place` needs no `path`. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "daemon/base/confine.h"
+#include "daemon/server/config/ensemble.h"
 #include "daemon/server/config/textproto.h"
 #include "proto/util/text.h"
 
@@ -110,6 +111,10 @@ static opd_status read_backend(struct reading *reading, const struct textproto_f
     const char *own = strcmp(field->name, "backend") == 0 ? "onnxruntime" : "onnxruntime_onnx";
     char text[128];
 
+    if (strcmp(field->name, "platform") == 0 && strcmp(field->text, ENSEMBLE_PLATFORM) == 0) {
+        reading->config->is_ensemble = true;
+        return OPD_OK;
+    }
     if (!field->text[0] || strcmp(field->text, own) == 0) {
         return OPD_OK;
     }
@@ -275,7 +280,7 @@ static const struct rule model_rules[] = {
     {"batch_output", refuse, TEXTPROTO_MESSAGE, true},
     {"cc_model_filenames", refuse, TEXTPROTO_MESSAGE, true},
     {"sequence_batching", refuse, TEXTPROTO_MESSAGE, false},
-    {"ensemble_scheduling", refuse, TEXTPROTO_MESSAGE, false},
+    {"ensemble_scheduling", NULL, TEXTPROTO_MESSAGE, false},
     {"model_operations", refuse_if_filled, TEXTPROTO_MESSAGE, false},
     {"model_repository_agents", refuse_if_filled, TEXTPROTO_MESSAGE, false},
     {"model_transaction_policy", read_transactions, TEXTPROTO_MESSAGE, false},
@@ -307,6 +312,11 @@ opd_status triton_read(struct triton_config *config, const char *path, struct po
     }
     if (read_message(&reading, fields, model_rules)) {
         return error_prefix(error, "%s:%d: ", path, reading.field->line);
+    }
+    const struct textproto_field *steps = textproto_find(fields, "ensemble_scheduling");
+    if (steps && !result.is_ensemble) {
+        (void)mismatch(&reading, steps, "given with platform: \"" ENSEMBLE_PLATFORM "\"");
+        return error_prefix(error, "%s:%d: ", path, steps->line);
     }
     *config = result;
     return OPD_OK;

@@ -17,6 +17,7 @@ struct triton_labels {
 
 struct triton_config {
     const char *model_file; /* in each version's folder */
+    bool is_ensemble;       /* which has no such file, and which ensemble.h reads */
 
     /* The version policy. With neither, every version is served. */
     size_t latest;

@@ -216,7 +216,7 @@ void shm_block_shrink(struct shm_block *block, size_t size)
 
 void shm_block_free(struct shm_block *block)
 {
-    if (block) {
+    if (block && block->holders-- == 0) {
         cut(block, 0);
         TAILQ_REMOVE(&block->pool->blocks, block, link);
         free(block);

@@ -22,7 +22,8 @@ struct shm_block {
     size_t offset;
     size_t size; /* whole pages */
     struct shm_pool *pool;
-    size_t *usage; /* a count of bytes that includes this block's, or NULL */
+    unsigned holders; /* beside its owner */
+    size_t *usage;    /* a count of bytes that includes this block's, or NULL */
     TAILQ_ENTRY(shm_block) link;
 };
 
@@ -67,5 +68,12 @@ struct shm_block *shm_block_new(struct shm_pool *pool, size_t size);
 void shm_block_charge(struct shm_block *block, size_t *usage); /* takes NULL for either */
 void shm_block_shrink(struct shm_block *block, size_t size);
 void shm_block_free(struct shm_block *block); /* takes NULL */
+
+/* Keeps the block until one more shm_block_free(). */
+static inline struct shm_block *shm_block_hold(struct shm_block *block)
+{
+    block->holders++;
+    return block;
+}
 
 #endif

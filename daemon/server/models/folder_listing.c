@@ -11,6 +11,7 @@
 
 #include "daemon/base/clock.h"
 #include "daemon/base/size.h"
+#include "daemon/server/config/pipeline_file.h"
 #include "daemon/server/config/settings.h"
 #include "daemon/server/config/triton.h"
 #include "proto/util/file.h"
@@ -217,6 +218,7 @@ static struct listing_entry *add(struct listing *listing, const char *name, int6
     struct listing_entry *entry = &grown[listing->count++];
     *entry = (struct listing_entry){
         .name = keep(listing, "%s", name), .version = version, .path = keep(listing, "%s", path)};
+    entry->is_pipeline = is_pipeline_file(path) || ends_in(path, "/" TRITON_CONFIG);
     add_file(listing, entry, path, true);
     entry->fault = fault_of(listing, path);
     for (size_t i = 0; i < SETTINGS_FILES; i++) {
@@ -241,7 +243,7 @@ static void add_single(struct listing *listing, const char *file, const char *pa
     char name[NAME_MAX + 1];
     char data[PATH_MAX];
 
-    (void)snprintf(name, sizeof name, "%.*s", (int)(strlen(file) - strlen(SUFFIX)), file);
+    (void)snprintf(name, sizeof name, "%.*s", (int)(strrchr(file, '.') - file), file);
     struct listing_entry *entry = add(listing, name, 1, path);
     for (size_t i = 0; entry && i < COUNT_OF(data_endings); i++) {
         if (join(data, listing->root, file, data_endings[i])) {
@@ -258,6 +260,19 @@ static int64_t version_of(const char *name)
     return name[0] != '0' && name[digits] == '\0' && digits <= 18 ? strtoll(name, NULL, 10) : 0;
 }
 
+/* The file that makes a version, whose folder is `inner`. */
+static bool find_model_file(char path[PATH_MAX], const struct model_folder *folder,
+                            const char *inner, int64_t version)
+{
+    struct stat file;
+
+    if (folder->triton.is_ensemble && version > 0) {
+        return join(path, folder->path, TRITON_CONFIG, "");
+    }
+    return (join(path, inner, "model", PIPELINE_SUFFIX) && lstat(path, &file) == 0) ||
+           join(path, inner, folder->triton.model_file, "");
+}
+
 static void add_version(struct listing *listing, const struct model_folder *folder,
                         const char *child)
 {
@@ -266,8 +281,7 @@ static void add_version(struct listing *listing, const struct model_folder *fold
     char path[PATH_MAX];
     struct stat link;
 
-    if (!join(inner, folder->path, child, "") ||
-        !join(path, inner, folder->triton.model_file, "")) {
+    if (!join(inner, folder->path, child, "") || !find_model_file(path, folder, inner, version)) {
         return;
     }
     if (version > 0) {
@@ -284,7 +298,8 @@ static void add_version(struct listing *listing, const struct model_folder *fold
         }
     } else if (version > 0 && errno != ENOENT && errno != ENOTDIR) {
         add_unreadable(listing, folder->name, inner);
-    } else if (present || version > 0 || ends_in(child, SUFFIX)) {
+    } else if (present || version > 0 || ends_in(child, SUFFIX) ||
+               ends_in(child, PIPELINE_SUFFIX)) {
         warn(listing, folder->name, inner, LAYOUTS, NULL);
     } else {
         warn_if_unused(listing, folder->name, inner);
@@ -364,6 +379,10 @@ static void add_versions(struct listing *listing, const char *name, const char *
         add_unreadable(listing, name, path);
     }
     (void)closedir(entries);
+    /* An ensemble's version folder is empty, so git and many archives drop it. */
+    if (folder.triton.is_ensemble && listing->count == folder.first) {
+        add_version(listing, &folder, "1");
+    }
     apply_policy(listing, &folder);
 }
 
@@ -378,13 +397,13 @@ static void add_child(struct listing *listing, const char *name)
     bool known = stat(path, &file) == 0;
     if (known && S_ISDIR(file.st_mode)) {
         add_versions(listing, name, path);
-    } else if (ends_in(name, SUFFIX)) {
+    } else if (ends_in(name, SUFFIX) || ends_in(name, PIPELINE_SUFFIX)) {
         add_single(listing, name, path);
     } else if (!known && errno != ENOENT) {
         add_unreadable(listing, name, path);
     } else if (!known) {
         file_set_watch_folder(&listing->files, path); /* a link to a folder that is yet to come */
-    } else if (matches(name, "*" SUFFIX)) {
+    } else if (matches(name, "*@(" SUFFIX "|" PIPELINE_SUFFIX ")")) {
         warn(listing, name, path, LAYOUTS, NULL);
     } else {
         const char *dot = strrchr(name, '.');

@@ -23,6 +23,7 @@ struct listing_entry {
     const char *path;
     const opd_error *fault; /* why it cannot be loaded, or NULL */
     bool is_foreign;        /* it has no ONNX file, and a config.pbtxt that says so */
+    bool is_pipeline;       /* `path` is a pipeline's file, or an ensemble's config.pbtxt */
 
     struct file_list files;         /* that their names tie to it, present or not */
     size_t certain_files;           /* the first of those, which every load looks for */

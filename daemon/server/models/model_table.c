@@ -15,6 +15,7 @@ void models_init(struct models *models, struct scheduler *scheduler)
     *models = (struct models){.config = scheduler->config, .scheduler = scheduler};
     TAILQ_INIT(&models->all);
     TAILQ_INIT(&models->alive);
+    batcher_init(&models->pipelines);
 }
 
 static void model_free(struct served_model *model)
@@ -123,6 +124,9 @@ static struct served_model *model_new(struct models *models, const char *root,
         model->has_bad_files = true;
         model->read_again = fault_may_pass(fault.status);
         model_fail(model, &fault);
+    }
+    if (model->settings.pipeline) {
+        model->queue.batcher = &models->pipelines;
     }
     return model;
 }

@@ -62,6 +62,13 @@ struct model_residency {
     int64_t used_ns;
 };
 
+/* What a pipeline knows of its members. pipeline_review.c keeps it. */
+struct model_members {
+    uint64_t stamp; /* of those that its interface was made from */
+    bool resident;  /* all of them */
+    bool verified;  /* its own files were finished */
+};
+
 struct served_model {
     char *name;
     int64_t version;
@@ -81,6 +88,7 @@ struct served_model {
     struct queue queue;
     struct model_placement placement;
     struct model_residency residency;
+    struct model_members members;
 
     struct served_model *successor; /* loading, or failed */
     bool has_bad_files;             /* no worker is to load or serve it */
@@ -97,8 +105,9 @@ struct models {
     TAILQ_HEAD(model_list, served_model) all; /* by name, then from the highest version down */
     struct model_list alive; /* those, their successors and the retired, oldest first */
     struct unloaded unloaded;
-    bool changed;      /* the supervisor has to look at them again */
-    size_t held_bytes; /* of them all */
+    struct batcher pipelines; /* of their queues, which hold the requests under way */
+    bool changed;             /* the supervisor has to look at them again */
+    size_t held_bytes;        /* of them all */
     int64_t last_id;
     const struct config *config;
     struct scheduler *scheduler;
@@ -165,7 +174,7 @@ static inline struct served_model *model_newest(struct served_model *model)
 /* Whether a worker has it, so that a request need not wait for a load. */
 static inline bool model_is_resident(const struct served_model *model)
 {
-    return model->queue.workers != 0;
+    return model->queue.workers != 0 || model->members.resident;
 }
 
 /* Whether it was idle, and no local worker has loaded it since. */

@@ -9,6 +9,7 @@
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
 #include "daemon/server/core/list.h"
+#include "proto/messages/references.h"
 
 enum {
     SMALL_MESSAGE = 4096, /* is read even when the budget is spent, since it may be `health` */
@@ -210,6 +211,13 @@ void call_free(struct rpc_call *call)
     if (!call->block) {
         free(call->message);
     }
+    for (size_t i = 0; call->child && i < call->child->held_count; i++) {
+        shm_block_free(call->child->held[i]);
+    }
+    if (call->child) {
+        pack_fini(&call->child->inlined);
+    }
+    free(call->child);
     shm_block_free(call->block);
     free(call);
 }
@@ -219,11 +227,25 @@ static void free_handle(uv_handle_t *handle)
     free(handle);
 }
 
-/* Parts the call from its caller, its queue and its timer. */
+static void abandon(struct rpc_call *call);
+
+/* Parts the call from its children, its caller, its queue and its timer. */
+/* NOLINTNEXTLINE(misc-no-recursion): no pipeline contains itself */
 static void detach(struct rpc_call *call)
 {
-    TAILQ_REMOVE(&call->caller->calls, call, link);
-    call->caller->in_flight--;
+    if (call->group) {
+        FOR_EACH_IN_TAILQ (child, &call->group->calls, link) {
+            abandon(child);
+        }
+        call->group->end(call->group);
+        call->group = NULL;
+    }
+    if (call->child) {
+        TAILQ_REMOVE(&call->child->parent->group->calls, call, link);
+    } else {
+        TAILQ_REMOVE(&call->caller->calls, call, link);
+        call->caller->in_flight--;
+    }
     call->caller = NULL;
     call->scheduler->open_calls--;
     if (call->entry.queue) {
@@ -248,14 +270,25 @@ static struct counters *counters_of(const struct rpc_call *call)
     return call->queue ? call->queue->counters : &call->scheduler->counters.unrouted;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): as detach() */
+static void abandon(struct rpc_call *call)
+{
+    int64_t now_ns = clock_ns();
+
+    if (request_has_data(&call->request)) {
+        counters_of(call)->outcomes[OUTCOME_ABANDONED]++;
+    }
+    if (call->child && call->queue && now_ns >= call->entry.deadline_ns) {
+        call->queue->missed_ns = now_ns;
+    }
+    detach(call);
+    free_unless_running(call);
+}
+
 void caller_leave(struct rpc_caller *caller)
 {
     FOR_EACH_IN_TAILQ (call, &caller->calls, link) {
-        if (request_has_data(&call->request)) {
-            counters_of(call)->outcomes[OUTCOME_ABANDONED]++;
-        }
-        detach(call);
-        free_unless_running(call);
+        abandon(call);
     }
     shm_pool_uncharge(&caller->scheduler->memory->requests, &caller->usage.requests);
     shm_pool_uncharge(&caller->scheduler->memory->replies, &caller->usage.replies);
@@ -296,7 +329,14 @@ void call_answer(struct rpc_call *call, opd_status status, struct rpc_reply repl
         }
         reply.fault = call->request.fault;
         detach(call);
-        caller->deliver(caller, &call->address, reply);
+        if (call->child) {
+            struct rpc_call *parent = call->child->parent;
+
+            parent->entry.has_run |= call->entry.has_run;
+            parent->group->deliver(parent->group, call->child->tag, reply);
+        } else {
+            caller->deliver(caller, &call->address, reply);
+        }
     } else {
         reply_release(&reply);
     }
@@ -371,7 +411,7 @@ size_t call_cancel_named(const struct rpc_call *cancel)
             call->queue->missed_ns = now_ns;
         }
         opd_error_set(&error, OPD_CANCELLED, "the client cancelled the request while it %s",
-                      call->reply_block ? "ran" : "waited");
+                      call->reply_block || call->group ? "ran" : "waited");
         call_fail(call, &error);
         count++;
     }
@@ -395,6 +435,19 @@ static int64_t deadline_ns(const struct rpc_call *call)
     return call->entry.arrived_ns + timeout_ms * NS_PER_MS;
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): as detach() */
+static bool has_started(const struct rpc_call *call)
+{
+    bool started = call->entry.has_run;
+
+    if (call->group) {
+        FOR_EACH_IN_TAILQ (child, &call->group->calls, link) {
+            started = started || has_started(child);
+        }
+    }
+    return started;
+}
+
 bool call_expire(struct rpc_call *call, int64_t now_ns)
 {
     opd_error error;
@@ -402,8 +455,10 @@ bool call_expire(struct rpc_call *call, int64_t now_ns)
     if (now_ns < call->entry.deadline_ns) {
         return false;
     }
-    if (call->entry.only_start_is_due && call->entry.has_run) {
-        (void)uv_timer_stop(call->timeout);
+    if (call->entry.only_start_is_due && has_started(call)) {
+        if (call->timeout) {
+            (void)uv_timer_stop(call->timeout);
+        }
         return false;
     }
     if (call->queue) {
@@ -411,7 +466,7 @@ bool call_expire(struct rpc_call *call, int64_t now_ns)
     }
     opd_error_set(&error, OPD_DEADLINE_EXCEEDED,
                   "timeout_ms of %" PRId64 " passed while the request %s", call->request.timeout_ms,
-                  call->reply_block ? "ran" : "waited");
+                  call->reply_block || call->group ? "ran" : "waited");
     call_fail(call, &error);
     return true;
 }
@@ -456,4 +511,65 @@ opd_status call_open(struct rpc_call *call, const struct reply_address *address,
     opd_status status = request_parse(&call->request, call->message, call->size,
                                       call->scheduler->config->max_request_bytes, error);
     return status ? status : start_timeout(call, error);
+}
+
+/* Its few bytes may overdraw the budget, which otherwise could fill with parents that cannot end.
+ */
+static struct rpc_call *new_child(struct rpc_call *parent, const struct pack *message, size_t count,
+                                  opd_error *error)
+{
+    struct memory_budget *memory = parent->scheduler->memory;
+    struct shm_block *block =
+        message->failed ? NULL : shm_block_new(&memory->requests, message->size);
+    struct call_child *child = calloc(1, sizeof *child + count * sizeof(struct shm_block *));
+    struct rpc_call *call =
+        block && child ? call_adopt(parent->caller, block, block->data, message->size, error)
+                       : NULL;
+
+    if (!call) {
+        shm_block_free(block);
+        free(child);
+        (void)budget_exhausted(memory, error);
+        return NULL;
+    }
+    memcpy(call->message, message->data, message->size);
+    call->child = child;
+    return call;
+}
+
+/* The parent's timer serves for all. */
+struct rpc_call *call_open_child(struct rpc_call *parent, const struct pack *message,
+                                 struct shm_block *const *blocks, size_t count, void *tag,
+                                 opd_error *error)
+{
+    struct scheduler *scheduler = parent->scheduler;
+    const struct shm_pool *requests = &scheduler->memory->requests;
+    const struct shm_pool *replies = &scheduler->memory->replies;
+    const struct bytes memories[] = {
+        [REFERENCE_REQUESTS] = {(const uint8_t *)requests->base, requests->size},
+        [REFERENCE_REPLIES] = {(const uint8_t *)replies->base, replies->size},
+    };
+    struct rpc_call *call = new_child(parent, message, count, error);
+
+    if (!call || request_parse_shared(&call->request, call->message, call->size, memories,
+                                      scheduler->config->max_request_bytes, error)) {
+        call_free(call);
+        return NULL;
+    }
+    call->child->parent = parent;
+    call->child->tag = tag;
+    for (size_t i = 0; i < count; i++) {
+        call->child->held[call->child->held_count++] = shm_block_hold(blocks[i]);
+    }
+    call->admin = parent->admin;
+    call->entry = (struct queue_entry){
+        .request = &call->request,
+        .client = parent->entry.client,
+        .arrived_ns = clock_ns(),
+        .deadline_ns = parent->entry.deadline_ns,
+        .only_start_is_due = parent->entry.only_start_is_due,
+    };
+    TAILQ_INSERT_TAIL(&parent->group->calls, call, link);
+    scheduler->open_calls++;
+    return call;
 }

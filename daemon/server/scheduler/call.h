@@ -44,6 +44,29 @@ struct rpc_caller {
     struct queue_client client;
 };
 
+/* The calls that opd makes itself to answer one, their parent. They count as its caller's work,
+ * have its deadline, and end with it. */
+struct call_group {
+    struct call_list calls;
+
+    /* Takes over a child's reply. It may be called in mid-turn of the scheduler, so it must neither
+     * answer nor submit a call. */
+    void (*deliver)(struct call_group *group, void *tag, struct rpc_reply reply);
+
+    /* The parent is answered or abandoned, and has no children left. */
+    void (*end)(struct call_group *group);
+};
+
+/* What only a child has. */
+struct call_child {
+    struct rpc_call *parent; /* as long as the call has its caller */
+    void *tag;
+    bool keeps_pixels;   /* see link/messages.h */
+    struct pack inlined; /* its message without references, for a remote worker */
+    size_t held_count;
+    struct shm_block *held[]; /* that its references name */
+};
+
 struct rpc_call {
     struct scheduler *scheduler;
     struct rpc_caller *caller; /* NULL once answered or abandoned */
@@ -62,6 +85,8 @@ struct rpc_call {
     struct queue *queue; /* NULL until routed */
     struct queue_entry entry;
     uv_timer_t *timeout;
+    struct call_group *group; /* of its children, or NULL */
+    struct call_child *child; /* NULL for a client's own */
 
     struct shm_block *reply_block; /* set while a worker has the call */
     size_t reply_capacity;
@@ -108,6 +133,12 @@ void call_free(struct rpc_call *call);
 
 /* Parses a whole message, and starts its timeout. Whatever the result, it must then be answered. */
 opd_status call_open(struct rpc_call *call, const struct reply_address *address, opd_error *error);
+
+/* Makes and opens a child of a call that has a group. Its message may have references into the
+ * `blocks`, which it holds. NULL on failure; otherwise it must be answered. */
+struct rpc_call *call_open_child(struct rpc_call *parent, const struct pack *message,
+                                 struct shm_block *const *blocks, size_t count, void *tag,
+                                 opd_error *error);
 
 /* Each of these ends the call, and frees it unless a worker has it. */
 void call_answer(struct rpc_call *call, opd_status status, struct rpc_reply reply);

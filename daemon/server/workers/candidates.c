@@ -12,7 +12,7 @@ uint64_t placement_failed_workers(const struct served_model *model)
 
 bool placement_may_hold(const struct worker *worker, const struct served_model *model)
 {
-    return worker_has_device(worker, model->settings.device) &&
+    return !model->settings.pipeline && worker_has_device(worker, model->settings.device) &&
            !(placement_failed_workers(model) & worker_bit(worker));
 }
 

@@ -110,6 +110,21 @@ size_t job_batches(const struct job *job)
                     size_min(job->count, BATCHER_DEVICE_BATCHES));
 }
 
+/* A worker that does not share the memory gets the bytes in place of a child's references. */
+static struct bytes request_for(const struct worker_link *link, const struct rpc_call *call,
+                                struct pack *job)
+{
+    if (!call->child || link->shares_memory) {
+        return (struct bytes){(const uint8_t *)call->message, call->size};
+    }
+    struct pack *inlined = &call->child->inlined;
+    if (inlined->size == 0) {
+        pack_object(inlined, &call->request.unpacked.data);
+    }
+    job->failed |= inlined->failed;
+    return (struct bytes){(const uint8_t *)inlined->data, inlined->size};
+}
+
 void job_send(struct job *job, struct worker_link *link, int64_t id, int64_t progress_ns)
 {
     const char *base = job->calls[0]->scheduler->memory->requests.base;
@@ -129,13 +144,16 @@ void job_send(struct job *job, struct worker_link *link, int64_t id, int64_t pro
     for (size_t i = 0; i < job->count; i++) {
         const struct rpc_call *call = job->calls[i];
 
-        requests[i] = (struct bytes){(const uint8_t *)call->message, call->size};
+        requests[i] = request_for(link, call, &pack);
         pack_array(&pack, NULL);
         pack_int_or_nil(&pack, NULL, link->shares_memory, call->message - base);
-        pack_int(&pack, NULL, (int64_t)call->size);
+        pack_int(&pack, NULL, (int64_t)requests[i].size);
         pack_int_or_nil(&pack, NULL, link->shares_memory, (int64_t)call->reply_block->offset);
         pack_int(&pack, NULL, (int64_t)call->reply_capacity);
         pack_int(&pack, NULL, call->queue_us);
+        if (call->child && link->shares_memory) {
+            pack_bool(&pack, NULL, call->child->keeps_pixels);
+        }
         pack_end(&pack);
     }
     pack_end(&pack);

@@ -121,6 +121,9 @@ static void review(struct placer *placer, struct served_model *model, int64_t no
 {
     struct model_placement *placement = &model->placement;
 
+    if (model->settings.pipeline) {
+        return;
+    }
     if (is_due(placer, placement->cool_until_ns, now_ns)) {
         end_cool_down(model);
     }

@@ -232,12 +232,31 @@ opd_status samples_open_source(struct image_samples *samples, int64_t sample, st
 
 void samples_close_source(struct image_samples *samples)
 {
-    memory_free(samples->decoded.data);
-    samples->decoded = (struct raster){0};
+    if (!samples->keeps_source) {
+        memory_free(samples->decoded.data);
+        samples->decoded = (struct raster){0};
+    }
+}
+
+bool samples_kept_source(const struct image_samples *samples, opd_tensor *pixels)
+{
+    if (!samples->keeps_source || !samples->decoded.data) {
+        return false;
+    }
+    struct raster raster = source(samples, 0);
+    *pixels = (opd_tensor){
+        .data = raster.data,
+        .dtype = OPD_UINT8,
+        .rank = 4,
+        .shape = {1, raster.channels, raster.size[AXIS_Y], raster.size[AXIS_X]},
+        .strides = {0, raster.channel_stride, raster.stride[AXIS_Y], raster.stride[AXIS_X]},
+    };
+    return true;
 }
 
 void samples_fini(struct image_samples *samples)
 {
+    samples->keeps_source = false;
     samples_close_source(samples);
     memory_free(samples->resized);
     samples->resized = NULL;

@@ -10,11 +10,12 @@
 #include "daemon/worker/image/raster.h"
 #include "proto/messages/preprocess.h"
 
-/* Of one part of a picture. The owner sets the first two members, and zeroes the rest. */
+/* Of one part of a picture. The owner sets the first three members, and zeroes the rest. */
 struct image_samples {
     const struct picture *picture;
     const struct preprocess *preprocess;
-    opd_error error; /* whose status tells whether they were made */
+    bool keeps_source; /* its file stays decoded until samples_fini() */
+    opd_error error;   /* whose status tells whether they were made */
 
     struct raster decoded;
     uint8_t *resized; /* what is left of each sample's picture after cropping, in slots */
@@ -36,6 +37,9 @@ void samples_fini(struct image_samples *samples);
 opd_status samples_open_source(struct image_samples *samples, int64_t sample, struct raster *raster,
                                opd_error *error);
 void samples_close_source(struct image_samples *samples);
+
+/* The whole file that `keeps_source` has kept, as `pixels` describe one. False if there is none. */
+bool samples_kept_source(const struct image_samples *samples, opd_tensor *pixels);
 
 /* Fills `to`, which has the model's axes and any strides, with samples from `first` on. */
 void samples_write(const opd_host *host, const struct image_samples *samples, int64_t first,

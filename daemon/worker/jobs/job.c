@@ -185,8 +185,8 @@ static opd_status admit(struct worker_job *job, struct job_item *item, opd_error
     const struct plan *plan;
     int64_t runs;
 
-    if (request_parse(request, item->message, item->message_size, worker->engine.max_bytes,
-                      error)) {
+    if (request_parse_shared(request, item->message, item->message_size, item->memories,
+                             worker->engine.max_bytes, error)) {
         return error->status;
     }
     bool single = request->method == METHOD_RUN_OP;

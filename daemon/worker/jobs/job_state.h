@@ -13,6 +13,8 @@
 struct job_item {
     const char *message; /* a client's request */
     size_t message_size;
+    const struct bytes *memories; /* that its references name; NULL if it may have none */
+    bool keeps_pixels;            /* see link/messages.h */
     char *reply; /* space for its reply; any failure must fit (LINK_MIN_REPLY_CAPACITY) */
     size_t reply_capacity;
     int64_t queue_us;
@@ -40,7 +42,8 @@ struct job_item {
     struct pack results;             /* an open array */
     struct pack drawings;            /* another */
     int64_t result_count;
-    int64_t turn; /* of a serial request: the first sample of the current run, and their number */
+    bool found_any; /* some sample's result is more than an empty list */
+    int64_t turn;   /* of a serial request: the first sample of the current run, and their number */
     int64_t turn_samples;
 };
 
@@ -76,6 +79,7 @@ struct worker_job {
     size_t plan_count;
     struct image_samples **pictures; /* the parts of all items' pictures */
     size_t picture_count;
+    int64_t kept_pixels;
     int64_t start_ns;
     int64_t told_ns; /* its start, or its last notice */
 };

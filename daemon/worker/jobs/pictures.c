@@ -1,9 +1,16 @@
 #include "daemon/worker/jobs/pictures.h"
 
+#include <opd/tensor.h>
+#include <string.h>
+
 #include "daemon/base/memory.h"
 #include "daemon/engine/runtime/executor.h"
 #include "daemon/worker/image/samples.h"
 #include "proto/util/text.h"
+
+enum {
+    MOST_KEPT_PIXELS = 32 << 20 /* in one job. Later steps decode the other files again */
+};
 
 /* How many parts of this input have their `struct image_samples`. */
 static size_t count_parts(const struct job_item *item, size_t input)
@@ -11,6 +18,17 @@ static size_t count_parts(const struct job_item *item, size_t input)
     const struct picture *picture = item->request.inputs[input].picture;
 
     return picture && item->pictures && item->pictures[input] ? picture_part_count(picture) : 0;
+}
+
+static bool may_keep(struct worker_job *job, const struct picture *part)
+{
+    int64_t pixels = part->size[AXIS_X] * part->size[AXIS_Y];
+
+    if (!part->file || job->kept_pixels + pixels > MOST_KEPT_PIXELS) {
+        return false;
+    }
+    job->kept_pixels += pixels;
+    return true;
 }
 
 opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error *error)
@@ -36,6 +54,8 @@ opd_status pictures_add(struct worker_job *job, struct job_item *item, opd_error
         for (size_t part = 0; part < picture_part_count(picture); part++) {
             parts[part].picture = picture_part(picture, part);
             parts[part].preprocess = request->inputs[i].preprocess;
+            parts[part].keeps_source = item->keeps_pixels && i == request->task.input &&
+                                       may_keep(job, parts[part].picture);
             if (!POOL_APPEND(&job->pool, job->pictures, job->picture_count, &parts[part])) {
                 return FAIL_NO_MEMORY(error);
             }
@@ -117,6 +137,36 @@ void pictures_gather_turn(struct run *run, const struct job_item *item, size_t i
 
         executor_fill(run->context, input, row, batched ? 1 : shape[0], fill, &filling);
     }
+}
+
+/* The pixels go as they lie, so that a turned picture costs no more. */
+void pictures_pack_decoded(const struct job_item *item, struct pack *pack)
+{
+    size_t input = item->request.task.input;
+
+    pack_array(pack, "decoded");
+    for (size_t part = 0; part < count_parts(item, input); part++) {
+        opd_tensor pixels;
+        int64_t first;
+        int64_t end;
+
+        if (!samples_kept_source(&item->pictures[input][part], &pixels)) {
+            pack_nil(pack, NULL);
+            continue;
+        }
+        opd_tensor_span(&pixels, &first, &end);
+        pack_map(pack, NULL);
+        pack_string(pack, "dtype", opd_dtype_name(pixels.dtype));
+        pack_ints(pack, "shape", (size_t)pixels.rank, pixels.shape);
+        pack_ints(pack, "strides", (size_t)pixels.rank, pixels.strides);
+        pack_int(pack, "offset", -first);
+        void *to = pack_bin(pack, "data", (size_t)(end - first));
+        if (to) {
+            memcpy(to, (const char *)pixels.data + first, (size_t)(end - first));
+        }
+        pack_end(pack);
+    }
+    pack_end(pack);
 }
 
 void pictures_pack_transforms(const struct job_item *item, struct pack *pack)

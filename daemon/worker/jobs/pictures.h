@@ -21,6 +21,9 @@ void pictures_gather(struct run *run, const struct job_item *item, size_t input,
 /* The same for the turn of a serial request. Rows beyond its samples repeat the first. */
 void pictures_gather_turn(struct run *run, const struct job_item *item, size_t input);
 
+/* Adds `decoded` to the open map, for a task's item that keeps its pixels. */
+void pictures_pack_decoded(const struct job_item *item, struct pack *pack);
+
 /* Adds `transforms` to the open map, if the item has pictures. */
 void pictures_pack_transforms(const struct job_item *item, struct pack *pack);
 

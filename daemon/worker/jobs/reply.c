@@ -188,6 +188,25 @@ static opd_status append(struct worker_job *job, struct job_item *item, const st
     return OPD_OK;
 }
 
+/* Grows `*size` by the pixels that the item keeps, if they are of use and there is space. */
+static bool reserve_decoded(struct worker_job *job, struct job_item *item, size_t *size)
+{
+    struct pack measure;
+    opd_error ignored;
+
+    if (!item->keeps_pixels || !item->found_any) {
+        return false;
+    }
+    pack_init_fixed(&measure, NULL, 0);
+    pack_map(&measure, NULL);
+    pictures_pack_decoded(item, &measure);
+    if (!memory_fits(measure.size) || reply_reserve(job, item, *size + measure.size, &ignored)) {
+        return false;
+    }
+    *size += measure.size;
+    return true;
+}
+
 /* Starts a task's reply, with room for `more` bytes behind its results. */
 static opd_status write_results(struct worker_job *job, struct job_item *item, size_t more,
                                 opd_error *error)
@@ -195,6 +214,7 @@ static opd_status write_results(struct worker_job *job, struct job_item *item, s
     pack_end(&item->results);
     pack_end(&item->drawings);
     size_t size = ENVELOPE_BYTES + item->results.size + item->drawings.size + more;
+    bool has_decoded = reserve_decoded(job, item, &size);
     if (reply_reserve(job, item, size, error)) {
         return error->status;
     }
@@ -208,6 +228,9 @@ static opd_status write_results(struct worker_job *job, struct job_item *item, s
     if (item->request.task.draw) {
         pack_raw(&item->writer, task_results_key(TASK_RENDER), item->drawings.data,
                  item->drawings.size);
+    }
+    if (has_decoded) {
+        pictures_pack_decoded(item, &item->writer);
     }
     return OPD_OK;
 }

@@ -6,6 +6,10 @@
 #include "daemon/worker/tasks/task_options.h"
 #include "plugins/common/element.h"
 
+enum {
+    EMPTY_LIST_BYTES = 5 /* as pack_array() writes one */
+};
+
 static task_decoder *const decoders[TASK_TYPES] = {
     [TASK_DETECT] = detect_sample,
     [TASK_SEGMENT] = segment_sample,
@@ -94,9 +98,11 @@ static opd_status add_sample(struct job_item *item, struct task_sample sample, i
     sample.scratch = &scratch;
     sample.drawings = &item->drawings;
     locate(item, index, &sample);
+    size_t start = item->results.size;
     opd_status status = decoders[item->request.task.type](&sample, &item->results, error);
     pool_fini(&scratch);
     item->result_count++;
+    item->found_any |= item->results.size - start > EMPTY_LIST_BYTES;
     if (!status && item->results.size + item->drawings.size > sample.max_bytes) {
         return OPD_FAIL(error, OPD_TOO_LARGE,
                         "the results pass the limit of %zu bytes (--max-request-bytes)",

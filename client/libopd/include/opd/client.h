@@ -173,6 +173,15 @@ OPD_EXPORT bool opd_reply_detection(const opd_reply *reply, size_t sample, size_
 /* A sample's class map, embedding or picture, contiguous and aligned. False if it has none. */
 OPD_EXPORT bool opd_reply_result(const opd_reply *reply, size_t sample, opd_tensor *tensor);
 
+/* What a pipeline's step made of a detection, or NULL if the step did not take it. That is a list
+ * of detections or of classes, a tensor, or a map from a model's outputs to tensors. */
+OPD_EXPORT const opd_item *opd_detection_result(const opd_detection *detection, const char *step);
+
+/* These read an item of such a list, and a tensor, as opd_reply_detection() and opd_reply_result()
+ * do. A class has no box. */
+OPD_EXPORT bool opd_item_detection(const opd_item *item, opd_detection *detection);
+OPD_EXPORT bool opd_item_tensor(const opd_item *item, opd_tensor *tensor);
+
 /* The whole reply, which is a map. */
 OPD_EXPORT const opd_item *opd_reply_root(const opd_reply *reply);
 

@@ -3,6 +3,7 @@
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/frontends/http/inference_body.h"
+#include "daemon/server/frontends/http/json_tensor.h"
 #include "daemon/server/frontends/http/route_handlers.h"
 #include "daemon/server/frontends/oip/inference_rules.h"
 
@@ -24,6 +25,47 @@ static enum task_type task_of(const struct http_exchange *exchange)
         type++;
     }
     return type;
+}
+
+static void write_tensor(struct json_writer *writer, const msgpack_object *object,
+                         const opd_tensor *tensor)
+{
+    write_format(writer, "{\"dtype\":\"%s\",\"shape\":", opd_dtype_name(tensor->dtype));
+    write_object(writer, unpack_find(object, "shape"));
+    write_text(writer, ",\"data\":");
+    elements_write(writer, tensor->dtype, tensor->data,
+                   (size_t)opd_shape_count(tensor->rank, tensor->shape));
+    write_text(writer, "}");
+}
+
+/* As write_object(), but for the tensors among a pipeline's results. */
+/* NOLINTNEXTLINE(misc-no-recursion): UNPACK_MAX_DEPTH bounds it */
+static void write_detections(struct json_writer *writer, const msgpack_object *object)
+{
+    bool is_map = object && object->type == MSGPACK_OBJECT_MAP;
+    opd_tensor tensor;
+    opd_error ignored;
+
+    if (unpack_find(object, "dtype") &&
+        !unpack_tensor(object, TENSOR_IN_REPLY, SIZE_MAX, &tensor, &ignored) &&
+        opd_tensor_is_dense(&tensor, OPD_CONTIGUOUS)) {
+        write_tensor(writer, object, &tensor);
+        return;
+    }
+    if (!is_map && !unpack_item(object, 0)) {
+        write_object(writer, object);
+        return;
+    }
+    write_text(writer, is_map ? "{" : "[");
+    for (uint32_t i = 0; i < (is_map ? object->via.map.size : object->via.array.size); i++) {
+        write_text(writer, i > 0 ? "," : "");
+        if (is_map) {
+            write_object(writer, &object->via.map.ptr[i].key);
+            write_text(writer, ":");
+        }
+        write_detections(writer, is_map ? &object->via.map.ptr[i].val : unpack_item(object, i));
+    }
+    write_text(writer, is_map ? "}" : "]");
 }
 
 /* Short of the size that the writer has, this only measures. */
@@ -51,7 +93,7 @@ static opd_status write_results(struct http_exchange *exchange, opd_error *error
         write_text(&writer, "]");
     } else {
         write_text(&writer, "\"detections\":");
-        write_object(&writer, unpack_item(unpack_find(reply, "detections"), 0));
+        write_detections(&writer, unpack_item(unpack_find(reply, "detections"), 0));
     }
     write_text(&writer, "}\n");
     text->size = writer.size;

@@ -31,6 +31,9 @@ void document_index(const struct document_query *query, struct pack *pack);
 /* Fails for a parameter of a load that would bring files or settings. */
 opd_status repository_check_parameter(const char *key, opd_error *error);
 
+/* What the protocol calls the model's platform. */
+const char *document_platform(const struct served_model *model);
+
 /* The port as a client may use it. The protocol cannot say that a rank is free: that is [-1]. */
 struct port document_port(const struct interface *interface, bool input, size_t index);
 

@@ -1,5 +1,6 @@
 /* What the daemon and its models are. */
 #include "daemon/base/size.h"
+#include "daemon/server/config/ensemble.h"
 #include "daemon/server/core/list.h"
 #include "daemon/server/frontends/oip/datatype.h"
 #include "daemon/server/frontends/oip/documents.h"
@@ -22,6 +23,13 @@ opd_status document_server(const struct document_query *query, struct pack *pack
     }
     pack_end(pack);
     return OPD_OK;
+}
+
+const char *document_platform(const struct served_model *model)
+{
+    const struct pipeline *pipeline = model->settings.pipeline;
+
+    return !pipeline ? "onnx_onnxv1" : pipeline->is_ensemble ? ENSEMBLE_PLATFORM : "opd_pipeline";
 }
 
 struct port document_port(const struct interface *interface, bool input, size_t index)
@@ -70,7 +78,7 @@ opd_status document_metadata(const struct document_query *query, struct pack *pa
         }
     }
     pack_end(pack);
-    pack_string(pack, "platform", "onnx_onnxv1");
+    pack_string(pack, "platform", document_platform(model));
     pack_tensors(pack, &model->interface, true);
     pack_tensors(pack, &model->interface, false);
     return OPD_OK;

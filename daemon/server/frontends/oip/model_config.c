@@ -39,6 +39,30 @@ static void pack_config_tensors(struct pack *pack, const struct interface *inter
     pack_end(pack);
 }
 
+static void pack_ensemble(const struct served_model *model, struct pack *pack)
+{
+    const struct pipeline *pipeline = model->settings.pipeline;
+
+    pack_string(pack, "backend", "");
+    pack_int(pack, "max_batch_size", pipeline->max_batch_size);
+    pack_config_tensors(pack, &model->interface, true);
+    pack_config_tensors(pack, &model->interface, false);
+    pack_map(pack, "ensemble_scheduling");
+    pack_array(pack, "step");
+    for (size_t i = 0; i < pipeline->step_count; i++) {
+        const struct pipeline_step *step = &pipeline->steps[i];
+
+        pack_map(pack, NULL);
+        pack_string(pack, "model_name", step->model);
+        pack_int(pack, "model_version", step->version ? step->version : -1);
+        pipeline_pack_bindings(&step->inputs, "input_map", pack);
+        pipeline_pack_bindings(&step->outputs, "output_map", pack);
+        pack_end(pack);
+    }
+    pack_end(pack);
+    pack_end(pack);
+}
+
 opd_status document_config(const struct document_query *query, struct pack *pack, opd_error *error)
 {
     struct served_model *model = NULL;
@@ -50,7 +74,11 @@ opd_status document_config(const struct document_query *query, struct pack *pack
     bool batches = model->interface.batchable;
 
     pack_string(pack, "name", model->name);
-    pack_string(pack, "platform", "onnx_onnxv1");
+    pack_string(pack, "platform", document_platform(model));
+    if (settings->pipeline && settings->pipeline->is_ensemble) {
+        pack_ensemble(model, pack);
+        return OPD_OK;
+    }
     pack_string(pack, "backend", PACKAGE_NAME);
     pack_int(pack, "max_batch_size", batches ? (int64_t)settings->max_batch : 0);
     pack_config_tensors(pack, &model->interface, true);

@@ -1,0 +1,13 @@
+/* Reads one of Triton's ensembles as a pipeline whose steps pass tensors. */
+#ifndef SERVER_CONFIG_ENSEMBLE_H
+#define SERVER_CONFIG_ENSEMBLE_H
+
+#include "daemon/server/config/pipeline.h"
+
+#define ENSEMBLE_PLATFORM "ensemble"
+
+/* Fills a new pipeline from the config.pbtxt at its path. triton_read() checks the fields that
+ * other models have too. */
+opd_status ensemble_read(struct pipeline *pipeline, opd_error *error);
+
+#endif

@@ -60,8 +60,9 @@ def test_opctls_page_has_every_command_and_flag():
 
 def test_the_config_page_has_every_key_of_a_model(tmp_path):
     text = page("opd.ini.5")
-    for section in ("model", "input", "output", "task"):
-        (tmp_path / "net.ini").write_text(f"[{section}]\nunknown = 1")
+    files = dict.fromkeys(["model", "input", "output", "task"], "net.ini")
+    for section, name in (files | {"step a": "net.pipeline"}).items():
+        (tmp_path / name).write_text(f"[{section}]\nunknown = 1")
         command = [prefix() / "bin/opd", "--check-config", "--models", tmp_path]
         refusal = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
         for key in re.search(r"the keys.* are: (.*)", refusal)[1].split(", "):

@@ -1,10 +1,12 @@
-/* A text file, as the daemon's config, as a model's settings in both forms, and as its tokens. The
- * same text is also an error to redact, and the headers of a web page. */
+/* A text file, as the daemon's config, as a model's settings and pipelines in both forms, and as
+ * its tokens. The same text is also an error to redact, and the headers of a web page. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/log.h"
+#include "daemon/server/config/ensemble.h"
 #include "daemon/server/config/flags.h"
+#include "daemon/server/config/pipeline_file.h"
 #include "daemon/server/config/settings.h"
 #include "daemon/server/core/access.h"
 #include "daemon/server/core/redaction.h"
@@ -50,6 +52,29 @@ static void read_settings(const struct config *config, const char *name)
     dependencies_fini(&dependencies);
 }
 
+/* Whatever is accepted can run to its end, and can be described. */
+static void read_pipeline(const char *path, opd_status (*read)(struct pipeline *, opd_error *))
+{
+    struct pipeline *pipeline = pipeline_new(path);
+    struct pack pack;
+    opd_error error;
+
+    REQUIRE(pipeline);
+    if (!fuzz_check(read(pipeline, &error), &error)) {
+        REQUIRE(pipeline->step_count > 0 && !pipeline_check_order(pipeline, &error));
+        (void)fuzz_check(
+            pipeline_check_nesting(&(struct named_pipeline){"a", 1, pipeline, false}, 1, &error),
+            &error);
+        pack_init(&pack);
+        pack_map(&pack, NULL);
+        pipeline_pack(pipeline, &pack);
+        pack_end(&pack);
+        REQUIRE(!pack.failed);
+        pack_fini(&pack);
+    }
+    pipeline_free(pipeline);
+}
+
 static void read_tokens(const struct config *config)
 {
     struct access access = {0};
@@ -90,6 +115,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     fuzz_write(path, "labels.txt", data, size);
     fuzz_write(path, "net.ini", data, size);
     read_config(path);
+    read_pipeline(path, pipeline_file_read);
+    read_pipeline(path, ensemble_read);
     REQUIRE(!flags_parse(&config, 3, words, &error));
     /* Settings name files, and those must be ours. */
     if (!memchr(data, '/', size)) {

@@ -262,6 +262,7 @@ def config() -> Iterator[bytes]:
         ("server/config/flags.c", ["[opd]"]),
         ("server/config/settings.c", [""]),
         ("server/config/input_output_settings.c", ['[output "y"]']),
+        ("server/config/pipeline_file.c", ["[step a]\n[step b]\nonly = x, 1\n[step c]\ncrop = b"]),
         ("../proto/messages/preprocess.c", ["[input]", "[input x]"]),
     ]:
         words = set(re.findall(r'"([a-z][a-z0-9_-]+)"', (DAEMON / source).read_text()))
@@ -271,6 +272,13 @@ def config() -> Iterator[bytes]:
     text = '\ufeff; note\r\n[Input]\r\nFit = "crop" # note\r\nresize = 8\r\n'
     yield from (text.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-16-be"))
     yield b"0123456789abcdef0123456789abcdef\n"
+    yield b"""platform: "ensemble" max_batch_size: 4
+        input { name: "I" data_type: TYPE_FP32 dims: [3, -1] }
+        output { name: "O" data_type: TYPE_INT8 dims: 1 }
+        ensemble_scheduling { step [
+          { model_name: "a" input_map { key: "x" value: "T" } output_map { key: "y" value: "O" } },
+          { model_name: "b" model_version: -1
+            input_map { key: "x" value: "I" } output_map { key: "y" value: "T" } }] }"""
     yield rb"""backend: 'onnx' "run\164\x69\u006de";
         version_policy { specific { versions: [1, 2] } }
         input < name: "x" dims: [-1, 3] reshape { shape: -1 shape: 3 } is_shape_tensor: false >

@@ -16,6 +16,7 @@ from bench.speed import (
     latency,
     loading,
     peers,
+    pipelines,
     precision,
     protocols,
     sharing,
@@ -40,6 +41,7 @@ PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
     ),
     "whole": (whole.compare, " ".join([*WHOLE_DETECTORS, DETR, "espcn", "crnn"])),
     "boxes": (boxes.compare, ""),
+    "pipeline": (pipelines.compare, ""),
     "bfloat16": (
         precision.bfloat16,
         "vgg16 resnet18 resnet50 resnet50:8 mobilenet_v2 shufflenet_v2_x1_0",

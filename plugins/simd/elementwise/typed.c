@@ -7,6 +7,7 @@
 #define BLOCK 16 /* elements: a constant count is vectorised without any other flags */
 
 /* Defines a formula from an expression of the elements a, b and c. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
 #define TYPED(name, result, first, others, arity, expression)                                      \
     static inline result name##_of(first a, others b, others c)                                    \
     {                                                                                              \
@@ -34,6 +35,7 @@
             }                                                                                      \
         }                                                                                          \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 #define ROW_OF(input, type) ((const type *)tile.inputs[input] + row * tile.pitches[input])
 
 #ifdef __clang__

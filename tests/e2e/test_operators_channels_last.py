@@ -17,6 +17,7 @@ REORDERING = {"Transpose"}
 NOT_FOR_IMAGES = {
     *("AffineGrid", "Constant", "ConstantOfShape", "EyeLike", "Flatten", "Gemm"),
     *("NonMaxSuppression", "NonZero", "OneHot", "Range", "Shape", "Size", "Squeeze", "Unsqueeze"),
+    *("Col2Im", "Det", "GRU", "LSTM", "RNN"),
 }
 
 
@@ -26,12 +27,16 @@ def recipes(x):
     channels, width = sample(x.shape[1]), sample(x.shape[-1])
     weights = sample(x.shape[1], x.shape[1], *[2] * spatial)
     indices = np.zeros(x.shape, np.int64)
+    octets = sample(*x.shape, dtype=np.uint8)
     scales = np.float32([1, 1, *[2] * spatial])
     window = {"kernel_shape": [2] * spatial}
     planar = {
         "Attention": ([x, x, x], {}),
+        "DeformConv": ([x, sample(4, 8, 1, 1), x[:, :2]], {}),
         "DepthToSpace": ([x], {"blocksize": 2}),
+        "MaxRoiPool": ([x, np.float32([[1, 0, 0, 3, 3]])], {"pooled_shape": [2, 2]}),
         "MeanVarianceNormalization": ([x], {}),
+        "RotaryEmbedding": ([x, sample(2, 4, 3), sample(2, 4, 3)], {}),
         "RoiAlign": ([x, np.float32([[0, 0, 3, 3]]), ints(1)], {"output_width": 2}),
         "SpaceToDepth": ([x], {"blocksize": 2}),
         "GridSample": ([x, sample(2, 3, 3, 2)], {}),
@@ -43,12 +48,15 @@ def recipes(x):
         "BitCast": ([x], {"to": 6}),
         "BitShift": ([indices, indices], {"direction": "LEFT"}),
         "Cast": ([x], {"to": 10}),
+        "CenterCropPad": ([x, ints(3)], {"axes": [2]}),
         "Compress": ([x, np.bool_([1, 0, 1, 1])], {"axis": 2}),
         "Concat": ([x, x], {"axis": 1}),
         "Conv": ([x, weights], {}),
         "ConvTranspose": ([x, weights], {}),
         "CumProd": ([x, ints(2)], {}),
         "CumSum": ([x, ints(2)], {}),
+        "DFT": ([x[..., :2]], {}),
+        "DequantizeLinear": ([octets, channels], {}),
         "Einsum": ([x, channels], {"equation": "nc...,c->nc..."}),
         "Expand": ([x[:1], ints(*x.shape)], {}),
         "Gather": ([x, ints(2, 0)], {"axis": 1}),
@@ -56,15 +64,20 @@ def recipes(x):
         "GatherND": ([x, ints(1, 0)[:, None]], {}),
         "GroupNormalization": ([x, channels, channels], {"num_groups": 2}),
         "InstanceNormalization": ([x, channels, channels], {}),
+        "Inverse": ([x[..., :2, :2]], {}),
         "LRN": ([x], {"size": 3}),
         "LayerNormalization": ([x, width], {}),
+        "Lookup": ([octets, sample(256, dtype=np.uint8)], {}),
         "LpPool": ([x], window),
         "MatMul": ([x, sample(x.shape[-1], 3)], {}),
         "MaxPool": ([x], window),
+        "MaxUnpool": ([x, np.arange(x.size).reshape(x.shape)], window),
         "Pad": ([x, ints(0, 0, *[1] * spatial, 0, 0, *[2] * spatial)], {}),
+        "QuantizeLinear": ([x, abs(channels)], {}),
         "RMSNormalization": ([x, width], {}),
         "Reshape": ([x, ints(0, 0, -1, *[1] * (spatial - 1))], {}),
         "Resize": ([x, None, scales], {}),
+        "ReverseSequence": ([x, ints(3, 8)], {"batch_axis": 0, "time_axis": 1}),
         "Scatter": ([x, indices, x], {}),
         "ScatterElements": ([x, indices, x], {}),
         "ScatterND": ([x, ints(1, 0)[:, None], x], {}),
@@ -73,6 +86,7 @@ def recipes(x):
         "Tile": ([x, ints(*[2] * rank)], {}),
         "TopK": ([x, ints(2)], {}),
         "Transpose": ([x], {"perm": [1, 0, *range(2, rank)]}),
+        "Unique": ([x], {"axis": 2}),
         "Upsample": ([x, scales], {}),
         "Where": ([x > 0, x, -x], {}),
     }

@@ -18,6 +18,10 @@ static opd_status read_entry(const struct config *config, const struct listing *
     struct settings settings;
     opd_status status = settings_read(&settings, config, entry->name, place, error);
 
+    if (!status && entry->fault) {
+        *error = *entry->fault;
+        status = error->status;
+    }
     *pipeline = settings.pipeline;
     settings.pipeline = NULL;
     settings_fini(&settings);

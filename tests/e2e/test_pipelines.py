@@ -170,7 +170,7 @@ def test_crops_share_batches_and_any_number_is_served(daemon):
         ("small", 1),
         ("whole", 20),
     ]
-    assert few[1]["batch"] == 20
+    assert few[1]["batch"] == 20 and [step["decodings"] for step in few] == [1, 0, 0]
     (found,) = detect(daemon.client, "many")["detections"]
     crops = daemon.client.infer("small", {"x": {**FILE, "regions": list(map(region, found))}})
     assert len(found) == 150
@@ -294,6 +294,8 @@ def test_faults_are_named_by_the_daemon_and_by_check_config(serve):
     saved = "\ufeff[Step finder] ; note\r\n\r\n[step 'shade']\r\nTop-K = \"2\"\r\n".encode(
         "utf-16-le"
     )
+    files |= {"./set.pipeline": SIMPLE, "set.ini": b"max_queue = 2\n[task]\nmin_score = 0.5"}
+    files |= {"both/1/model.pipeline": SIMPLE, "both/1/model.onnx": SHADE}
     daemon = serve(MEMBERS | files | {"bare": SHADE, "./simple.pipeline": saved})
     command = [prefix() / "bin/opd", "--check-config", "--models", daemon.models]
     check = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -301,6 +303,8 @@ def test_faults_are_named_by_the_daemon_and_by_check_config(serve):
         assert message in listed(daemon, name)[1]["error"], text
         told = [line for line in check.stderr.splitlines() if f"/{name}.pipeline" in line]
         assert [message in line for line in told] == [True] * (text not in MISFITS), text
+    for name, message in [("set", "set.ini:3: a pipeline has only"), ("both", "both this version")]:
+        assert message in listed(daemon, name)[1]["error"] and message in check.stderr
     assert check.returncode and not daemon.client.call("health")["ready"]
     assert len(detect(daemon.client, "simple")["detections"][0][0]["results"]["shade"]) == 2
 
@@ -416,6 +420,23 @@ def test_a_request_that_is_held_in_its_second_step(serve, tmp_path):
     assert checked(client.receive()[1])["info"]["pipeline"][2]["requests"] == 1
     assert daemon.process.wait(60) == 0
     daemon.stop(check=False)
+
+
+def test_steps_inherit_the_priority(serve, tmp_path):
+    faults = Faults(tmp_path)
+    files = {"gated": faults.gated, "./p.pipeline": SIMPLE}
+    settings = {f"{name}.ini": b"max_batch = 1\n" for name in ("finder", "shade")}
+    settings["shade.ini"] += MEMBERS["shade.ini"]
+    daemon = serve(MEMBERS | files | settings, [*faults.flags, "--workers", 1, "--threads", 1])
+    client = daemon.connect()
+    faults.occupy(daemon.connect())
+    for _ in range(20):
+        client.send(encode("infer", model="shade", inputs={"x": FILE}, priority=-2))
+        client.send(encode("detect", model="p", inputs=[FILE], priority=-3))
+    urgent = client.send(encode("detect", model="p", inputs=[FILE], priority=-1))
+    wait_until(lambda: counters(daemon, "p")["queued"] == 21)
+    faults.open()
+    assert urgent in [client.receive()[0] for _ in range(4)]
 
 
 def counters(daemon, name):

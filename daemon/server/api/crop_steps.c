@@ -53,6 +53,8 @@ static opd_status begin(struct pipeline_run *run, opd_error *error)
     run->values = values;
     run->wanted = run->final = UINT64_MAX >> (PIPELINE_MAX_STEPS - run->pipeline->step_count);
     run->steps->items = 1;
+    run->steps->decodings =
+        input->picture->files ? input->picture->samples : input->picture->file != NULL;
     return OPD_OK;
 }
 
@@ -160,8 +162,9 @@ static bool same_background(const struct preprocess *a, const struct preprocess 
     return same;
 }
 
-/* Adds the keys of one of the request's pictures, without its regions. */
-static void write_picture(const struct crop_values *values, size_t index,
+/* Adds the keys of one of the request's pictures, without its regions. Returns whether that is a
+ * file. */
+static bool write_picture(const struct crop_values *values, size_t index,
                           const struct preprocess *preprocess, struct step_message *message)
 {
     const struct picture *part = picture_part(values->picture, index);
@@ -186,7 +189,9 @@ static void write_picture(const struct crop_values *values, size_t index,
         pack_string(&message->pack, "color", pixels.shape[1] == 1 ? "gray" : "rgb");
     } else {
         step_message_bytes(message, "image", part->file, part->file_size);
+        return true;
     }
+    return false;
 }
 
 /* How many of these crops, at least one, fit one request: they are of one picture, and within its
@@ -232,7 +237,8 @@ static void write_request(struct pipeline_run *run, struct step_request *request
     write_method(run, request, member, pack);
     pack_map(pack, "inputs");
     pack_map(pack, input == SIZE_MAX ? "" : member->inputs[input].name);
-    write_picture(values, crops->part, step_preprocess(step, member), message);
+    run->steps[request->step].decodings +=
+        write_picture(values, crops->part, step_preprocess(step, member), message);
     pack_array(pack, "regions");
     for (size_t i = 0; i < request->count; i++) {
         pack_doubles(pack, NULL, 4, crops[i].region);

@@ -216,7 +216,7 @@ static void pack_figures(const struct step_state *state, struct pack *pack)
 
 static void write_reply(const struct pipeline_run *run, struct pack *pack)
 {
-    static const char *const inherited[] = {"worker", "device", "precision", "transforms"};
+    static const char *const inherited[] = {"worker", "device", "precision"};
     struct step_state sum = sum_steps(run);
 
     sum.version = run->model->version;
@@ -224,16 +224,22 @@ static void write_reply(const struct pipeline_run *run, struct pack *pack)
     run->kind->write_results(run, pack);
     pack_map(pack, "info");
     pack_figures(&sum, pack);
-    for (size_t i = 0; i < COUNT_OF(inherited) - run->pipeline->is_ensemble; i++) {
+    for (size_t i = 0; i < COUNT_OF(inherited); i++) {
         if (unpack_find(sum.info, inherited[i])) {
             pack_keyed_object(pack, inherited[i], unpack_find(sum.info, inherited[i]));
         }
+    }
+    if (!run->pipeline->is_ensemble && unpack_find(sum.info, "transforms")) {
+        pack_keyed_object(pack, "transforms", unpack_find(sum.info, "transforms"));
     }
     pack_array(pack, "pipeline");
     for (size_t i = 0; i < run->pipeline->step_count; i++) {
         pack_map(pack, NULL);
         pack_string(pack, "step", run->pipeline->steps[i].name);
         pack_int(pack, "requests", run->steps[i].requests);
+        if (!run->pipeline->is_ensemble) {
+            pack_int(pack, "decodings", run->steps[i].decodings);
+        }
         pack_figures(&run->steps[i], pack);
         pack_end(pack);
     }

@@ -9,11 +9,14 @@ static bool contains(const struct shm_block *block, const void *bytes, size_t si
     return block && offset <= block->size && size <= block->size - offset;
 }
 
-/* The bytes of a child are those of its parent's request or of the replies beside it. */
+/* The run's own request may refer to other blocks, if it is a step of an outer pipeline. */
 static struct shm_block *find_block(const struct pipeline_run *run, const void *bytes, size_t size)
 {
     const struct call_child *child = run->call->child;
 
+    if (contains(run->call->block, bytes, size)) {
+        return run->call->block;
+    }
     for (size_t i = 0; child && i < child->held_count; i++) {
         if (contains(child->held[i], bytes, size)) {
             return child->held[i];
@@ -27,7 +30,7 @@ static struct shm_block *find_block(const struct pipeline_run *run, const void *
             }
         }
     }
-    return contains(run->call->block, bytes, size) ? run->call->block : NULL;
+    return NULL;
 }
 
 void step_message_bytes(struct step_message *message, const char *key, const void *bytes,

@@ -26,11 +26,12 @@ struct step_state {
     size_t open; /* requests */
     struct step_requests read;
 
-    /* From its replies. */
+    /* From its requests and replies. */
     const msgpack_object *info; /* of the last, or NULL */
     int64_t version;
     int64_t requests;
-    int64_t batch; /* the largest */
+    int64_t decodings; /* of picture files, by a step that crops */
+    int64_t batch;     /* the largest */
     int64_t conversions;
     int64_t queue_us;
     int64_t compute_us;

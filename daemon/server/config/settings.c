@@ -88,6 +88,7 @@ static const struct key keys[] = {
 struct reading {
     struct settings *settings;
     const struct settings_file *file;
+    opd_error misplaced;       /* the first entry that would mean nothing to a pipeline */
     int lines[COUNT_OF(keys)]; /* where each key was set, or 0 */
 };
 
@@ -141,6 +142,14 @@ static opd_status apply(void *context, const struct inifile_entry *entry, opd_er
     struct reading *reading = context;
     size_t i = 0;
 
+    if (entry->key && !reading->misplaced.status && strcmp(entry->key, "max_queue") != 0 &&
+        strcmp(entry->key, "max_shape") != 0) {
+        opd_error_set(
+            &reading->misplaced, OPD_INVALID_ARGUMENT,
+            "%s:%d: a pipeline has only max_queue and max_shape; set %s for the models of "
+            "its steps",
+            reading->file->path, entry->line, entry->key);
+    }
     if (io_settings_takes(entry)) {
         return io_settings_set(&reading->settings->ports, reading->file, entry, error);
     }
@@ -232,9 +241,15 @@ opd_status settings_read(struct settings *settings, const struct config *config,
             return error->status;
         }
     }
-    return place.model && is_pipeline_file(place.model)
-               ? read_pipeline(settings, place.model, pipeline_file_read, error)
-               : OPD_OK;
+    if (place.model && is_pipeline_file(place.model) &&
+        read_pipeline(settings, place.model, pipeline_file_read, error)) {
+        return error->status;
+    }
+    if (settings->pipeline && reading.misplaced.status) {
+        *error = reading.misplaced;
+        return error->status;
+    }
+    return OPD_OK;
 }
 
 void settings_fini(struct settings *settings)

@@ -273,6 +273,21 @@ static bool find_model_file(char path[PATH_MAX], const struct model_folder *fold
            join(path, inner, folder->triton.model_file, "");
 }
 
+static void refuse_both_kinds(struct listing *listing, struct listing_entry *entry,
+                              const char *inner, const char *model_file)
+{
+    char path[PATH_MAX];
+    struct stat file;
+    opd_error fault;
+
+    if (is_pipeline_file(entry->path) && join(path, inner, model_file, "") &&
+        strcmp(path, entry->path) != 0 && lstat(path, &file) == 0) {
+        opd_error_set(&fault, OPD_INVALID_ARGUMENT, "%s and %s are both this version; remove one",
+                      entry->path, path);
+        entry->fault = keep_error(listing, &fault);
+    }
+}
+
 static void add_version(struct listing *listing, const struct model_folder *folder,
                         const char *child)
 {
@@ -295,6 +310,7 @@ static void add_version(struct listing *listing, const struct model_folder *fold
             entry->fault = folder->fault ? folder->fault : entry->fault;
             entry->is_foreign = !present && folder->fault->status == OPD_UNSUPPORTED;
             add_tree(listing, entry, inner, DATA_DEPTH);
+            refuse_both_kinds(listing, entry, inner, folder->triton.model_file);
         }
     } else if (version > 0 && errno != ENOENT && errno != ENOTDIR) {
         add_unreadable(listing, folder->name, inner);

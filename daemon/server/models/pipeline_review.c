@@ -57,8 +57,7 @@ static opd_status add_member(const struct models *models, struct served_model *m
 
     if (!member || (member->state == MODEL_FAILED && !member->placement.cool_until_ns)) {
         /* Readiness is then for the member to decide, unless its name was wrong from the start. */
-        model->at_start &= !member && !model->has_served &&
-                           !unloaded_has(&models->unloaded, step->model, step->version);
+        model->at_start &= !member && !unloaded_has(&models->unloaded, step->model, step->version);
         return models_find(models, step->model, step->version, &(struct served_model *){0}, error);
     }
     const struct pipeline *inner = member->settings.pipeline;
@@ -128,6 +127,7 @@ static bool review(struct models *models, struct served_model *model)
             model_fail(model, &error);
         }
         model->error = error;
+        model->at_start &= !model->has_served; /* it is a member that has changed */
     } else if (members.loading) {
         model->state = MODEL_LOADING;
     } else if (state != MODEL_READY) {

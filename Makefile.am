@@ -28,6 +28,7 @@ include daemon/registry/Makemodule.am
 include daemon/engine/Makemodule.am
 include daemon/engine/onnx/Makemodule.am
 include daemon/check/Makemodule.am
+include daemon/quantize/Makemodule.am
 include daemon/worker/Makemodule.am
 include daemon/server/Makemodule.am
 include daemon/server/frontends/oip/Makemodule.am

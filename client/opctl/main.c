@@ -120,6 +120,15 @@ static const struct command {
      "with several inputs takes one .npy file for each, as infer does. Each case runs\n"
      "--runs times; by default, often enough to make 20 runs in all.\n",
      "compare models/resnet50.onnx photos/"},
+    {"quantize", "MODEL IMAGE|FOLDER... -o FILE.onnx", 2, ANY_NUMBER,
+     OPTION(MODEL_VERSION) | OPTION(OUTPUT) | OPTION(MAX_PICTURES) | OPTION(KEEP_FLOAT) |
+         OPTION(THREADS) | OPTION(PLUGINS),
+     command_quantize, "Make an int8 model from a float one and your pictures; needs no daemon",
+     "MODEL is a .onnx file, or the name of a model that a daemon on this machine serves.\n"
+     "Three pictures in four calibrate it, through its own preprocessing. The others then\n"
+     "show the speed-up, and how well the two models agree. The new file is standard ONNX,\n"
+     "and gets the model's settings and labels beside it. No file is overwritten.\n",
+     "quantize models/resnet50.onnx photos/ -o models/resnet50-int8.onnx"},
     {"tune", "MODEL", 1, 1, MODEL | OPTION(SHAPE) | OPTION(FORMAT) | OPTION(OUTPUT_FORMAT),
      command_tune, "Time the kernels that could run each step, and keep the fastest",
      "Run it while the daemon is otherwise idle, once for each shape that matters.\n"

@@ -3,7 +3,8 @@
  *
  *     opd-check [--plugins DIR]... --check-model FILE
  *     opd-check [--plugins DIR]... --check-plugin FILE [--cases FILE]
- *         Each prints one msgpack reply, success or failure.
+ *     opd-check [--plugins DIR]... --quantize-model FILE --job FILE [--threads N]
+ *         Each prints one msgpack reply, success or failure. Lines of progress may come before it.
  *     opd-check --copy-model FILE --root DIR --snapshot DIR
  *         On failure it prints the message, and exits with the opd_status. */
 #include <fcntl.h>
@@ -11,8 +12,10 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
+#include "daemon/base/number.h"
 #include "daemon/check/check_model.h"
 #include "daemon/check/check_plugin.h"
+#include "daemon/quantize/quantize_model.h"
 #include "daemon/registry/host.h"
 
 enum {
@@ -22,6 +25,8 @@ enum {
 
 struct arguments {
     const char *model;
+    const char *job; /* to quantise that model */
+    size_t threads;
     struct plugin_check plugin; /* its folders serve a model too */
     const char *folders[MAX_FOLDERS];
     struct onnx_source copy;
@@ -31,15 +36,23 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
                                  opd_error *error)
 {
     static const struct option flags[] = {
-        {"check-model", required_argument, NULL, 0}, {"check-plugin", required_argument, NULL, 1},
-        {"cases", required_argument, NULL, 2},       {"copy-model", required_argument, NULL, 3},
-        {"root", required_argument, NULL, 4},        {"snapshot", required_argument, NULL, 5},
-        {"plugins", required_argument, NULL, 'p'},   {0},
+        {"check-model", required_argument, NULL, 0},
+        {"check-plugin", required_argument, NULL, 1},
+        {"cases", required_argument, NULL, 2},
+        {"copy-model", required_argument, NULL, 3},
+        {"root", required_argument, NULL, 4},
+        {"snapshot", required_argument, NULL, 5},
+        {"quantize-model", required_argument, NULL, 0},
+        {"job", required_argument, NULL, 6},
+        {"threads", required_argument, NULL, 7},
+        {"plugins", required_argument, NULL, 'p'},
+        {0},
     };
     struct plugin_check *plugin = &arguments->plugin;
     struct onnx_source *copy = &arguments->copy;
-    const char **values[] = {&arguments->model, &plugin->file, &plugin->cases,
-                             &copy->path,       &copy->root,   &copy->snapshot};
+    const char *threads = "0";
+    const char **values[] = {&arguments->model, &plugin->file,   &plugin->cases,  &copy->path,
+                             &copy->root,       &copy->snapshot, &arguments->job, &threads};
     int found;
 
     plugin->folders = arguments->folders;
@@ -52,35 +65,41 @@ static opd_status read_arguments(struct arguments *arguments, int count, char **
             return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "too many plugin folders");
         }
     }
-    if (found == '?' || optind < count || !copy->path != !copy->snapshot ||
-        !!arguments->model + !!plugin->file + !!copy->path != 1) {
+    if (found == '?' || optind < count ||
+        !number_count(threads, 0, INT16_MAX, &arguments->threads) ||
+        !copy->path != !copy->snapshot || !!arguments->model + !!plugin->file + !!copy->path != 1) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "only opctl and opd run this program; see opctl --help");
     }
     return OPD_OK;
 }
 
-static opd_status check(const struct arguments *arguments, struct pack *reply, opd_error *error)
+static opd_status check(const struct arguments *arguments, FILE *progress, struct pack *reply,
+                        opd_error *error)
 {
     const struct plugin_check *plugin = &arguments->plugin;
     struct registry registry;
     struct engine engine;
     opd_host host;
     /* The check of a plugin forks, and so has one thread. */
-    opd_status status = host_init(&host, plugin->file ? 1 : 0, 0, error);
+    opd_status status = host_init(&host, plugin->file ? 1 : (int)arguments->threads, 0, error);
 
     if (status) {
         return status;
     }
     registry_init(&registry, &host);
-    engine_init(&engine, &registry, MAX_RUN_BYTES);
+    /* Calibration keeps every tensor of a run, so only the machine's memory limits it. */
+    engine_init(&engine, &registry, arguments->job ? (size_t)VALUE_MAX_BYTES : MAX_RUN_BYTES);
     if (plugin->file) {
         status = check_plugin(&engine, &registry, &host, plugin, reply, error);
     } else {
         for (size_t i = 0; !status && i < plugin->folder_count; i++) {
             status = registry_load_folder(&registry, plugin->folders[i], error);
         }
-        status = status ? status : check_model(&engine, arguments->model, reply, error);
+        status = status           ? status
+                 : arguments->job ? quantize_model(&engine, arguments->model, arguments->job,
+                                                   progress, reply, error)
+                                  : check_model(&engine, arguments->model, reply, error);
     }
     engine_fini(&engine);
     registry_fini(&registry);
@@ -102,7 +121,7 @@ static int print_check(const struct arguments *arguments)
     }
     (void)setvbuf(stdout, NULL, _IONBF, 0);
     pack_init(&reply);
-    if (check(arguments, &reply, &error)) {
+    if (check(arguments, file, &reply, &error)) {
         pack_failure(&reply, &error);
     }
     bool written = !reply.failed && fwrite(reply.data, 1, reply.size, file) == reply.size;

@@ -62,7 +62,7 @@ void command_check_model(struct cli *cli)
 {
     const char *file = cli->subject;
     const char *task[] = {"--check-model", file};
-    json_auto_t *reply = checker_run(cli->options, (struct words){COUNT_OF(task), task});
+    json_auto_t *reply = checker_run(cli->options, (struct words){COUNT_OF(task), task}, NULL);
     const json_t *plan = json_object_get(reply, "explain");
 
     print_interface(reply);

@@ -67,7 +67,7 @@ void command_check_plugin(struct cli *cli)
     const char *folder = option_text(cli->options, OPTION_CASES);
     const char *words[] = {"--check-plugin", cli->subject, "--cases",
                            folder ? plugin_cases_pack(folder) : NULL};
-    json_auto_t *reply = checker_run(cli->options, (struct words){folder ? 4 : 2, words});
+    json_auto_t *reply = checker_run(cli->options, (struct words){folder ? 4 : 2, words}, NULL);
     const json_t *signatures = json_object_get(reply, "signatures");
     json_t *counts = json_pack("{s:i, s:i, s:i}", "passed", 0, "unchecked", 0, "failed", 0);
 

@@ -22,6 +22,7 @@ void command_explain(struct cli *cli);
 void command_profile(struct cli *cli);
 void command_bench(struct cli *cli);
 void command_compare(struct cli *cli);
+void command_quantize(struct cli *cli);
 void command_tune(struct cli *cli);
 void command_check_model(struct cli *cli);
 void command_check_plugin(struct cli *cli);

@@ -5,12 +5,14 @@
 #include "client/opctl/util/timing.h"
 #include "proto/util/installed.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -63,9 +65,39 @@ static pid_t start(const char **arguments, int *output)
     return pid;
 }
 
-/* Reads until opd-check closes its output. */
-static opd_status collect(int output, FILE *collected, int64_t timeout_ms)
+/* Lines of "DONE TOTAL STEP" come before the reply, whose first byte is not ASCII. */
+struct progress_line {
+    char text[128];
+    size_t size;
+};
+
+/* Returns how many of the bytes belong to such lines. */
+static size_t read_progress(struct progress_line *line, const char *bytes, size_t size,
+                            const struct checker_listener *listener)
 {
+    size_t taken = 0;
+
+    for (; taken < size && isascii(bytes[taken]); taken++) {
+        if (bytes[taken] != '\n') {
+            line->text[line->size] = bytes[taken];
+            line->size += line->size < sizeof line->text - 1;
+            continue;
+        }
+        char *rest;
+        line->text[line->size] = '\0';
+        line->size = 0;
+        size_t done = strtoul(line->text, &rest, 10);
+        size_t total = strtoul(rest, &rest, 10);
+        listener->progress(listener->context, rest + strspn(rest, " "), done, total);
+    }
+    return taken;
+}
+
+/* Reads until opd-check closes its output. */
+static opd_status collect(int output, FILE *collected, int64_t timeout_ms,
+                          const struct checker_listener *listener)
+{
+    struct progress_line line = {0};
     double deadline = now_us() + (double)timeout_ms * 1000;
     char buffer[65536];
 
@@ -80,14 +112,21 @@ static opd_status collect(int output, FILE *collected, int64_t timeout_ms)
         if (size <= 0) {
             return OPD_OK;
         }
-        if (fwrite(buffer, 1, (size_t)size, collected) != (size_t)size) {
+        size_t taken = listener && ftell(collected) == 0
+                           ? read_progress(&line, buffer, (size_t)size, listener)
+                           : 0;
+        if (taken > 0) {
+            deadline = now_us() + (double)timeout_ms * 1000;
+        }
+        if (fwrite(buffer + taken, 1, (size_t)size - taken, collected) != (size_t)size - taken) {
             break;
         }
     }
     return OPD_TOO_LARGE;
 }
 
-json_t *checker_run(const struct options *options, struct words task)
+json_t *checker_run(const struct options *options, struct words task,
+                    const struct checker_listener *listener)
 {
     const char *file = task.items[1];
     int64_t timeout_ms = option_timeout_ms(options);
@@ -98,7 +137,10 @@ json_t *checker_run(const struct options *options, struct words task)
     int output;
 
     pid_t pid = start(checker_arguments(options, task), &output);
-    opd_status status = collect(output, collected, timeout_ms);
+    opd_status status = collect(output, collected, timeout_ms, listener);
+    if (listener) {
+        listener->progress(listener->context, NULL, 0, 0);
+    }
     if (status != OPD_OK) {
         (void)kill(pid, SIGKILL);
     }

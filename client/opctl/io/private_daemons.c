@@ -24,73 +24,6 @@ enum {
     CANNOT_RUN = 127,
 };
 
-/* ---- The model's files ---- */
-
-struct source {
-    const char *file; /* absolute */
-    const char *name;
-    const char *folder; /* the models folder that it lies in */
-};
-
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) > strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
-static const char *absolute(const char *path)
-{
-    char folder[PATH_MAX];
-
-    return path[0] != '/' && getcwd(folder, sizeof folder) ? arena_text("%s/%s", folder, path)
-                                                           : path;
-}
-
-static const char *served_file(struct cli *cli)
-{
-    json_auto_t *model = daemon_ask(cli, model_request(cli, "describe"));
-
-    if (!json_is_string(json_object_get(model, "file"))) {
-        fail(OPD_PERMISSION_DENIED,
-             "the daemon names the file of \"%s\" only to root and its own user, on a local "
-             "socket; give the .onnx file in place of the name",
-             cli->subject);
-    }
-    return field_text(model, "file");
-}
-
-/* Cuts off the last part of a path, and returns it. */
-static char *cut_name(char *path)
-{
-    char *slash = strrchr(path, '/');
-
-    if (!slash) {
-        return path;
-    }
-    *slash = '\0';
-    return slash + 1;
-}
-
-static struct source find_source(struct cli *cli)
-{
-    const char *file = ends_with(cli->subject, ".onnx") ? cli->subject : served_file(cli);
-
-    if (access(file, R_OK) != 0) {
-        fail(OPD_NOT_FOUND, "cannot read %s: %s", file, strerror(errno));
-    }
-    char *folder = arena_text("%s", absolute(file));
-    char *name = cut_name(folder);
-    const char *parent = strrchr(folder, '/');
-
-    if (strcmp(name, "model.onnx") == 0 && parent && parent > folder &&
-        parent[1 + strspn(parent + 1, "0123456789")] == '\0') {
-        cut_name(folder);
-        name = cut_name(folder);
-    } else if (ends_with(name, ".onnx")) {
-        name[strlen(name) - strlen(".onnx")] = '\0';
-    }
-    return (struct source){absolute(file), name[0] == '.' ? "model" : name, folder};
-}
-
 struct settings_copy {
     FILE *file;
     int line;
@@ -122,25 +55,6 @@ static void copy_settings(const char *from, const char *to)
     file_close(copy.file, to);
 }
 
-static void lay_out_models(const struct source *source, const char *models)
-{
-    const char *settings[] = {arena_text("%s/%s.ini", source->folder, source->name),
-                              arena_text("%s/%s/config.ini", source->folder, source->name)};
-
-    if (mkdir(models, 0700) != 0 ||
-        symlink(source->file, arena_text("%s/%s.onnx", models, source->name)) != 0) {
-        fail(OPD_UNAVAILABLE, "cannot link the model into %s: %s", models, strerror(errno));
-    }
-    for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        if (access(settings[i], F_OK) == 0) {
-            copy_settings(settings[i], arena_text("%s/%s.ini", models, source->name));
-            return;
-        }
-    }
-}
-
-/* ---- The processes ---- */
-
 /* The cleaner waits until opctl and the daemons, which all hold the exit_pipe, have ended. */
 static void start_cleaner(struct private_daemons *daemons, const char *folder)
 {
@@ -166,7 +80,7 @@ static void start_cleaner(struct private_daemons *daemons, const char *folder)
 }
 
 static const char **daemon_arguments(const struct options *options, const char *folder,
-                                     const char *precision, const char *url)
+                                     const char *models, const char *precision, const char *url)
 {
     const struct words *plugins = &options->values[OPTION_PLUGINS];
     const char *gpu = option_text(options, OPTION_GPU);
@@ -177,7 +91,7 @@ static const char **daemon_arguments(const struct options *options, const char *
         arena_text("%s", program),
         "--watch=false",
         "--log-level=error",
-        arena_text("--models=%s/models", folder),
+        arena_text("--models=%s", models),
         arena_text("--state-dir=%s/state", folder),
         arena_text("--listen=%s", url),
         arena_text("--precision=%s", precision),
@@ -252,15 +166,13 @@ static void await_model(struct cli *cli, pid_t daemon, const char *file)
     }
 }
 
-struct private_daemons private_daemons_start(struct cli *cli,
-                                             const char *const precisions[SIDE_COUNT])
+struct private_daemons private_daemons_prepare(const struct cli *cli,
+                                               const struct model_files *model)
 {
-    struct source source = find_source(cli);
     const char *base = getenv("TMPDIR");
-    char *folder = arena_text("%s/opctl-XXXXXX", absolute(base && base[0] ? base : "/tmp"));
+    char *folder = arena_text("%s/opctl-XXXXXX", absolute_path(base && base[0] ? base : "/tmp"));
     struct options *options = arena_array(1, sizeof *options);
-    struct private_daemons daemons = {0};
-    opd_error error;
+    struct private_daemons daemons = {.folder = folder, .model = *model};
 
     *options = *cli->options;
     options->values[OPTION_MODEL_VERSION].count = 0;
@@ -268,18 +180,36 @@ struct private_daemons private_daemons_start(struct cli *cli,
         fail(OPD_UNAVAILABLE, "cannot make a folder like %s: %s", folder, strerror(errno));
     }
     start_cleaner(&daemons, folder);
-    lay_out_models(&source, arena_text("%s/models", folder));
     for (int side = 0; side < SIDE_COUNT; side++) {
-        const char *url = arena_text("ipc://%s/%d", folder, side);
-
-        daemons.clis[side] = (struct cli){.options = options, .subject = source.name};
-        fail_unless_ok(opd_client_new(&daemons.clis[side].client, url, &error), &error, NULL);
-        daemons.pids[side] = start_daemon(daemon_arguments(options, folder, precisions[side], url));
-    }
-    for (int side = 0; side < SIDE_COUNT; side++) {
-        await_model(&daemons.clis[side], daemons.pids[side], source.file);
+        daemons.clis[side] = (struct cli){.options = options, .subject = model->name};
     }
     return daemons;
+}
+
+void private_daemons_start(struct private_daemons *daemons, enum side side, const char *file,
+                           const char *precision)
+{
+    const struct model_files *model = &daemons->model;
+    const char *models = arena_text("%s/models-%d", daemons->folder, side);
+    const char *url = arena_text("ipc://%s/%d", daemons->folder, side);
+    struct cli *cli = &daemons->clis[side];
+    opd_error error;
+
+    if (mkdir(models, 0700) != 0 ||
+        symlink(file, arena_text("%s/%s.onnx", models, model->name)) != 0) {
+        fail(OPD_UNAVAILABLE, "cannot link the model into %s: %s", models, strerror(errno));
+    }
+    if (model->settings) {
+        copy_settings(model->settings, arena_text("%s/%s.ini", models, model->name));
+    }
+    fail_unless_ok(opd_client_new(&cli->client, url, &error), &error, NULL);
+    daemons->pids[side] =
+        start_daemon(daemon_arguments(cli->options, daemons->folder, models, precision, url));
+}
+
+void private_daemons_await(struct private_daemons *daemons, enum side side)
+{
+    await_model(&daemons->clis[side], daemons->pids[side], daemons->model.file);
 }
 
 void private_daemons_stop(struct private_daemons *daemons)

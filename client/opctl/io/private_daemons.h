@@ -3,7 +3,7 @@
 #ifndef OPCTL_IO_PRIVATE_DAEMONS_H
 #define OPCTL_IO_PRIVATE_DAEMONS_H
 
-#include "client/opctl/io/daemon.h"
+#include "client/opctl/io/model_files.h"
 
 #include <sys/types.h>
 
@@ -14,16 +14,26 @@ enum side {
 };
 
 struct private_daemons {
+    const char *folder;
+    struct model_files model;
     struct cli clis[SIDE_COUNT]; /* connected, with the model as their subject */
     pid_t pids[SIDE_COUNT];
     pid_t cleaner;
     int exit_pipe;
 };
 
-/* The subject is a file that ends in .onnx, or else a model whose file the user's daemon names.
- * Returns once both serve it, or fails. */
-struct private_daemons private_daemons_start(struct cli *cli,
-                                             const char *const precisions[SIDE_COUNT]);
+/* Only makes the folder. */
+struct private_daemons private_daemons_prepare(const struct cli *cli,
+                                               const struct model_files *model);
+
+/* The side serves `file`, an absolute path, under the model's name and with its settings. */
+void private_daemons_start(struct private_daemons *daemons, enum side side, const char *file,
+                           const char *precision);
+
+/* Returns once it does, or fails. */
+void private_daemons_await(struct private_daemons *daemons, enum side side);
+
+/* Both have been started. */
 void private_daemons_stop(struct private_daemons *daemons);
 
 #endif

@@ -5,6 +5,9 @@
 
 #include "client/opctl/util/timing.h"
 
+#define BAR "####################"
+#define BAR_WIDTH ((int)sizeof BAR - 1)
+
 static const double terminal_period = 0.1;
 static const double log_period = 5;
 
@@ -29,7 +32,13 @@ void progress_show(struct opctl_progress *progress, size_t done)
     }
     progress_clear(progress);
     (void)fflush(stdout);
-    (void)fprintf(stderr, "%zu of %zu files", done, progress->total);
+    if (progress->step) {
+        int filled =
+            (int)(BAR_WIDTH * (done < progress->total ? done : progress->total) / progress->total);
+
+        (void)fprintf(stderr, "%s [%-*.*s] ", progress->step, BAR_WIDTH, filled, BAR);
+    }
+    (void)fprintf(stderr, "%zu of %zu%s", done, progress->total, progress->step ? "" : " files");
     if (done > 0 && seconds > 1) {
         (void)fprintf(stderr, ", about %.0f s left",
                       seconds / (double)done * (double)(progress->total - done));

@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 struct opctl_progress {
+    const char *step; /* which then has a bar; NULL for a count of files */
     size_t total;
     double started_us;
     double shown; /* in seconds since then */

@@ -44,7 +44,8 @@ static const struct declaration {
                      "the order of the axes in an input's file, such\nas nhwc, or hwc for one "
                      "image",
                      0},
-    [OPTION_OUTPUT] = {"output", "[OUTPUT=]FILE", "save an output as a .npy file", 'o'},
+    [OPTION_OUTPUT] = {"output", "[OUTPUT=]FILE",
+                       "save an output as a .npy file, or for\nquantize the new model", 'o'},
     [OPTION_OUTPUT_DIR] = {"output-dir", "DIR", "save every result as a file in DIR", 0},
     [OPTION_OUTPUT_AXES] = {"output-axes", "AXES",
                             "save outputs with their axes in this order,\nsuch as nhwc, wherever "
@@ -87,6 +88,11 @@ static const struct declaration {
     [OPTION_WARMUP] = {"warmup", "N", "run this many times first (default: 3)", 0},
     [OPTION_INTERVAL] = {"interval", "SECONDS", "measure rates over this long (default: 1)", 0},
     [OPTION_REPORTS] = {"reports", "N", "stop after this many reports; 0 for never", 0},
+    [OPTION_MAX_PICTURES] = {"max-pictures", "N", "take at most N of the pictures (default: 200)",
+                             0},
+    [OPTION_KEEP_FLOAT] =
+        {"keep-float", "LAYER",
+         "leave the layers with this name in float32; it\nmay have wildcards, and be repeated", 0},
     [OPTION_PRECISION] = {"precision", "DTYPE", "bfloat16 (the default) or float16", 0},
     [OPTION_THREADS] = {"threads", "N", "compute on N threads (default: all cores)", 0},
     [OPTION_GPU] = {"gpu", "INDEX", "compute on this GPU", 0},

@@ -1,0 +1,20 @@
+/* Finds the files of a model that a command opens itself. */
+#ifndef OPCTL_IO_MODEL_FILES_H
+#define OPCTL_IO_MODEL_FILES_H
+
+#include "client/opctl/io/daemon.h"
+
+/* The paths are absolute. */
+struct model_files {
+    const char *file;
+    const char *name;
+    const char *settings; /* or NULL */
+};
+
+/* The subject is a file that ends in .onnx, or else a model whose file the user's daemon names. */
+struct model_files model_files_find(struct cli *cli);
+
+const char *absolute_path(const char *path);
+bool ends_with(const char *text, const char *end); /* and has more before that */
+
+#endif

@@ -253,6 +253,15 @@ def test_an_old_opset_is_raised_in_subgraphs_too(tmp_path, photos, opset):
     assert [port.name for port in model.graph.input] == ["x"]
 
 
+def test_versions_share_their_settings(tmp_path, photos):
+    store(tmp_path, resnet())
+    for version, more in [("1", ["config.ini"]), ("2", [])]:
+        (tmp_path / "small" / version).mkdir(parents=True)
+        report = quantize(tmp_path, photos, output=f"small/{version}/model.onnx")
+        names = [f"{version}/model.onnx", *more]
+        assert report["files"] == [str(tmp_path / "small" / name) for name in names]
+
+
 def test_unreadable_pictures_are_left_out(tmp_path, photos):
     store(tmp_path, resnet())
     bad = {"text.jpg": b"no picture", "cut.png": save(noise(16, 16))[:200], "empty.png": b""}

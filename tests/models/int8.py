@@ -6,7 +6,9 @@ Runtime's quantiser on the same pictures.
 """
 
 import argparse
+import json
 import random
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,7 +21,7 @@ from PIL import Image
 
 from models.agreement import LEAST_SHARE, MOST_DRAWS, draw_crop, export, open_photographs
 from support.client import Array
-from support.daemon import Daemon, opctl
+from support.daemon import Daemon, opctl, prefix
 from support.images import mirror, save
 
 # Its default is every operator that it can, norms and Softmax among them, which loses more.
@@ -63,11 +65,11 @@ def count_agreement(model: Path, folder: Path, arguments: argparse.Namespace) ->
     for index, file in enumerate(calibration):
         (folder / f"{index}.png").write_bytes(file)
     threads = ["--threads", arguments.threads]
-    print(opctl("quantize", model, folder, "-o", folder / "int8.onnx", *threads).stdout)
+    command = [prefix() / "bin/opctl", "quantize", model, folder, "-o", folder / "int8.onnx"]
+    subprocess.run([str(word) for word in (*command, *threads)], check=True)
 
-    float_session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    name, shape = float_session.get_inputs()[0].name, float_session.get_inputs()[0].shape
-    del float_session
+    (port,) = json.loads(opctl("--json", "check-model", model).stdout)["inputs"]
+    name, shape = port["name"], ["N", *port["shape"][1:]]
     preprocessing = model.with_suffix(".ini").read_bytes().split(b"[output]")[0]
     models = {
         "float": model,

@@ -46,19 +46,15 @@ static char *cut_name(char *path)
     return slash + 1;
 }
 
-struct model_files model_files_find(struct cli *cli)
+struct model_files model_files_at(const char *file)
 {
-    const char *file = ends_with(cli->subject, ".onnx") ? cli->subject : served_file(cli);
-
-    if (access(file, R_OK) != 0) {
-        fail(OPD_NOT_FOUND, "cannot read %s: %s", file, strerror(errno));
-    }
     char *folder = arena_text("%s", absolute_path(file));
     char *name = cut_name(folder);
     const char *parent = strrchr(folder, '/');
+    bool is_version = strcmp(name, "model.onnx") == 0 && parent && parent > folder &&
+                      parent[1 + strspn(parent + 1, "0123456789")] == '\0';
 
-    if (strcmp(name, "model.onnx") == 0 && parent && parent > folder &&
-        parent[1 + strspn(parent + 1, "0123456789")] == '\0') {
+    if (is_version) {
         cut_name(folder);
         name = cut_name(folder);
     } else if (ends_with(name, ".onnx")) {
@@ -69,8 +65,19 @@ struct model_files model_files_find(struct cli *cli)
     return (struct model_files){
         .file = absolute_path(file),
         .name = name[0] == '.' ? "model" : name,
+        .is_version = is_version,
         .settings = access(beside, F_OK) == 0   ? beside
                     : access(inside, F_OK) == 0 ? inside
                                                 : NULL,
     };
+}
+
+struct model_files model_files_find(struct cli *cli)
+{
+    const char *file = ends_with(cli->subject, ".onnx") ? cli->subject : served_file(cli);
+
+    if (access(file, R_OK) != 0) {
+        fail(OPD_NOT_FOUND, "cannot read %s: %s", file, strerror(errno));
+    }
+    return model_files_at(file);
 }

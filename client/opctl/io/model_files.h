@@ -8,8 +8,12 @@
 struct model_files {
     const char *file;
     const char *name;
+    bool is_version;      /* it lies in NAME/VERSION/ */
     const char *settings; /* or NULL */
 };
+
+/* The file need not exist. */
+struct model_files model_files_at(const char *file);
 
 /* The subject is a file that ends in .onnx, or else a model whose file the user's daemon names. */
 struct model_files model_files_find(struct cli *cli);

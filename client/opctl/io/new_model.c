@@ -92,14 +92,18 @@ struct new_model new_model_plan(const struct model_files *original, const char *
                                 const char *scratch)
 {
     struct new_model model = {arena_array(MOST_LABELS + 2, sizeof *model.files), 0};
-    const char *stem = arena_text("%.*s", (int)(strlen(path) - strlen(".onnx")), path);
+    struct model_files place = model_files_at(path);
+    const char *stem = place.is_version
+                           ? arena_text("%s/config", folder_of(folder_of(place.file)))
+                           : arena_text("%.*s", (int)(strlen(path) - strlen(".onnx")), path);
     const char *draft = arena_text("%s/new.onnx", scratch);
     opd_error error;
 
     /* A taken name is reported for the model itself first. */
     add_file(&model, draft, path);
     model.count = 0;
-    if (original->settings) {
+    /* A model's versions share its settings. */
+    if (original->settings && !(place.is_version && place.settings)) {
         const char *settings = arena_text("%s/new.ini", scratch);
         struct settings_draft context = {&model, folder_of(original->settings), stem,
                                          file_open(settings, "w")};

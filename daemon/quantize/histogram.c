@@ -13,7 +13,7 @@ enum {
 
 #define CANDIDATE_RATIO 0.95F
 
-void histogram_add(struct histogram *histogram, const float *elements, size_t count)
+void histogram_add(struct float_histogram *histogram, const float *elements, size_t count)
 {
     float least = histogram->least;
     float greatest = histogram->greatest;
@@ -30,7 +30,7 @@ void histogram_add(struct histogram *histogram, const float *elements, size_t co
     histogram->greatest = greatest;
 }
 
-bool histogram_is_finite(const struct histogram *histogram)
+bool histogram_is_finite(const struct float_histogram *histogram)
 {
     for (size_t bin = FIRST_NOT_FINITE; bin < NEGATIVE; bin++) {
         if (histogram->counts[bin] > 0 || histogram->counts[NEGATIVE + bin] > 0) {
@@ -49,7 +49,7 @@ static float bin_middle(uint32_t bin)
     return middle;
 }
 
-static double histogram_error(const struct histogram *histogram, struct uint8_range range)
+static double histogram_error(const struct float_histogram *histogram, struct uint8_range range)
 {
     double step = ((double)range.high - range.low) / UINT8_MAX;
     double noise = step * step / 12;
@@ -71,7 +71,7 @@ static double histogram_error(const struct histogram *histogram, struct uint8_ra
 }
 
 /* Moves one end of the range, which `end` points to, towards 0 as far as is best. */
-static void narrow(const struct histogram *histogram, struct uint8_range *range, float *end)
+static void narrow(const struct float_histogram *histogram, struct uint8_range *range, float *end)
 {
     double least_error = INFINITY;
     float best = *end;
@@ -88,7 +88,7 @@ static void narrow(const struct histogram *histogram, struct uint8_range *range,
     *end = best;
 }
 
-struct uint8_range histogram_best_range(const struct histogram *histogram)
+struct uint8_range histogram_best_range(const struct float_histogram *histogram)
 {
     struct uint8_range range = {histogram->least, histogram->greatest};
 

@@ -13,7 +13,7 @@ enum {
 
 /* A bin is the first 15 bits of a float, so one pass serves any magnitudes. A zeroed one is empty.
  */
-struct histogram {
+struct float_histogram {
     uint64_t counts[HISTOGRAM_BINS];
     float least;
     float greatest;
@@ -30,11 +30,11 @@ struct uint8_rounding {
     uint8_t zero_point;
 };
 
-void histogram_add(struct histogram *histogram, const float *elements, size_t count);
-bool histogram_is_finite(const struct histogram *histogram);
+void histogram_add(struct float_histogram *histogram, const float *elements, size_t count);
+bool histogram_is_finite(const struct float_histogram *histogram);
 
 /* That with the least mean squared error from rounding and clipping. */
-struct uint8_range histogram_best_range(const struct histogram *histogram);
+struct uint8_range histogram_best_range(const struct float_histogram *histogram);
 
 struct uint8_rounding range_rounding(struct uint8_range range);
 

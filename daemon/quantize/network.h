@@ -59,7 +59,7 @@ struct quant_node {
 };
 
 struct quant_tensor {
-    struct histogram *histogram; /* if it is observed */
+    struct float_histogram *histogram; /* if it is observed */
     bool has_range;
     struct uint8_range range;
     size_t root; /* the tensor of which it is a pointwise function, or itself */

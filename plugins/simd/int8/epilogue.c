@@ -15,7 +15,8 @@ struct int8_target int8_target_new(const opd_call *call, const struct quantized 
         .quantized = quantized,
         .output = int8_rows_of(output, pitch_of ? pitch_of(output) : 0,
                                quantized->stages[quantized->stage_count - 1].rounded),
-        .residual = int8_rows_of(residual, residual ? pitch_of(residual) : 0, quantized->residual),
+        .residual = int8_rows_of(residual, residual && pitch_of ? pitch_of(residual) : 0,
+                                 quantized->residual),
         .bias = {int8_late_bias_size(quantized, 1) ? (float *)bias : NULL, .floats = true},
     };
 }

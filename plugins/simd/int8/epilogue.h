@@ -25,7 +25,8 @@ struct int8_target {
     struct int8_rows bias;
 };
 
-/* `pitch_of` gives a tensor's pitch. `bias` is that of a stage with ADDEND_BIAS. */
+/* `pitch_of` gives a tensor's pitch, or is NULL if the caller sets the rows. `bias` is that of a
+ * stage with ADDEND_BIAS. */
 struct int8_target int8_target_new(const opd_call *call, const struct quantized *quantized,
                                    int64_t (*pitch_of)(const opd_tensor *), const float *bias);
 

@@ -186,8 +186,10 @@ void int8_gemm_ukernel(struct int8_gemm_args *args)
     int32_t count = (rows + height - 1) / height;
     int32_t missing = count * height - rows;
 
+    /* NOLINTBEGIN(clang-analyzer-core.CallAndMessage): a panel has 1 to INT8_TILE_VECTORS */
     tiles[vectors - 1][0](&panel, missing <= count ? count - missing : count - 1);
     for (int index = 1; panel.row < rows; index++) {
         tiles[vectors - 1][index](&panel, (int32_t)(rows - panel.row) / HEIGHT_AT(vectors, index));
     }
+    /* NOLINTEND(clang-analyzer-core.CallAndMessage) */
 }

@@ -313,7 +313,8 @@ static void lookup(const uint8_t *entries, const struct int8_rows *to, const str
 
 /* ---- Pools ---- */
 
-#define FOR_EACH_TAP(box, tap, from)                                                               \
+/* Sets z, y, x and `tap`, which is their offset from `from`. */
+#define FOR_EACH_TAP(box, from)                                                                    \
     for (int64_t z = 0; z < (box)->counts[0]; z++)                                                 \
         for (int64_t y = 0; y < (box)->counts[1]; y++)                                             \
             for (int64_t x = 0, tap = (from) + z * (box)->steps[0] + y * (box)->steps[1];          \
@@ -324,7 +325,7 @@ static void maximum(uint8_t *to, const uint8_t *from, const struct int8_box *box
     for (int64_t channel = 0; channel < channels; channel += BYTES) {
         bvec largest = {0};
 
-        FOR_EACH_TAP(box, tap, channel)
+        FOR_EACH_TAP(box, channel)
         {
             largest = bvec_max(largest, bvec_load(from + tap));
         }
@@ -337,7 +338,7 @@ INLINE void average_vectors(int vectors, float *to, const uint8_t *from, const s
 {
     ivec sums[4] = {{0}};
 
-    FOR_EACH_TAP(box, tap, 0)
+    FOR_EACH_TAP(box, 0)
     {
         UNROLL
         for (int v = 0; v < vectors; v++) {
@@ -372,7 +373,7 @@ static void blend(float *to, const uint8_t *from, const struct int8_box *box, in
     for (int64_t channel = 0; channel < channels; channel += LANES) {
         vec sum = vec_zero();
 
-        FOR_EACH_TAP(box, tap, channel)
+        FOR_EACH_TAP(box, channel)
         {
             sum += ivec_to_float(ivec_load_bytes(from + tap) - quantization.zero_point) *
                    (weights[0][z] * weights[1][y] * weights[2][x]);

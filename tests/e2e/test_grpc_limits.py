@@ -142,6 +142,19 @@ def test_a_call_that_is_not_one_whole_message_gets_no_answer(daemon, stub, body)
         assert frames.messages() == [b"\x08\x01"]
 
 
+@pytest.mark.parametrize("piece", [1, 7, 999])
+def test_a_call_that_is_cancelled_before_its_headers_harms_no_other(daemon, stub, piece):
+    """gRPC's own library resets such a stream, although it never opened it."""
+    data = opening(1, "ServerLive") + frame(rpc.RESET, 0, 3, struct.pack(">I", CANCEL))
+    data += frame(rpc.DATA, rpc.END_STREAM, 1, prefixed(b""))
+    with Frames(address_of(daemon)) as frames:
+        for start in range(0, len(data), piece):
+            frames.send(data[start : start + piece])
+        assert frames.messages() == [b"\x08\x01"]
+        frames.send(opening(5, "ServerLive"), frame(rpc.DATA, rpc.END_STREAM, 5, prefixed(b"")))
+        assert frames.messages() == [b"\x08\x01"]
+
+
 def test_streams_and_headers_have_limits(daemon, stub):
     with Frames(address_of(daemon)) as frames:
         frames.send(*(opening(2 * i + 1, "ModelInfer") for i in range(257)))

@@ -6,6 +6,7 @@
 #include "daemon/base/log.h"
 #include "daemon/base/size.h"
 #include "daemon/server/core/list.h"
+#include "daemon/server/frontends/grpc/frame_filter.h"
 #include "daemon/server/frontends/grpc/stream.h"
 #include "daemon/server/frontends/grpc/transport.h"
 
@@ -49,9 +50,9 @@ struct grpc_connection {
     uv_timer_t parting;
     unsigned open_handles;
 
-    unsigned frames;     /* in this turn */
-    int32_t data_stream; /* whose DATA frame is being read, or 0 */
-    size_t data_left;    /* of that frame, unless it is padded */
+    struct frame_filter filter; /* which counts this turn's frames */
+    int32_t data_stream;        /* whose DATA frame is being read, or 0 */
+    size_t data_left;           /* of that frame, unless it is padded */
 
     char *output; /* BUFFER_SIZE bytes, while some are unsent */
     size_t output_start;
@@ -137,7 +138,6 @@ static int on_begin_frame(nghttp2_session *http2, const nghttp2_frame_hd *head, 
     struct grpc_connection *connection = context;
 
     (void)http2;
-    connection->frames++;
     connection->data_stream = 0;
     connection->data_left = head->flags & NGHTTP2_FLAG_PADDED ? 0 : head->length;
     return 0;
@@ -284,9 +284,9 @@ static bool read_some(struct grpc_connection *connection)
 {
     char buffer[BUFFER_SIZE];
 
-    connection->frames = 0;
+    connection->filter.frames = 0;
     for (size_t total = 0;
-         total < TURN_BYTES && connection->frames < TURN_FRAMES && may_read(connection);) {
+         total < TURN_BYTES && connection->filter.frames < TURN_FRAMES && may_read(connection);) {
         char *space = NULL;
         size_t direct = size_min(direct_space(connection, &space), TURN_BYTES);
         size_t capacity = direct ? direct : sizeof buffer;
@@ -296,12 +296,12 @@ static bool read_some(struct grpc_connection *connection)
         if (size <= 0) {
             return size == 0;
         }
-        ssize_t result = connection->stage == STAGE_LINGERING
-                             ? 0
-                             : nghttp2_session_mem_recv(connection->session.http2,
-                                                        (const uint8_t *)space, (size_t)size);
+        int result = connection->stage == STAGE_LINGERING
+                         ? 0
+                         : frame_filter_pass(&connection->filter, connection->session.http2,
+                                             (const uint8_t *)space, (size_t)size);
         if (result < 0) {
-            log_debug("closing a gRPC connection: %s", nghttp2_strerror((int)result));
+            log_debug("closing a gRPC connection: %s", nghttp2_strerror(result));
             return false;
         }
         total += (size_t)size;
@@ -506,6 +506,7 @@ static void open_connection(struct grpc *grpc, int descriptor)
     connection->parting.data = connection;
     connection->open_handles = 4;
     connection->grpc = grpc;
+    frame_filter_init(&connection->filter);
     LIST_INSERT_HEAD(&grpc->connections, connection, link);
 
     grpc_client_init(&connection->session.client, api);

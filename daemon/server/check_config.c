@@ -11,6 +11,7 @@
 #include "daemon/base/log.h"
 #include "daemon/base/number.h"
 #include "daemon/server/check_pipelines.h"
+#include "daemon/server/check_repository.h"
 #include "daemon/server/config/settings.h"
 #include "daemon/server/core/access.h"
 #include "daemon/server/frontend_list.h"
@@ -101,6 +102,21 @@ static size_t check_model(const struct config *config, const struct listing *lis
     return failed && !is_foreign;
 }
 
+static size_t check_listed(const struct config *config, const struct listing *listing)
+{
+    size_t faults = 0;
+
+    for (size_t i = 0; i < config->load_models.count; i++) {
+        const char *name = config->load_models.items[i];
+
+        if (strcmp(name, "*") != 0 && listing_find(listing, name).count == 0) {
+            log_error("--load-model: the models folder has no model \"%s\"", name);
+            faults++;
+        }
+    }
+    return faults;
+}
+
 /* Any name may have settings: NAME.ini gives one, and so does a folder. */
 static size_t check_settings(const struct config *config)
 {
@@ -124,6 +140,8 @@ static size_t check_settings(const struct config *config)
         faults += entry->d_name[0] != '.' ? check_model(config, &listing, name) : 0;
     }
     faults += check_pipelines(config, &listing);
+    faults += check_listed(config, &listing);
+    faults += listing.is_repository ? check_repository(config) : 0;
     listing_fini(&listing, NULL);
     (void)closedir(entries);
     return faults;

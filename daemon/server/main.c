@@ -44,6 +44,8 @@ static int run(struct config *config)
         log_error("%s", error.message);
         return error.status == OPD_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
     }
+    (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
     size_t malformed = check_forms(config);
     size_t faults = config->check ? check_config(config) : 0;
     if (malformed > 0) {
@@ -52,8 +54,6 @@ static int run(struct config *config)
     if (config->check) {
         return faults == 0 && puts("The settings are valid.") >= 0 ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    (void)signal(SIGPIPE, SIG_IGN);
-    (void)signal(SIGXFSZ, SIG_IGN);
     return server_run(config) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -21,6 +21,9 @@ struct server {
     const struct config *config;
     uv_loop_t loop;
     bool failed;
+    server_report *report; /* set for a trial */
+    void *context;
+    bool reported;
 
     struct access access;
     struct state_folder state;
@@ -58,6 +61,7 @@ static void close_all(struct server *server)
     }
     server->scheduler.phase = PHASE_CLOSING;
     opd_error_set(&error, OPD_UNAVAILABLE, "the daemon is stopping");
+    uv_unref((uv_handle_t *)&server->before_sleep);
     listeners_close(&server->listeners);
     frontends_close(&server->frontends, &error);
     supervisor_stop(&server->supervisor);
@@ -105,7 +109,7 @@ static void on_signal(uv_signal_t *signal, int number)
 {
     struct server *server = signal->data;
 
-    if (number == SIGHUP) {
+    if (number == SIGHUP && !server->report) {
         systemd_reloading(&server->systemd);
         secrets_reload(&server->secrets);
         api_reload(&server->api);
@@ -131,7 +135,14 @@ static void before_sleep(uv_prepare_t *prepare)
         supervisor_dispatch(&server->supervisor, &error)) {
         fail(server, &error);
     }
-    systemd_update(&server->systemd);
+    if (!server->report) {
+        systemd_update(&server->systemd);
+    } else if (server->scheduler.phase == PHASE_SERVING &&
+               models_summary(&server->models).loading == 0) {
+        server->report(&server->models, server->context);
+        server->reported = true;
+        close_all(server);
+    }
     if (server->listeners.failed) {
         fail(server, NULL);
     }
@@ -162,6 +173,9 @@ static opd_status start_handles(struct server *server, opd_error *error)
     (void)uv_timer_init(&server->loop, &server->stop);
     adopt(server, &server->before_sleep);
     adopt(server, &server->stop);
+    if (server->report) {
+        uv_ref((uv_handle_t *)&server->before_sleep); /* no listener holds a trial's loop */
+    }
     int result = uv_prepare_start(&server->before_sleep, before_sleep);
     for (size_t i = 0; result == 0 && i < COUNT_OF(numbers); i++) {
         result = uv_signal_init(&server->loop, &server->signals[i]);
@@ -203,15 +217,24 @@ static void connect_parts(struct server *server)
         .api = &server->api, .listeners = &server->listeners, .frontends = &server->frontends};
 }
 
-static opd_status start(struct server *server, opd_error *error)
+static opd_status open_to_clients(struct server *server, opd_error *error)
 {
-    const struct config *config = server->config;
     struct frontend shared = {
         .api = &server->api, .limit = &server->connection_limit, .listeners = &server->listeners};
 
-    if (start_handles(server, error) || secrets_watch(&server->secrets, &server->loop, error) ||
-        access_load(&server->access, config, error) || systemd_start(&server->systemd, error) ||
-        frontends_start(&server->frontends, &shared, error)) {
+    if (secrets_watch(&server->secrets, &server->loop, error) ||
+        access_load(&server->access, server->config, error) ||
+        systemd_start(&server->systemd, error)) {
+        return error->status;
+    }
+    return frontends_start(&server->frontends, &shared, error);
+}
+
+static opd_status start(struct server *server, opd_error *error)
+{
+    const struct config *config = server->config;
+
+    if (start_handles(server, error) || (!server->report && open_to_clients(server, error))) {
         return error->status;
     }
     if (state_init(&server->state, config->state_folder, error)) {
@@ -235,9 +258,9 @@ static void close_handle(uv_handle_t *handle, void *unused)
     }
 }
 
-bool server_run(const struct config *config)
+static bool run(const struct config *config, server_report *report, void *context)
 {
-    struct server server = {.config = config};
+    struct server server = {.config = config, .report = report, .context = context};
     opd_error error;
 
     int result = uv_loop_init(&server.loop);
@@ -264,5 +287,15 @@ bool server_run(const struct config *config)
     scheduler_fini(&server.scheduler);
     budget_fini(&server.memory);
     access_fini(&server.access);
-    return !server.failed;
+    return !server.failed && (!report || server.reported);
+}
+
+bool server_run(const struct config *config)
+{
+    return run(config, NULL, NULL);
+}
+
+bool server_try(const struct config *config, server_report *report, void *context)
+{
+    return run(config, report, context);
 }

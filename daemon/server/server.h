@@ -7,9 +7,15 @@
 #ifndef SERVER_SERVER_H
 #define SERVER_SERVER_H
 
-#include "daemon/server/config/config.h"
+#include "daemon/server/models/model_table.h"
 
 /* Serves until SIGTERM or SIGINT. False, with the cause in the log, if it could not. */
 bool server_run(const struct config *config);
+
+typedef void server_report(const struct models *models, void *context);
+
+/* Loads the models without listening, reports them once none is loading, and stops. False if it did
+ * not get that far. */
+bool server_try(const struct config *config, server_report *report, void *context);
 
 #endif

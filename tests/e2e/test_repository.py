@@ -29,7 +29,7 @@ SERVED = {
     "tuned": (
         """name: "other" platform: "onnxruntime_onnx" max_batch_size: 8
         input [{ name: "x" data_type: TYPE_FP32 dims: [4] reshape { shape: 4 } optional: false }]
-        dynamic_batching { preferred_batch_size: [] max_queue_delay_microseconds: 1e2 }
+        dynamic_batching { preferred_batch_size: [] max_queue_delay_microseconds: 0x64 }
         instance_group [{ count: 2, kind: KIND_GPU }, {}] optimization { graph { level: - 1 } }
         parameters { key: "a" value: { string_value: "{'b': \\"c\\"}" } }
         model_transaction_policy { decoupled: False }""",
@@ -37,7 +37,15 @@ SERVED = {
     ),
 }
 REFUSED = {
-    "reshape": ('\noutput { name: "y" dims: 4\nreshape { shape: [2, 2] } }', ":3: reshape is not"),
+    "reshape": ('\noutput { name: "y" dims: 4\nreshape { shape: [2, 3] } }', ":3: reshape must be"),
+    "dims": ('max_batch_size: 2 input { name: "x" dims: 5 }', "[-1,5] here, but [-1,4] in the"),
+    "type": ('input { name: "x" data_type: TYPE_FP16 }', "TYPE_FP16 here, but float32"),
+    "levels": ("dynamic_batching { priority_levels: 2 }", "given with a default_priority_level"),
+    "kind": ("instance_group { kind: GPU }", "kind must be one of KIND_AUTO"),
+    "warmup": (
+        'max_batch_size: 2 model_warmup { inputs { key: "x" value { dims: 5 } } }',
+        "shape [1,5] does not fit",
+    ),
     "ragged": ("input { allow_ragged_batch: true }", "allow_ragged_batch is not supported"),
     "sequence": ("sequence_batching {}", "sequence_batching is not supported"),
     "python": ('backend: "python"', 'backend is "python"'),

@@ -1,13 +1,16 @@
 /* A text file, as the daemon's config, as a model's settings and pipelines in both forms, and as
  * its tokens. The same text is also an error to redact, and the headers of a web page. */
+#include <opd/tensor.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/log.h"
+#include "daemon/base/size.h"
 #include "daemon/server/config/ensemble.h"
 #include "daemon/server/config/flags.h"
 #include "daemon/server/config/pipeline_file.h"
 #include "daemon/server/config/settings.h"
+#include "daemon/server/config/triton_batching.h"
 #include "daemon/server/core/access.h"
 #include "daemon/server/core/redaction.h"
 #include "daemon/server/frontends/http/origin_check.h"
@@ -30,6 +33,46 @@ static void read_config(char *path)
     config_fini(&config);
 }
 
+/* Whatever a client may send for a port reaches the model with as many elements, and comes back. */
+static void reshape_port(const struct triton_ports *ports, const struct triton_port *port)
+{
+    struct triton_shape shape = port->is_input ? port->client : port->model;
+    opd_tensor tensor;
+    opd_error error;
+
+    for (int axis = 0; axis < shape.rank; axis++) {
+        shape.sizes[axis] = shape.sizes[axis] == PORT_FREE ? axis + 1 : shape.sizes[axis];
+    }
+    if (opd_tensor_init(&tensor, NULL, OPD_UINT8, shape.rank, shape.sizes, OPD_CONTIGUOUS,
+                        &error)) {
+        return;
+    }
+    size_t bytes = opd_tensor_bytes(&tensor);
+    opd_status status =
+        port->is_input ? triton_ports_take(ports, port->name, &tensor, &error)
+                       : triton_ports_give(ports, port->name, strlen(port->name), &tensor, &error);
+    REQUIRE(fuzz_check(status, &error) || opd_tensor_bytes(&tensor) == bytes);
+}
+
+static void use_triton(const struct triton_config *triton, struct pack *pack)
+{
+    static const char *const reported[] = {"version_policy", "dynamic_batching", "instance_group",
+                                           "model_warmup"};
+    struct port port = {.name = "x", .dtype = OPD_FLOAT32, .rank = 2, .shape = {PORT_FREE, 3}};
+    struct interface interface = {
+        .inputs = &port, .input_count = 1, .outputs = &port, .output_count = 1};
+    opd_error error;
+
+    for (size_t i = 0; i < COUNT_OF(reported); i++) {
+        triton_schema_pack(triton->fields, reported[i], pack);
+        REQUIRE(triton_batching_wait(triton->fields, (int64_t)i, 1000).timeout_us >= 0);
+    }
+    for (size_t i = 0; i < triton->ports.count; i++) {
+        reshape_port(&triton->ports, &triton->ports.items[i]);
+    }
+    (void)fuzz_check(triton_ports_fit(&triton->ports, &interface, &error), &error);
+}
+
 static void read_settings(const struct config *config, const char *name)
 {
     struct dependencies dependencies = {0};
@@ -43,6 +86,9 @@ static void read_settings(const struct config *config, const char *name)
         pack_init(&pack);
         pack_map(&pack, NULL);
         settings_pack(&settings, &pack);
+        if (settings.triton) {
+            use_triton(settings.triton, &pack);
+        }
         pack_end(&pack);
         REQUIRE(!unpack_message(&unpacked, pack.data, pack.size, SIZE_MAX, &error));
         msgpack_unpacked_destroy(&unpacked);

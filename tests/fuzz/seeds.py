@@ -283,8 +283,15 @@ def config() -> Iterator[bytes]:
         version_policy { specific { versions: [1, 2] } }
         input < name: "x" dims: [-1, 3] reshape { shape: -1 shape: 3 } is_shape_tensor: false >
         output: [{ name: "y", label_filename: "labels.txt" }]  # note"""
+    yield b"""max_batch_size: 4 instance_group [{ kind: KIND_CPU count: 2 gpus: [0] }]
+        input { name: "x" data_type: TYPE_FP32 dims: [3, 1, -1] reshape { shape: [3, -1] } }
+        output { name: "x" dims: 1 reshape {} } parameters { key: "a" value { string_value: "b" } }
+        model_warmup { batch_size: 2 inputs { key: "x" value { dims: [3, 1, 5] zero_data: t } } }
+        dynamic_batching { priority_levels: 2 default_priority_level: 1
+          default_queue_policy { default_timeout_microseconds: 9 max_queue_size: 3 }
+          priority_queue_policy { key: 2 value { timeout_action: DELAY } } }"""
     for key in sorted(
-        set(re.findall(r'{"(\w+)"', (DAEMON / "server/config/triton.c").read_text()))
+        set(re.findall(r'{"(\w+)"', (DAEMON / "server/config/triton_schema.c").read_text()))
     ):
         for value in (': "a"', ": 1", " { latest { num_versions: 1 } }"):
             yield from (form.encode() for form in (key + value, f"input {{ {key}{value} }}"))

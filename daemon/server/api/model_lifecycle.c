@@ -144,6 +144,52 @@ static void begin_calls(struct lifecycle *lifecycle, const struct folder_scan *s
     }
 }
 
+/* For --explicit-load. A name that the folder lacks is passed over. */
+static void load_unless_in(struct models *models, const struct listing *listing, const char *name,
+                           int64_t version)
+{
+    struct request request = {.model = name, .version = version};
+    opd_error error;
+
+    if (!models_get(models, name, version) && read_versions(models, &request, listing, &error) &&
+        error.status != OPD_NOT_FOUND) {
+        log_error("%s", error.message);
+    }
+}
+
+/* A new pipeline brings the models of its steps. Those join the list's end, and bring theirs. */
+static void load_members(struct models *models, const struct listing *listing)
+{
+    for (struct served_model *model = TAILQ_FIRST(&models->alive); model;
+         model = TAILQ_NEXT(model, alive_link)) {
+        const struct pipeline *pipeline = model->members.verified ? NULL : model->settings.pipeline;
+
+        for (size_t i = 0; pipeline && i < pipeline->step_count; i++) {
+            load_unless_in(models, listing, pipeline->steps[i].model, pipeline->steps[i].version);
+        }
+    }
+}
+
+static opd_status load_listed(struct models *models, const struct listing *listing,
+                              opd_error *error)
+{
+    const struct strings *names = &models->config->load_models;
+
+    for (size_t i = 0; i < names->count; i++) {
+        bool is_all = strcmp(names->items[i], "*") == 0;
+
+        for (size_t entry = 0; is_all && entry < listing->count; entry++) {
+            load_unless_in(models, listing, listing->entries[entry].name, 0);
+        }
+        if (!is_all &&
+            read_versions(models, &(struct request){.model = names->items[i]}, listing, error)) {
+            return config_error_at(models->config, &names->items[i], "load-model", error);
+        }
+    }
+    load_members(models, listing);
+    return OPD_OK;
+}
+
 /* Has the listing look at every file that a model was read from. */
 static void track_files(struct folder_watch *watch, struct listing *listing)
 {
@@ -179,6 +225,9 @@ static bool on_scan(struct folder_watch *watch, const struct folder_scan *scan)
                              retry    ? RECONCILE_RETRY
                              : rescan ? RECONCILE_NOW
                                       : RECONCILE_SETTLED);
+    if (lifecycle->models->unloaded.by_default) {
+        load_members(lifecycle->models, scan->listing);
+    }
     if (rescan) {
         warnings_log(reconciler, scan->listing, NULL);
     }
@@ -372,7 +421,9 @@ opd_status lifecycle_start(struct lifecycle *lifecycle, struct models *models,
     if (!config->models) {
         return OPD_OK;
     }
-    if (unloaded_read(&models->unloaded, state->folder, config->models, error)) {
+    models->unloaded.by_default = config->explicit_load || config->load_models.count > 0;
+    if (!models->unloaded.by_default &&
+        unloaded_read(&models->unloaded, state->folder, config->models, error)) {
         return error->status;
     }
     unloaded_each(&models->unloaded, log_unloaded, NULL);
@@ -381,6 +432,9 @@ opd_status lifecycle_start(struct lifecycle *lifecycle, struct models *models,
                                              .prepare = track_files,
                                              .report = on_scan};
     watch_start(&lifecycle->watch, models->scheduler->loop);
+    if (listing->error.status == OPD_OK && load_listed(models, listing, error)) {
+        return error->status;
+    }
     FOR_EACH_IN_TAILQ (model, &models->all, link) {
         const struct listing_entry *entry =
             versions_find(listing_find(listing, model->name), model->version);

@@ -111,7 +111,15 @@ static opd_status issue(struct pipeline_run *run, size_t index, const struct ser
         return FAIL_NO_MEMORY(error);
     }
     *request = (struct step_request){.step = index, .first = state->issued, .count = 1};
+    if (!state->triton && settings_declared_ports(&member->settings)->has_reshape) {
+        state->triton = triton_hold(member->settings.triton);
+    }
     write_request(run, request, member, &message);
+    if (message.fault.status) {
+        pack_fini(&message.pack);
+        *error = message.fault;
+        return error->status;
+    }
     struct rpc_call *child = call_open_child(run->call, &message.pack, message.blocks,
                                              message.block_count, request, error);
     pack_fini(&message.pack);
@@ -350,6 +358,7 @@ static void on_end(struct call_group *group)
     release(&run->arrived);
     for (size_t i = 0; i < run->pipeline->step_count; i++) {
         release(&run->steps[i].read);
+        triton_release(run->steps[i].triton);
     }
     pool_fini(&run->pool);
     free(run);

@@ -25,6 +25,7 @@ struct step_state {
     size_t issued;
     size_t open; /* requests */
     struct step_requests read;
+    struct triton_config *triton; /* held, if its member reshapes tensors */
 
     /* From its requests and replies. */
     const msgpack_object *info; /* of the last, or NULL */
@@ -39,6 +40,7 @@ struct step_state {
 
 /* A request that is being written. */
 struct step_message {
+    opd_error fault;  /* why it cannot be sent, if it has a status */
     struct pack pack; /* an open map */
     struct pipeline_run *run;
     struct shm_block **blocks; /* that it refers to */

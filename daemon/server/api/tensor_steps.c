@@ -117,18 +117,36 @@ static opd_tensor with_rank(opd_tensor tensor, int rank)
 static const char *choose_format(const struct pipeline_run *run, const struct pipeline_step *step)
 {
     const struct tensor_value *values = run->values;
-    opd_format format = OPD_FORMAT_ANY;
+    opd_format format = run->model->members.reshapes ? OPD_CONTIGUOUS : OPD_FORMAT_ANY;
 
     for (size_t i = 0; i < step->outputs.count; i++) {
         size_t tensor = step->outputs.items[i].tensor;
 
-        if (values[tensor].is_result && (format == OPD_FORMAT_ANY || format == OPD_CONTIGUOUS)) {
+        if (values[tensor].is_result && !run->model->members.reshapes &&
+            (format == OPD_FORMAT_ANY || format == OPD_CONTIGUOUS)) {
             format = request_output_format(
                 &run->call->request,
                 run->pipeline->outputs[tensor - run->pipeline->input_count].rank);
         }
     }
     return format == OPD_FORMAT_ANY ? "any" : opd_format_name(format);
+}
+
+/* `triton` is set if the member reshapes tensors. */
+static opd_tensor fit_input(const struct triton_config *triton, const struct interface *member,
+                            const char *name, opd_tensor tensor, opd_error *fault)
+{
+    const struct port *own = ports_find(member->inputs, member->input_count, name);
+    struct port port = own ? *own : (struct port){.name = name, .rank = PORT_FREE};
+
+    if (triton) {
+        triton_ports_declare(&triton->ports, true, &port);
+    }
+    tensor = with_rank(tensor, port.rank);
+    if (triton && !fault->status && triton_ports_take(&triton->ports, name, &tensor, fault)) {
+        (void)error_prefix(fault, "input \"%.100s\": ", name);
+    }
+    return tensor;
 }
 
 static void write_request(struct pipeline_run *run, struct step_request *request,
@@ -160,12 +178,13 @@ static void write_request(struct pipeline_run *run, struct step_request *request
     for (size_t i = 0; i < step->inputs.count; i++) {
         const struct pipeline_binding *input = &step->inputs.items[i];
         const struct tensor_value *value = &values[input->tensor];
-        const struct port *port = ports_find(member->inputs, member->input_count, input->port);
-        opd_tensor tensor = with_rank(value->tensor, port ? port->rank : PORT_FREE);
 
         if (value->picture) {
             step_message_forward(message, input->port, value->picture);
         } else {
+            opd_tensor tensor = fit_input(run->steps[request->step].triton, member, input->port,
+                                          value->tensor, &message->fault);
+
             step_message_tensor(message, input->port, &tensor);
         }
     }
@@ -176,6 +195,7 @@ static opd_status read_reply(struct pipeline_run *run, const struct step_request
                              opd_error *error)
 {
     const struct pipeline_bindings *outputs = &run->pipeline->steps[request->step].outputs;
+    const struct triton_config *triton = run->steps[request->step].triton;
     const msgpack_object *tensors = unpack_find(&request->unpacked.data, "outputs");
     const msgpack_object *classes = unpack_find(&request->unpacked.data, "classes");
 
@@ -188,6 +208,11 @@ static opd_status read_reply(struct pipeline_run *run, const struct step_request
             unpack_tensor(unpack_find(tensors, output->port), TENSOR_IN_REPLY,
                           run->api->config->max_message_bytes, &value->tensor, error)) {
             return error_prefix(error, "output \"%.100s\": ", output->port);
+        }
+        if (value->is_needed && triton &&
+            triton_ports_give(&triton->ports, output->port, strlen(output->port), &value->tensor,
+                              error)) {
+            return error->status;
         }
     }
     return OPD_OK;

@@ -43,9 +43,12 @@ struct config {
     const char *token_file;
     const char *admin_token_file;
     bool allow_anonymous;
+    bool allow_load;
     struct strings allowed_hosts;
 
     const char *models;
+    bool explicit_load;
+    struct strings load_models; /* which imply that */
     bool watch;
     size_t settle_ms;
     struct strings plugins;

@@ -5,13 +5,8 @@
 #include <string.h>
 
 #include "daemon/base/memory.h"
-#include "daemon/base/size.h"
-#include "daemon/server/config/textproto.h"
+#include "daemon/server/config/triton_ports.h"
 #include "proto/util/text.h"
-
-#define FOR_EACH_FIELD(field, fields, name)                                                        \
-    for (const struct textproto_field *field = textproto_find(fields, name); field;                \
-         (field) = textproto_find((field)->next, name))
 
 enum {
     MOST_TENSORS = 4096
@@ -126,23 +121,14 @@ static opd_status add_tensor(struct reading *reading, const char *name)
 static opd_status read_dtype(struct reading *reading, const struct textproto_field *message,
                              opd_dtype *dtype)
 {
-    static const char *const names[] = {
-        [OPD_FLOAT32] = "TYPE_FP32",  [OPD_FLOAT16] = "TYPE_FP16",  [OPD_BFLOAT16] = "TYPE_BF16",
-        [OPD_FLOAT64] = "TYPE_FP64",  [OPD_INT8] = "TYPE_INT8",     [OPD_UINT8] = "TYPE_UINT8",
-        [OPD_INT16] = "TYPE_INT16",   [OPD_UINT16] = "TYPE_UINT16", [OPD_INT32] = "TYPE_INT32",
-        [OPD_UINT32] = "TYPE_UINT32", [OPD_INT64] = "TYPE_INT64",   [OPD_UINT64] = "TYPE_UINT64",
-        [OPD_BOOL] = "TYPE_BOOL",
-    };
     const struct textproto_field *field = textproto_find(message->fields, "data_type");
 
     if (!field) {
         return mismatch(reading, message, "given a data_type");
     }
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        if (names[i] && strcmp(names[i], field->text) == 0) {
-            *dtype = (opd_dtype)i;
-            return OPD_OK;
-        }
+    *dtype = triton_dtype(field->text);
+    if (*dtype != OPD_DTYPE_NONE) {
+        return OPD_OK;
     }
     if (strcmp(field->text, "TYPE_STRING") == 0) {
         reading->line = field->line;

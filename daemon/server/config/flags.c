@@ -20,6 +20,7 @@ enum kind {
     URLS,
     PATHS,
     HOSTS,
+    NAMES,
     GPUS,
     LEVEL,
     PRECISION,
@@ -62,10 +63,16 @@ static const struct flag flags[] = {
      "tokens that may also load, unload and tune"},
     {"allow-anonymous", "", SWITCH, AT(allow_anonymous), NULL, 0, 0,
      "listen beyond loopback without a token file"},
+    {"allow-load", "", SWITCH, AT(allow_load), NULL, 0, 0,
+     "let clients load and unload models without an admin token"},
     {"allow-host", "NAME", HOSTS, AT(allowed_hosts), NULL, 0, 0,
      "a proxy's or a page's host, for HTTP without tokens; repeatable"},
     {"models", "DIR", PATH, AT(models), NULL, 0, 0,
      "serve DIR/NAME.onnx and DIR/NAME/VERSION/model.onnx"},
+    {"explicit-load", "", SWITCH, AT(explicit_load), NULL, 0, 0,
+     "serve only the models that --load-model or a client loads"},
+    {"load-model", "NAME", NAMES, AT(load_models), NULL, 0, 0,
+     "load this model at start, or * for all; repeatable; implies --explicit-load"},
     {"watch", "", SWITCH, AT(watch), "true", 0, 0,
      "follow changes there, unless given as --watch=false"},
     {"settle-ms", "N", COUNT, AT(settle_ms), "5000", 0, CONFIG_MAX_MS,
@@ -158,7 +165,8 @@ void flags_print_help(FILE *file)
 
 static bool repeats(const struct flag *flag)
 {
-    return flag->kind == URLS || flag->kind == PATHS || flag->kind == HOSTS || flag->kind == GPUS;
+    return flag->kind == URLS || flag->kind == PATHS || flag->kind == HOSTS ||
+           flag->kind == NAMES || flag->kind == GPUS;
 }
 
 static opd_status expected(const char *what, const char *text, opd_error *error)
@@ -240,6 +248,7 @@ static opd_status set(struct config *config, const struct flag *flag, const char
     case URLS:
         return append(config, member, text, strstr(text, "://") ? strcspn(text, ":") : 0, error);
     case PATHS:
+    case NAMES:
         return append(config, member, text, 0, error);
     case HOSTS:
         return strpbrk(text, "/*, ") ? expected("one host, such as opd.example.org", text, error)

@@ -378,12 +378,13 @@ opd_status io_settings_set(struct io_settings *ports, const struct settings_file
 }
 
 opd_status io_settings_add_triton(struct io_settings *ports, const struct settings_file *file,
-                                  const struct triton_labels *labels, opd_error *error)
+                                  const char *output, const struct textproto_field *labels,
+                                  opd_error *error)
 {
     struct port_section *section =
-        add_section(ports, SECTION_OUTPUT, labels->output, file->path, labels->line, error);
+        add_section(ports, SECTION_OUTPUT, output, file->path, labels->line, error);
 
-    if (!section || read_labels(section, file, labels->file, error)) {
+    if (!section || read_labels(section, file, labels->text, error)) {
         return error_prefix(error, "%s:%d: ", file->path, labels->line);
     }
     section->is_triton = true;

@@ -40,7 +40,8 @@ opd_status io_settings_set(struct io_settings *ports, const struct settings_file
 
 /* Adds a section after the others, with labels that hold unless one of those names some. */
 opd_status io_settings_add_triton(struct io_settings *ports, const struct settings_file *file,
-                                  const struct triton_labels *labels, opd_error *error);
+                                  const char *output, const struct textproto_field *labels,
+                                  opd_error *error);
 
 /* For a key that its own section lacks: fails if it belongs under one of these. */
 opd_status io_settings_check_home(const char *key, opd_error *error);

@@ -7,17 +7,23 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "daemon/base/log.h"
 #include "daemon/base/memory.h"
 #include "daemon/base/number.h"
 #include "daemon/base/size.h"
 #include "daemon/server/config/ensemble.h"
 #include "daemon/server/config/pipeline_file.h"
+#include "daemon/server/config/triton_settings.h"
 #include "proto/util/inifile.h"
 #include "proto/util/text.h"
 
 #define SECTION "model"
 
 const char *const settings_endings[] = {".ini", "/config.ini", "/" TRITON_CONFIG};
+
+enum {
+    LONGEST_DELAY_US = 60000000
+};
 
 enum kind {
     BOOLEAN,
@@ -73,7 +79,7 @@ static void pack_shapes(struct pack *pack, const char *key, const struct shapes 
 
 static const struct key keys[] = {
     {"max_batch", COUNT, AT(max_batch), 1, CONFIG_MAX_BATCH},
-    {"max_delay_us", COUNT, AT(max_delay_us), 0, 60000000},
+    {"max_delay_us", COUNT, AT(max_delay_us), 0, LONGEST_DELAY_US},
     {"max_queue", COUNT, AT(max_queue), 1, CONFIG_MAX_QUEUE},
     {"max_run_ms", COUNT, AT(max_run_ms), 1, CONFIG_MAX_MS},
     {"warmup_shapes", EXACT_SHAPES, AT(warmup_shapes), 0, 0},
@@ -117,10 +123,12 @@ static opd_status set(struct settings *settings, const struct key *key,
         return value_precision(text, field) ? OPD_OK
                                             : inifile_mismatch(entry, VALUE_PRECISIONS, error);
     case DEVICE:
+        memset(field, 0, SETTINGS_MAX_DEVICE);
         return parse_device(text, field)
                    ? OPD_OK
                    : inifile_mismatch(entry, "a name such as cpu or cuda", error);
     case EXACT_SHAPES:
+        *(struct shapes *)field = (struct shapes){0}; /* config.pbtxt may have given some */
         return !strchr(text, '*') && value_shapes(text, field)
                    ? OPD_OK
                    : inifile_mismatch(entry, "shapes such as 1x3x224x224, 8x3x224x224", error);
@@ -196,21 +204,47 @@ static opd_status read_pipeline(struct settings *settings, const char *path,
     return status;
 }
 
-static opd_status read_triton(struct settings *settings, const struct settings_file *file,
-                              opd_error *error)
+static opd_status read_triton(struct settings *settings, const struct config *config,
+                              const char *path, opd_error *error)
 {
-    struct triton_config triton;
-    struct pool pool = {0};
-    opd_status status = triton_read(&triton, file->path, &pool, error);
+    struct triton_settings given;
 
-    for (size_t i = 0; !status && i < triton.label_count; i++) {
-        status = io_settings_add_triton(&settings->ports, file, &triton.labels[i], error);
+    if (triton_open(&settings->triton, path, error)) {
+        return error->status;
     }
-    if (!status && triton.is_ensemble) {
-        status = read_pipeline(settings, file->path, ensemble_read, error);
+    if (triton_settings_read(&given, settings->triton, error)) {
+        return error_prefix(error, "%s:", path);
     }
-    pool_fini(&pool);
-    return status;
+    settings->max_batch =
+        given.max_batch ? size_min(given.max_batch, CONFIG_MAX_BATCH) : settings->max_batch;
+    settings->max_queue =
+        given.max_queue ? size_min(given.max_queue, CONFIG_MAX_QUEUE) : settings->max_queue;
+    settings->max_delay_us = size_min(given.max_delay_us, LONGEST_DELAY_US);
+    settings->warmup_shapes = given.warmup_shapes;
+    if (given.only_cpu && config->workers > 0) {
+        (void)parse_device("cpu", settings->device);
+    }
+    return settings->triton->is_ensemble ? read_pipeline(settings, path, ensemble_read, error)
+                                         : OPD_OK;
+}
+
+/* These come after the model's own sections, whose labels take precedence. */
+static opd_status add_triton_labels(struct settings *settings, const struct settings_file *file,
+                                    opd_error *error)
+{
+    const struct triton_ports *ports = &settings->triton->ports;
+
+    for (size_t i = 0; i < ports->count; i++) {
+        const struct triton_port *port = &ports->items[i];
+        const struct textproto_field *labels =
+            textproto_find(port->message->fields, "label_filename");
+
+        if (labels && labels->text[0] &&
+            io_settings_add_triton(&settings->ports, file, port->name, labels, error)) {
+            return error->status;
+        }
+    }
+    return OPD_OK;
 }
 
 opd_status settings_read(struct settings *settings, const struct config *config, const char *name,
@@ -233,10 +267,13 @@ opd_status settings_read(struct settings *settings, const struct config *config,
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "%s and %s both hold its settings; remove one",
                         paths[SETTINGS_BESIDE], paths[SETTINGS_INSIDE]);
     }
+    if (exists[SETTINGS_TRITON] && read_triton(settings, config, paths[SETTINGS_TRITON], error)) {
+        return error->status;
+    }
     for (size_t i = 0; i < SETTINGS_FILES; i++) {
         place.path = paths[i];
         if (exists[i] &&
-            (i == SETTINGS_TRITON ? read_triton(settings, &place, error)
+            (i == SETTINGS_TRITON ? add_triton_labels(settings, &place, error)
                                   : inifile_read(place.path, apply, &reading, error))) {
             return error->status;
         }
@@ -252,8 +289,17 @@ opd_status settings_read(struct settings *settings, const struct config *config,
     return OPD_OK;
 }
 
+void settings_log_passed_over(const struct settings *settings, const char *name)
+{
+    if (settings->triton && settings->triton->passed_over.text[0]) {
+        log_info("model \"%s\": passing over what only tunes Triton: %s", name,
+                 settings->triton->passed_over.text);
+    }
+}
+
 void settings_fini(struct settings *settings)
 {
+    triton_release(settings->triton);
     pipeline_free(settings->pipeline);
     io_settings_fini(&settings->ports);
 }

@@ -36,12 +36,22 @@ struct settings {
     bool pinned;
 
     struct io_settings ports;
-    struct pipeline *pipeline; /* NULL for a model that workers load */
+    struct triton_config *triton; /* NULL without a config.pbtxt */
+    struct pipeline *pipeline;    /* NULL for a model that workers load */
 };
 
 /* What the files do not give comes from `config`, or has its default. `place` needs no `path`. */
 opd_status settings_read(struct settings *settings, const struct config *config, const char *name,
                          struct settings_file place, opd_error *error);
+
+/* Those of its config.pbtxt, or none. */
+static inline const struct triton_ports *settings_declared_ports(const struct settings *settings)
+{
+    return &(settings->triton ? settings->triton : &triton_defaults)->ports;
+}
+
+/* Logs what its config.pbtxt has that only tunes Triton, if anything. */
+void settings_log_passed_over(const struct settings *settings, const char *name);
 
 /* Whatever the result of settings_read(), or for a zeroed struct. */
 void settings_fini(struct settings *settings);

@@ -91,6 +91,7 @@ opd_status access_load(struct access *access, const struct config *config, opd_e
 
     access_fini(access);
     access->needs_token = config->token_file != NULL;
+    access->users_load = config->allow_load;
     if (!config->token_file && !config->admin_token_file) {
         return OPD_OK;
     }
@@ -150,10 +151,12 @@ opd_status access_check(const struct access *access, enum access_right needed, c
                         token ? "the token is not one of this daemon's"
                               : "this daemon needs a token, and the request has none");
     }
-    if (needed == RIGHT_ADMIN && right != RIGHT_ADMIN && !trusted) {
+    if (needed > (access->users_load ? RIGHT_LOAD : RIGHT_USE) && right != RIGHT_ADMIN &&
+        !trusted) {
         return OPD_FAIL(error, OPD_PERMISSION_DENIED,
                         "this needs an admin token (--admin-token-file), or an ipc:// connection "
-                        "from root or from the daemon's own user");
+                        "from root or from the daemon's own user%s",
+                        needed == RIGHT_LOAD ? ", or else --allow-load" : "");
     }
     return OPD_OK;
 }
@@ -166,6 +169,7 @@ enum access_right access_right_for(enum method method)
         return RIGHT_NONE;
     case METHOD_LOAD:
     case METHOD_UNLOAD:
+        return RIGHT_LOAD;
     case METHOD_TUNE:
         return RIGHT_ADMIN;
     default:

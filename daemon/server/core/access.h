@@ -13,12 +13,14 @@
 enum access_right {
     RIGHT_NONE,
     RIGHT_USE,
+    RIGHT_LOAD, /* no token has just this: it is one of its neighbours, as --allow-load says */
     RIGHT_ADMIN,
 };
 
 /* Zeroed, it asks for no token. */
 struct access {
     bool needs_token;
+    bool users_load;
     struct token *tokens;
     size_t count;
 };

@@ -28,6 +28,7 @@ enum {
 struct model_folder {
     const char *name;
     const char *path;
+    bool has_config;
     struct triton_config triton;
     const opd_error *fault; /* of its config.pbtxt */
     size_t first;           /* of its entries */
@@ -269,7 +270,10 @@ static bool find_model_file(char path[PATH_MAX], const struct model_folder *fold
     if (folder->triton.is_ensemble && version > 0) {
         return join(path, folder->path, TRITON_CONFIG, "");
     }
+    /* Triton lets a folder of that name hold the file and its external data. */
     return (join(path, inner, "model", PIPELINE_SUFFIX) && lstat(path, &file) == 0) ||
+           (join(path, inner, folder->triton.model_file, "/model" SUFFIX) &&
+            lstat(path, &file) == 0) ||
            join(path, inner, folder->triton.model_file, "");
 }
 
@@ -288,6 +292,25 @@ static void refuse_both_kinds(struct listing *listing, struct listing_entry *ent
     }
 }
 
+/* Triton tells a back end by its file too, where config.pbtxt names none. NULL if there is none. */
+static const opd_error *find_foreign_file(struct listing *listing, const char *inner)
+{
+    static const char *const endings[] = {".py",         ".plan",     ".pt",
+                                          ".savedmodel", ".graphdef", ".xml"};
+    char path[PATH_MAX];
+    struct stat file;
+    opd_error fault;
+
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        if (join(path, inner, "model", endings[i]) && lstat(path, &file) == 0) {
+            opd_error_set(&fault, OPD_UNSUPPORTED,
+                          "%s is for another back end, and opd serves only ONNX files", path);
+            return keep_error(listing, &fault);
+        }
+    }
+    return NULL;
+}
+
 static void add_version(struct listing *listing, const struct model_folder *folder,
                         const char *child)
 {
@@ -303,16 +326,22 @@ static void add_version(struct listing *listing, const struct model_folder *fold
         file_set_watch_folder(&listing->files, inner);
     }
     bool present = lstat(path, &link) == 0;
-    if (version > 0 && (present || folder->fault)) {
+    bool is_closed = !present && errno != ENOENT && errno != ENOTDIR;
+    const opd_error *fault = folder->fault;
+
+    if (version > 0 && !present && !fault && folder->has_config) {
+        fault = find_foreign_file(listing, inner);
+    }
+    if (version > 0 && (present || fault)) {
         struct listing_entry *entry = add(listing, folder->name, version, path);
 
         if (entry) {
-            entry->fault = folder->fault ? folder->fault : entry->fault;
-            entry->is_foreign = !present && folder->fault->status == OPD_UNSUPPORTED;
+            entry->fault = fault ? fault : entry->fault;
+            entry->is_foreign = !present && fault->status == OPD_UNSUPPORTED;
             add_tree(listing, entry, inner, DATA_DEPTH);
             refuse_both_kinds(listing, entry, inner, folder->triton.model_file);
         }
-    } else if (version > 0 && errno != ENOENT && errno != ENOTDIR) {
+    } else if (version > 0 && is_closed) {
         add_unreadable(listing, folder->name, inner);
     } else if (present || version > 0 || ends_in(child, SUFFIX) ||
                ends_in(child, PIPELINE_SUFFIX)) {
@@ -373,7 +402,9 @@ static void read_triton_config(struct listing *listing, struct model_folder *fol
         return;
     }
     const struct file_state *file = need(listing, file_set_add(&listing->files, path));
-    if (file && file->stamp != 0 && triton_read(&folder->triton, path, &listing->pool, &fault)) {
+    folder->has_config = file && file->stamp != 0;
+    listing->is_repository |= folder->has_config;
+    if (folder->has_config && triton_read(&folder->triton, path, &listing->pool, &fault)) {
         folder->fault = keep_error(listing, &fault);
     }
 }

@@ -48,6 +48,7 @@ struct listing {
     const char *root; /* the folder's real path */
     struct listing_entry *entries; /* by name, then from the highest version down */
     size_t count;
+    bool is_repository; /* a model has a config.pbtxt */
     struct listing_warning *warnings;
     size_t warning_count;
     struct file_set files; /* those of the entries, and those that were tracked */

@@ -178,6 +178,9 @@ struct served_model *models_add(struct models *models, const struct listing *lis
     if (!model) {
         return NULL;
     }
+    if (!namesake || model->version >= namesake->version) {
+        settings_log_passed_over(&model->settings, model->name);
+    }
     model->at_start = namesake && namesake->at_start;
     TAILQ_INSERT_TAIL(&models->alive, model, alive_link);
     models->changed = true;
@@ -292,7 +295,8 @@ static opd_status no_such_model(const struct models *models, const char *name, i
     if (version != 0) {
         error_append(error, "version %" PRId64 " ", version);
     }
-    error_append(error, "is unloaded until the next load");
+    error_append(error, models->unloaded.by_default ? "is not loaded (--explicit-load)"
+                                                    : "is unloaded until the next load");
     return OPD_NOT_FOUND;
 }
 

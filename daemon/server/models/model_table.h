@@ -48,6 +48,7 @@ struct model_residency {
     bool in_use;    /* a request waits or runs */
 
     bool admitted;
+    bool superseded; /* it has left once for a higher version */
     bool was_in_use; /* at the last review */
     bool has_estimate;
     bool small_weights;   /* the planner is to prefer them */
@@ -66,6 +67,7 @@ struct model_residency {
 struct model_members {
     uint64_t stamp; /* of those that its interface was made from */
     bool resident;  /* all of them */
+    bool reshapes;  /* one of them does, so tensors pass in row-major order */
     bool verified;  /* its own files were finished */
 };
 

@@ -8,6 +8,7 @@
 /* The versions that a pipeline's steps would run now. */
 struct members {
     const struct interface *interfaces[PIPELINE_MAX_STEPS];
+    const struct triton_ports *declared[PIPELINE_MAX_STEPS];
     uint64_t stamp;
     bool loading;
     bool resident;
@@ -67,6 +68,7 @@ static opd_status add_member(const struct models *models, struct served_model *m
                         step->model);
     }
     members->interfaces[index] = &member->interface;
+    members->declared[index] = settings_declared_ports(&member->settings);
     members->stamp = (members->stamp ^ (uint64_t)member->queue.model_id ^ member->members.stamp) *
                      UINT64_C(0x9e3779b97f4a7c15);
     members->loading |= member->state == MODEL_LOADING;
@@ -91,7 +93,27 @@ static opd_status find_members(const struct models *models, struct served_model 
     return OPD_OK;
 }
 
-static opd_status fit(struct served_model *model, const struct members *members, opd_error *error)
+/* An ensemble sees its members as their config.pbtxt reshapes them. */
+static opd_status declare_members(struct served_model *model, struct members *members,
+                                  struct pool *pool, opd_error *error)
+{
+    const struct pipeline *pipeline = model->settings.pipeline;
+
+    for (size_t i = 0; pipeline->is_ensemble && i < pipeline->step_count; i++) {
+        if (!members->declared[i]->has_reshape) {
+            continue;
+        }
+        model->members.reshapes = true;
+        members->interfaces[i] =
+            triton_ports_interface(members->declared[i], members->interfaces[i], pool);
+        if (!members->interfaces[i]) {
+            return FAIL_NO_MEMORY(error);
+        }
+    }
+    return OPD_OK;
+}
+
+static opd_status fit(struct served_model *model, struct members *members, opd_error *error)
 {
     struct interface interface;
 
@@ -102,7 +124,12 @@ static opd_status fit(struct served_model *model, const struct members *members,
     if (!zone) {
         return FAIL_NO_MEMORY(error);
     }
-    if (pipeline_interface(&model->settings, members->interfaces, zone, &interface, error)) {
+    struct pool pool = {0};
+    bool failed =
+        declare_members(model, members, &pool, error) ||
+        pipeline_interface(&model->settings, members->interfaces, zone, &interface, error);
+    pool_fini(&pool);
+    if (failed) {
         msgpack_zone_free(zone);
         return error->status;
     }

@@ -1,6 +1,7 @@
 #include "daemon/server/models/residency.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "daemon/base/clock.h"
 #include "daemon/base/log.h"
@@ -152,6 +153,30 @@ static void evict(struct served_model *model, int64_t now_ns)
     model->queue.counters->evictions++;
 }
 
+/* Triton would serve only the latest version of such a model, so the others take no memory until a
+ * request names them. */
+static void evict_superseded(struct residency *residency, int64_t now_ns)
+{
+    const char *served = "";
+
+    FOR_EACH_IN_TAILQ (model, &residency->models->all, link) {
+        const struct triton_config *triton = model->settings.triton;
+        struct model_residency *own = &model->residency;
+
+        if (model->state != MODEL_READY) {
+            continue;
+        }
+        if (strcmp(model->name, served) == 0 && !own->superseded && !own->in_use && triton &&
+            !textproto_find(triton->fields, "version_policy")) {
+            own->superseded = true;
+            if (own->admitted && !model->settings.pinned) {
+                evict(model, now_ns);
+            }
+        }
+        served = model->name;
+    }
+}
+
 /* Models outgrow their estimates, and a rollout adds a worker. That memory is
  * taken already, so nobody finishes a turn. */
 static void evict_excess(struct residency *residency, int64_t now_ns)
@@ -295,6 +320,7 @@ int64_t residency_review(struct residency *residency, int64_t now_ns)
         own->was_in_use = own->in_use;
     }
     residency->awaits_job = false;
+    evict_superseded(residency, now_ns);
     evict_excess(residency, now_ns);
     int64_t review_ns = admit_waiting(residency, now_ns);
     count_held_bytes(residency);

@@ -117,7 +117,7 @@ bool unloaded_has(const struct unloaded *unloaded, const char *name, int64_t ver
 {
     const struct unloaded_rule *rule = find(unloaded, name, version);
 
-    return rule && rule->unloaded;
+    return rule ? rule->unloaded : unloaded->by_default;
 }
 
 bool unloaded_has_name(const struct unloaded *unloaded, const char *name)
@@ -127,13 +127,16 @@ bool unloaded_has_name(const struct unloaded *unloaded, const char *name)
     while (rule && !(rule->unloaded && strcmp(rule->name, name) == 0)) {
         rule = rule->next;
     }
-    return rule != NULL;
+    return rule || unloaded_has(unloaded, name, 0);
 }
 
 bool unloaded_keeps_out(const struct unloaded *unloaded, const struct listing_entry *entry)
 {
     const struct unloaded_rule *rule = find(unloaded, entry->name, entry->version);
 
+    if (unloaded->by_default) {
+        return !rule || rule->unloaded;
+    }
     return rule && rule->unloaded &&
            (rule->files.bytes == 0 || entry->fault ||
             memcmp(&rule->files, &entry->fingerprint, sizeof rule->files) == 0);
@@ -239,6 +242,9 @@ opd_status unloaded_save(const struct unloaded *unloaded, opd_error *error)
     char path[PATH_MAX];
     struct pack pack;
 
+    if (unloaded->by_default) {
+        return OPD_OK;
+    }
     (void)snprintf(path, sizeof path, FILE_NAME, unloaded->folder);
     if (!unloaded->first && (unlink(path) == 0 || errno == ENOENT)) {
         return OPD_OK;

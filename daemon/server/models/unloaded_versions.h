@@ -8,7 +8,8 @@
 /* Zeroed, it is empty and ready. */
 struct unloaded {
     struct unloaded_rule *first;
-    char *folder; /* of its file */
+    bool by_default; /* every model is out until it is loaded, and nothing is saved */
+    char *folder;    /* of its file */
 };
 
 /* Reads what an earlier daemon saved. */

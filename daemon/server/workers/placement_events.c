@@ -98,6 +98,15 @@ static size_t read_bytes(const msgpack_object *answer, const char *key)
     return unpack_int(unpack_find(answer, key), &bytes) && bytes > 0 ? (size_t)bytes : 0;
 }
 
+static opd_status read_interface(const struct served_model *model, const msgpack_object *answer,
+                                 struct interface *interface, opd_error *error)
+{
+    if (interface_unpack(interface, unpack_find(answer, "interface"), model->zone, error)) {
+        return error->status;
+    }
+    return triton_ports_fit(settings_declared_ports(&model->settings), interface, error);
+}
+
 static void on_loaded(struct worker *worker, struct served_model *model,
                       const msgpack_object *answer, opd_error *error)
 {
@@ -113,8 +122,7 @@ static void on_loaded(struct worker *worker, struct served_model *model,
     }
     struct interface interface;
     if (error->status != OPD_OK ||
-        (describes &&
-         interface_unpack(&interface, unpack_find(answer, "interface"), model->zone, error))) {
+        (describes && read_interface(model, answer, &interface, error))) {
         refuse(worker, model, &placement->refused, error);
         return;
     }

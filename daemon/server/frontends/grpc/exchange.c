@@ -233,7 +233,7 @@ static size_t longest_message(const struct grpc_exchange *exchange)
 
 static opd_status too_large(const struct grpc_exchange *exchange, opd_error *error)
 {
-    bool loads = exchange->headers.method->right == RIGHT_ADMIN;
+    bool loads = exchange->headers.method->right == RIGHT_LOAD;
 
     return OPD_FAIL(error, OPD_TOO_LARGE, "the message %s more than %zu bytes%s",
                     exchange->length > longest_message(exchange) ? "has" : "expands to",

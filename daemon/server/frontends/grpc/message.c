@@ -78,7 +78,9 @@ static bool write_value(struct json_writer *writer, const ProtobufCFieldDescript
         integer = flag;
         break;
     default:
-        fits = unpack_int(value, &integer);
+        /* A map's keys are strings in a document, whatever their type. */
+        integer = strtoll(name_of(value).text, NULL, 10);
+        fits = value->type == MSGPACK_OBJECT_STR || unpack_int(value, &integer);
         break;
     }
     wire_write_number(writer, field->id, (uint64_t)integer);

@@ -111,7 +111,7 @@ opd_status grpc_serve_infer(struct grpc_exchange *exchange, opd_error *error)
     }
     inference->body =
         (struct byte_span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
-    inference_note_model(inference, &model->interface);
+    inference_note_model(inference, &model->interface, &model->settings);
     if (infer_request_read(inference, request, error) != OPD_OK) {
         return error->status;
     }

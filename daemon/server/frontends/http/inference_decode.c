@@ -303,9 +303,15 @@ opd_status inference_decode_raw(struct inference *inference, const struct interf
     if (input->color) {
         settle_raw_pixels(&reader, inference, interface->inputs, input);
     } else {
-        check_raw_layout(&reader, inference, interface->inputs);
-        deduce_shape(&reader, interface->inputs, input->source.size, &input->tensor);
+        struct port port = interface->inputs[0];
+
+        triton_ports_declare(inference->ports, true, &port);
+        check_raw_layout(&reader, inference, &port);
+        deduce_shape(&reader, &port, input->source.size, &input->tensor);
         inference_describe_tensor(&reader, &input->tensor, inference->reorder);
+        if (reader.status == OPD_OK) {
+            return triton_ports_take(inference->ports, input->name, &input->tensor, error);
+        }
     }
     return reader.status;
 }

@@ -126,7 +126,7 @@ opd_status inference_begin(struct http_exchange *exchange, struct served_model *
     }
     inference->body =
         (struct byte_span){exchange->body.size ? exchange->body.data : "", exchange->body.size};
-    inference_note_model(inference, &(*model)->interface);
+    inference_note_model(inference, &(*model)->interface, &(*model)->settings);
     return read_query(exchange, inference->parameters, error);
 }
 

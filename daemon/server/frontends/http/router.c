@@ -26,8 +26,8 @@ static const struct http_route routes[] = {
     {"GET", "/v2/models/*/config", RIGHT_USE, false, serve_config},
     {"GET", "/v2/models/*/stats", RIGHT_USE, false, serve_statistics},
     {"POST", "/v2/repository/index", RIGHT_USE, false, serve_index},
-    {"POST", "/v2/repository/models/*/load", RIGHT_ADMIN, false, serve_load},
-    {"POST", "/v2/repository/models/*/unload", RIGHT_ADMIN, false, serve_unload},
+    {"POST", "/v2/repository/models/*/load", RIGHT_LOAD, false, serve_load},
+    {"POST", "/v2/repository/models/*/unload", RIGHT_LOAD, false, serve_unload},
     {"GET", "/metrics", RIGHT_USE, false, serve_metrics},
 };
 

@@ -35,6 +35,6 @@ opd_status repository_check_parameter(const char *key, opd_error *error);
 const char *document_platform(const struct served_model *model);
 
 /* The port as a client may use it. The protocol cannot say that a rank is free: that is [-1]. */
-struct port document_port(const struct interface *interface, bool input, size_t index);
+struct port document_port(const struct served_model *model, bool input, size_t index);
 
 #endif

@@ -17,6 +17,9 @@ struct inference *inference_new(void)
         free(inference);
         return NULL;
     }
+    if (inference) {
+        inference->ports = &triton_defaults.ports;
+    }
     return inference;
 }
 
@@ -28,15 +31,19 @@ void inference_free(struct inference *inference)
         for (size_t i = 0; i < inference->input_count; i++) {
             free(inference->inputs[i].files);
         }
+        triton_release(inference->triton);
         free(inference->inputs);
         free(inference->outputs);
         free(inference);
     }
 }
 
-void inference_note_model(struct inference *inference, const struct interface *interface)
+void inference_note_model(struct inference *inference, const struct interface *interface,
+                          const struct settings *settings)
 {
-    inference->batches = interface->batchable;
+    inference->triton = triton_hold(settings->triton);
+    inference->ports = settings_declared_ports(settings);
+    inference->batches = triton_ports_batch(inference->ports, interface);
     for (size_t i = 0; i < interface->input_count; i++) {
         const struct preprocess *preprocess = interface->inputs[i].preprocess;
 

@@ -1,5 +1,5 @@
 /* An inference request of the protocol, and its translation to a native message. Nothing here uses
- * the server, so any thread may call it.
+ * the server, so any thread may call it, but for inference_note_model() and inference_free().
  *
  *     a front end, with inference_rules.h   its request    -> struct inference
  *     inference.c                           that           -> the native message
@@ -7,15 +7,11 @@
 #ifndef SERVER_FRONTENDS_OIP_INFERENCE_H
 #define SERVER_FRONTENDS_OIP_INFERENCE_H
 
+#include "daemon/server/config/settings.h"
 #include "daemon/server/frontends/oip/datatype.h"
 #include "daemon/server/frontends/oip/image_files.h"
 #include "daemon/server/frontends/oip/json_reader.h"
 #include "proto/messages/interface.h"
-
-enum {
-    /* The protocol's priority 1 is its highest, and 0 stands for this level. */
-    DEFAULT_PRIORITY_LEVEL = 2,
-};
 
 /* A way to write a tensor element by element. */
 struct element_codec {
@@ -72,16 +68,19 @@ struct inference {
     struct infer_output *outputs; /* none for all */
     size_t output_count;
 
-    int64_t top_k;      /* for a photograph, whose response is its classes alone */
-    bool batches;       /* the model does */
-    bool channels_last; /* its settings say that its own axes are N,H,W,C */
+    int64_t top_k;                    /* for a photograph, whose response is its classes alone */
+    bool batches;                     /* the model does */
+    bool channels_last;               /* its settings say that its own axes are N,H,W,C */
+    struct triton_config *triton;     /* its config.pbtxt, or NULL */
+    const struct triton_ports *ports; /* what that declares; never NULL */
 };
 
 struct inference *inference_new(void);            /* NULL if out of memory */
 void inference_free(struct inference *inference); /* takes NULL */
 
 /* Keeps what the translation needs to know of the model, which may be unloaded meanwhile. */
-void inference_note_model(struct inference *inference, const struct interface *interface);
+void inference_note_model(struct inference *inference, const struct interface *interface,
+                          const struct settings *settings);
 
 /* The bytes of the inputs that need a codec. */
 size_t inference_coded_size(const struct inference *inference);

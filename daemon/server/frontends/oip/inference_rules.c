@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "daemon/base/size.h"
+#include "daemon/server/config/triton_batching.h"
 #include "proto/messages/preprocess.h"
 #include "proto/util/text.h"
 
@@ -59,10 +60,12 @@ void inference_read_options(struct json_reader *reader, struct inference *infere
 {
     const json_t *parameters = inference->parameters;
     int64_t level = read_count(reader, parameters, "priority", 0);
-    int64_t timeout_us = read_count(reader, parameters, "timeout", 0);
+    struct triton_wait wait =
+        triton_batching_wait(inference->triton ? inference->triton->fields : NULL, level,
+                             read_count(reader, parameters, "timeout", 0));
 
-    inference->priority = level > 0 ? DEFAULT_PRIORITY_LEVEL - level : 0;
-    inference->timeout_ms = timeout_us / 1000 + (timeout_us % 1000 > 0);
+    inference->priority = wait.priority;
+    inference->timeout_ms = wait.timeout_us / 1000 + (wait.timeout_us % 1000 > 0);
     inference->layout = read_layout(reader, parameters, layouts);
     inference->reorder = reordering(inference, inference->layout);
     inference->device = read_string(reader, parameters, "device");
@@ -179,6 +182,10 @@ void inference_settle_input(struct json_reader *reader, const struct inference *
     }
     input->color = color;
     settle_tensor(reader, input, color ? layout : reordering(inference, layout));
+    if (reader->status == OPD_OK && !color) {
+        reader->status =
+            triton_ports_take(inference->ports, input->name, &input->tensor, reader->error);
+    }
 }
 
 void inference_check_color(struct json_reader *reader, const struct inference *inference)

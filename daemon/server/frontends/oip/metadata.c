@@ -29,11 +29,15 @@ const char *document_platform(const struct served_model *model)
 {
     const struct pipeline *pipeline = model->settings.pipeline;
 
-    return !pipeline ? "onnx_onnxv1" : pipeline->is_ensemble ? ENSEMBLE_PLATFORM : "opd_pipeline";
+    if (pipeline) {
+        return pipeline->is_ensemble ? ENSEMBLE_PLATFORM : "opd_pipeline";
+    }
+    return model->settings.triton ? TRITON_PLATFORM : "onnx_onnxv1";
 }
 
-struct port document_port(const struct interface *interface, bool input, size_t index)
+struct port document_port(const struct served_model *model, bool input, size_t index)
 {
+    const struct interface *interface = &model->interface;
     struct port port = input ? interface->inputs[index] : interface->outputs[index];
     bool has_samples = input ? input_has_samples(interface, index) : port.shape[0] == 1;
 
@@ -43,14 +47,17 @@ struct port document_port(const struct interface *interface, bool input, size_t 
     } else if (interface->batchable || (interface->any_batch && has_samples)) {
         port.shape[0] = PORT_FREE;
     }
+    triton_ports_declare(settings_declared_ports(&model->settings), input, &port);
     return port;
 }
 
-static void pack_tensors(struct pack *pack, const struct interface *interface, bool inputs)
+static void pack_tensors(struct pack *pack, const struct served_model *model, bool inputs)
 {
+    const struct interface *interface = &model->interface;
+
     pack_array(pack, inputs ? "inputs" : "outputs");
     for (size_t i = 0; i < (inputs ? interface->input_count : interface->output_count); i++) {
-        struct port port = document_port(interface, inputs, i);
+        struct port port = document_port(model, inputs, i);
 
         pack_map(pack, NULL);
         pack_string(pack, "name", port.name);
@@ -79,7 +86,7 @@ opd_status document_metadata(const struct document_query *query, struct pack *pa
     }
     pack_end(pack);
     pack_string(pack, "platform", document_platform(model));
-    pack_tensors(pack, &model->interface, true);
-    pack_tensors(pack, &model->interface, false);
+    pack_tensors(pack, model, true);
+    pack_tensors(pack, model, false);
     return OPD_OK;
 }

@@ -49,14 +49,27 @@ static void pack_unloaded(void *context, const char *name, int64_t version)
 void document_index(const struct document_query *query, struct pack *pack)
 {
     const struct models *models = query->api->models;
+    const struct listing *listing = &query->api->lifecycle.watch.last;
+    struct index index = {models, pack};
 
     FOR_EACH_IN_TAILQ (model, &models->all, link) {
         if (!query->only_ready || model->state == MODEL_READY) {
             pack_listed(query, pack, model);
         }
     }
-    if (!query->only_ready) {
-        unloaded_each(&models->unloaded, pack_unloaded, &(struct index){models, pack});
+    if (query->only_ready) {
+        return;
+    }
+    if (!models->unloaded.by_default) {
+        unloaded_each(&models->unloaded, pack_unloaded, &index);
+        return;
+    }
+    for (size_t i = 0; i < listing->count; i++) {
+        const struct listing_entry *entry = &listing->entries[i];
+
+        if (unloaded_has(&models->unloaded, entry->name, entry->version)) {
+            pack_unloaded(&index, entry->name, entry->version);
+        }
     }
 }
 

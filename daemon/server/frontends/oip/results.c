@@ -19,8 +19,9 @@ static opd_status malformed(opd_error *error)
 }
 
 static opd_status read_tensor(struct infer_result *result, const msgpack_object *object,
-                              const struct infer_layout *layout, opd_error *error)
+                              const struct inference *inference, opd_error *error)
 {
+    const struct infer_layout *layout = inference->reorder;
     opd_tensor *tensor = &result->tensor;
 
     if (!object || unpack_tensor(object, TENSOR_IN_REPLY, SIZE_MAX, tensor, error) != OPD_OK ||
@@ -29,7 +30,14 @@ static opd_status read_tensor(struct infer_result *result, const msgpack_object 
         return malformed(error);
     }
     result->bytes = (struct byte_span){tensor->data, opd_tensor_bytes(tensor)};
+    if (triton_ports_give(inference->ports, result->name.data, result->name.size, tensor, error)) {
+        return error->status;
+    }
     if (layout->rank > 0 && layout->rank == tensor->rank) {
+        if (!opd_tensor_is_dense(tensor, layout->format)) {
+            return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "output \"%.*s\": " TRITON_RESHAPE_NEEDS,
+                            (int)result->name.size, result->name.data);
+        }
         int64_t channels = tensor->shape[1];
 
         memmove(tensor->shape + 1, tensor->shape + 2, (size_t)(tensor->rank - 2) * sizeof channels);
@@ -111,7 +119,7 @@ static opd_status find_result(const struct inference *inference, const msgpack_o
         const msgpack_object_kv *pair = &outputs->via.map.ptr[index];
 
         *result = (struct infer_result){.name = text_of(&pair->key), .binary = inference->binary};
-        return read_tensor(result, &pair->val, inference->reorder, error);
+        return read_tensor(result, &pair->val, inference, error);
     }
     const struct infer_output *output = &inference->outputs[index];
     *result = (struct infer_result){
@@ -119,7 +127,7 @@ static opd_status find_result(const struct inference *inference, const msgpack_o
         .binary = output->binary,
         .classes = unpack_find(unpack_find(reply, "classes"), output->name),
     };
-    return read_tensor(result, unpack_find(outputs, output->name), inference->reorder, error);
+    return read_tensor(result, unpack_find(outputs, output->name), inference, error);
 }
 
 static bool is_map(const msgpack_object *object)

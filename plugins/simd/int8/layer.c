@@ -4,7 +4,8 @@
 #include "plugins/simd/int8/boxes.h"
 #include "plugins/simd/int8/gemm.h"
 
-#define BOX_PIXELS 512     /* at most */
+#define BOX_PIXELS 512 /* at most */
+#define HIDING_ROWS 90
 #define ITEMS_PER_THREAD 4 /* so that threads finish close together */
 
 /* One phase, as the GEMM sees it. */
@@ -289,10 +290,13 @@ static void plan_phase(struct phase *phase, const opd_host *host, const struct i
     int64_t pixels = phase_pixels(phase);
 
     phase->threads = threads;
+
+    /* With rows enough to hide the weights' arrival, threads keep the pixels that they wrote. */
+    bool few = pixels < threads * HIDING_ROWS;
+
     phase->columns_outer = pixels < phase->taps * phase->columns &&
                            phase->groups * units >= threads &&
-                           (partition_is_even(phase->groups * units, threads) || pixels < 100 ||
-                            4 * pixels < phase->taps * phase->columns);
+                           (few || phase->packed.bytes > (int64_t)host->cache_bytes[1]);
     phase->column_step = phase->columns;
     if (phase->columns_outer) {
         bool pairs = units % 2 == 0 && phase->groups * units / 2 >= wanted &&
@@ -305,7 +309,8 @@ static void plan_phase(struct phase *phase, const opd_host *host, const struct i
     int64_t blocks = phase->columns_outer ? phase->groups * phase->column_blocks : 1;
     struct int8_boxes_request request = {
         .most_pixels = BOX_PIXELS,
-        .least_count = least(divide_up(wanted, blocks), divide_up(pixels, 48)),
+        .least_count = least(divide_up(wanted, blocks),
+                             most(phase->columns_outer ? 1 : threads, pixels / HIDING_ROWS)),
         .threads = partition_is_even(blocks, threads) ? 1 : threads,
         .whole_rows = phase->run > 1,
     };

@@ -34,6 +34,7 @@ include daemon/server/Makemodule.am
 include daemon/server/frontends/oip/Makemodule.am
 include daemon/server/frontends/http/Makemodule.am
 include daemon/server/frontends/grpc/Makemodule.am
+include daemon/server/frontends/zmq/Makemodule.am
 include daemon/relay/Makemodule.am
 include plugins/common/Makemodule.am
 include plugins/reference/Makemodule.am

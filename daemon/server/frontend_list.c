@@ -6,9 +6,10 @@
 #include "daemon/server/frontends/grpc/frontend.h"
 #include "daemon/server/frontends/http/frontend.h"
 #include "daemon/server/frontends/native/frontend.h"
+#include "daemon/server/frontends/zmq/frontend.h"
 
-const struct frontend_methods *const frontend_table[] = {&native_frontend, &http_frontend,
-                                                         &metrics_frontend, &grpc_frontend, NULL};
+const struct frontend_methods *const frontend_table[] = {
+    &native_frontend, &http_frontend, &metrics_frontend, &grpc_frontend, &zmq_frontend, NULL};
 
 opd_status frontends_start(struct frontend_list *list, const struct frontend *shared,
                            opd_error *error)

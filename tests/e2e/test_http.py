@@ -431,7 +431,7 @@ def test_index_and_what_opd_lacks(web, stock):
 def test_paths_and_methods(web):
     for path in ("/v2/", "/v2?x=1", "/a/proxy/v2/models/echo/ready", "/v2/models/%65cho/"):
         assert web.get(path).status == 200
-    assert web.get("/").refused(404, "no route /;")
+    assert web.get("/other/").refused(404, "no route /other/;")
     assert web.get("/v2/models/echo/metrics").refused(404, "no route")
     for disguise in ("/v2/health/live/v2", "/metrics/v2", "/v2/repository/index/v2", "/v2%00/x"):
         assert web.get(disguise).refused(404, "no route")

@@ -19,6 +19,7 @@ from tritonclient.grpc import service_pb2
 from fuzz.nodes import Use, X, i, uses
 from support.client import CHANNELS_LAST, CLIENT_GREETING, FIRST_ID, encode, outline, tensor
 from support.flow_graphs import random_model
+from support.frigate import form, frame_header
 from support.graphs import Shape, make_model, node
 from support.graphs import random as f
 from support.images import mirror, noise, pixels, save
@@ -353,8 +354,29 @@ def tasks() -> Iterator[bytes]:
         yield bytes([*options, 0, 0, 0, 3, 4, 13, 0, *range(40, 250, 9)])
 
 
+def forms() -> Iterator[bytes]:
+    body = form({"api_key": "secret", "min_confidence": "0.5", "image": b"\xff\xd8\r\n--"})
+    yield b"multipart/form-data; boundary=edge\0" + body
+    yield b'multipart/form-data; a="\\";"; boundary="edge"\0' + body.replace(b'"', b"")
+    yield b"application/x-www-form-urlencoded\0a=b&api_key=a%2Bb"
+
+
+def frigate() -> Iterator[bytes]:
+    for key in ("model_request", "model_data"):
+        yield json.dumps({key: True, "model_name": "yolo.onnx"}).encode() + b"\0model"
+    for shape, dtype, model_type in [
+        ((1, 3, 2, 4), np.float32, "rfdetr"),
+        ((1, 2, 4, 3), np.uint8, "yolonas"),
+        ((2, 4, 1, 1), np.uint8, "ssd"),
+    ]:
+        frame = np.zeros(shape, dtype)
+        yield json.dumps(frame_header(frame, model_type)).encode() + b"\0" + frame.tobytes()
+
+
 TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "config": config,
+    "form": forms,
+    "frigate": frigate,
     "grpc": grpc,
     "http": http,
     "image": image,

@@ -222,7 +222,8 @@ void api_submit(struct api *api, struct rpc_call *call, const struct reply_addre
     opd_error error;
 
     if (call_open(call, address, &error) ||
-        access_check_request(api->access, &call->request, caller->admin, &error)) {
+        (!caller->needs_no_token &&
+         access_check_request(api->access, &call->request, caller->admin, &error))) {
         call_fail(call, &error);
         return;
     }

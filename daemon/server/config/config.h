@@ -40,6 +40,8 @@ struct config {
     const char *grpc_cert;
     const char *grpc_key;
     const char *metrics;
+    const char *zmq;
+    const char *detector;
     const char *token_file;
     const char *admin_token_file;
     bool allow_anonymous;

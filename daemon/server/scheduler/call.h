@@ -36,6 +36,7 @@ struct rpc_caller {
     caller_deliver *deliver;
     bool authorized;        /* it has made a request that needs a right; `health` does not */
     bool admin;             /* see access_trusts_peer() */
+    bool needs_no_token;    /* its protocol has none, and its front end picks the method */
     bool times_wait_only;   /* its timeouts end when a worker takes the call */
     bool admitted_in_drain; /* its calls are still admitted while the daemon drains */
     struct call_list calls; /* submitted and not answered */

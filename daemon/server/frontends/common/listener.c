@@ -27,6 +27,7 @@ struct listener {
     struct sockaddr_un path;
     struct stat file; /* the one that it made; st_mode is 0 if none */
     bool inherited;
+    bool started;
     LIST_ENTRY(listener) link;
 };
 
@@ -148,6 +149,42 @@ static void announce(const struct listener *listener)
     }
 }
 
+static opd_status hand_over(struct listener *listener, opd_error *error)
+{
+    struct listen_address address;
+    int descriptor = -1;
+
+    (void)uv_fileno(&listener->handle, &descriptor);
+    if (!listener_address(&listener->stream, &address) || listen(descriptor, SOMAXCONN) != 0) {
+        return system_failure(errno, error);
+    }
+    descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    if (descriptor < 0) {
+        return system_failure(errno, error);
+    }
+    if (listener->owner->adopt(listener->owner->context, descriptor, &address, error)) {
+        (void)close(descriptor);
+        return error->status;
+    }
+    return OPD_OK;
+}
+
+/* For a socket that is bound. */
+static opd_status start(struct listener *listener, opd_error *error)
+{
+    int result = listener->owner->adopt ? 0 : uv_listen(&listener->stream, SOMAXCONN, on_client);
+
+    if (result != 0) {
+        return system_failure(-result, error);
+    }
+    if (listener->owner->adopt && hand_over(listener, error)) {
+        return error->status;
+    }
+    listener->started = true;
+    announce(listener);
+    return OPD_OK;
+}
+
 /* Removes a socket that nobody listens on, and nothing else. */
 static opd_status clear_path(const struct sockaddr_un *address, opd_error *error)
 {
@@ -195,8 +232,7 @@ static opd_status bind_path(struct listener *listener, opd_error *error)
         lstat(address->sun_path, &listener->file) != 0 || chmod(address->sun_path, 0660) != 0) {
         return system_failure(errno, error);
     }
-    result = uv_listen(&listener->stream, SOMAXCONN, on_client);
-    return result == 0 ? OPD_OK : system_failure(-result, error);
+    return start(listener, error);
 }
 
 static opd_status open_ipc(struct listeners *listeners, const char *path,
@@ -226,27 +262,18 @@ static opd_status open_ipc(struct listeners *listeners, const char *path,
     if (lock >= 0) {
         (void)close(lock);
     }
-    if (status == OPD_OK) {
-        announce(listener);
-    }
     return status;
 }
 
-static int bind_tcp(struct listeners *listeners, const struct addrinfo *address,
-                    const struct listener_owner *owner)
+/* libuv keeps "address in use" to itself until it is next asked about the socket. */
+static int bind_tcp(struct listener *listener, const struct addrinfo *address)
 {
-    struct listener *listener = listener_new(listeners, false, owner);
-
-    if (!listener) {
-        return UV_ENOMEM;
-    }
+    struct listen_address bound;
     int result = uv_tcp_bind(&listener->tcp, address->ai_addr,
                              address->ai_family == AF_INET6 ? UV_TCP_IPV6ONLY : 0);
-    result = result ? result : uv_listen(&listener->stream, SOMAXCONN, on_client);
-    if (result == 0) {
-        announce(listener);
-    }
-    return result;
+
+    return result ? result
+                  : uv_tcp_getsockname(&listener->tcp, &bound.any, &(int){sizeof bound.storage});
 }
 
 static bool is_repeat(const struct addrinfo *first, const struct addrinfo *address)
@@ -267,9 +294,16 @@ static opd_status bind_all(struct listeners *listeners, const struct addrinfo *f
     int outcome = UV_EADDRNOTAVAIL;
 
     for (const struct addrinfo *address = first; address; address = address->ai_next) {
-        int result = is_repeat(first, address) ? outcome : bind_tcp(listeners, address, owner);
+        if (is_repeat(first, address)) {
+            continue;
+        }
+        struct listener *listener = listener_new(listeners, false, owner);
+        int result = listener ? bind_tcp(listener, address) : UV_ENOMEM;
         if (result != 0 && result != UV_EADDRNOTAVAIL && result != UV_EAFNOSUPPORT) {
             return system_failure(-result, error);
+        }
+        if (result == 0 && start(listener, error)) {
+            return error->status;
         }
         outcome = result == 0 ? 0 : outcome;
     }
@@ -351,17 +385,14 @@ bool listeners_claim_rest(struct listeners *listeners, const struct listener_own
 
 void listeners_start_inherited(struct listeners *listeners)
 {
+    opd_error error;
+
     FOR_EACH_IN_LIST (listener, &listeners->all, link) {
-        if (!listener->inherited || uv_is_active(&listener->handle)) {
-            continue;
-        }
-        int result = uv_listen(&listener->stream, SOMAXCONN, on_client);
-        if (result != 0) {
-            log_error("cannot listen on a socket from systemd: %s", uv_strerror(result));
+        if (listener->inherited && !listener->started && start(listener, &error)) {
+            log_error("cannot listen on a socket from systemd: %s", error.message);
             listeners->failed = true;
             return;
         }
-        announce(listener);
     }
 }
 

@@ -15,6 +15,10 @@ struct listener_owner {
      */
     opd_status (*accept)(void *context, uv_stream_t *listener, opd_error *error);
     void *context;
+    /* In place of `accept`, for a library that accepts by itself: takes over a duplicate of the
+     * listening socket, unless it fails. */
+    opd_status (*adopt)(void *context, int descriptor, const struct listen_address *address,
+                        opd_error *error);
 };
 
 /* The owner sets the first two, and zeroes the rest. */

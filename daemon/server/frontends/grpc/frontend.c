@@ -44,8 +44,8 @@ static opd_status start(struct frontend *frontend, opd_error *error)
     grpc->started = true;
     (void)uv_prepare_start(&grpc->before_sleep, before_sleep);
     json_object_seed(0); /* before the pool's threads race to do it */
-    frontend->owner =
-        (struct listener_owner){grpc->certificate ? "grpcs://" : "grpc://", grpc_accept, grpc};
+    frontend->owner = (struct listener_owner){grpc->certificate ? "grpcs://" : "grpc://",
+                                              grpc_accept, .context = grpc};
     if (listener_open_tcp(frontend->listeners, config->grpc, &frontend->owner, error)) {
         return config_error_at(config, &config->grpc, NULL, error);
     }

@@ -17,6 +17,7 @@ static void exchange_free(struct http_exchange *exchange)
     inference_free(exchange->inference);
     buffer_free(&exchange->spare);
     buffer_free(&exchange->body);
+    free(exchange->form_type);
     free(exchange->token);
     free(exchange->target.model);
     free(exchange);
@@ -51,7 +52,7 @@ opd_status exchange_header_size(const struct http_exchange *exchange, const char
 }
 
 /* Every response passes here. */
-static opd_status finish(struct http_exchange *exchange, opd_error *error)
+opd_status exchange_finish(struct http_exchange *exchange, opd_error *error)
 {
     (void)error;
     buffer_free(&exchange->spare);
@@ -76,9 +77,9 @@ void exchange_fail(struct http_exchange *exchange)
     if (route) { /* else the path in the error is the request's own */
         api_redact(exchange->api, &exchange->peer->caller, exchange->token, &shown);
     }
-    response_with_error(&exchange->response, &shown);
-    exchange->response.code = exchange->error_code ? exchange->error_code : exchange->response.code;
-    (void)finish(exchange, NULL);
+    response_with_error(&exchange->response, &shown, exchange->error_code,
+                        exchange->target.is_deepstack);
+    (void)exchange_finish(exchange, NULL);
 }
 
 void exchange_run(struct http_exchange *exchange, exchange_step *step)
@@ -233,17 +234,18 @@ opd_status exchange_send(struct http_exchange *exchange, opd_error *error)
     buffer_trim(&response->text);
     if (response->coding != CODING_IDENTITY && size >= LEAST_COMPRESSED &&
         buffer_new(&response->compressed, exchange->api->memory, FOR_REPLY, size, NULL) == OPD_OK) {
-        return exchange_work(exchange, size > LIGHT_TEXT, compress, finish, error);
+        return exchange_work(exchange, size > LIGHT_TEXT, compress, exchange_finish, error);
     }
-    return finish(exchange, error);
+    return exchange_finish(exchange, error);
 }
 
 /* Never compressed: Triton's asyncio client asks for that always, and expands only inferences. */
 opd_status exchange_send_document(struct http_exchange *exchange, struct pack *pack,
                                   opd_error *error)
 {
-    return response_with_document(&exchange->response, pack, error) ? error->status
-                                                                    : finish(exchange, error);
+    return response_with_document(&exchange->response, pack, error)
+               ? error->status
+               : exchange_finish(exchange, error);
 }
 
 void exchange_release(struct http_exchange *exchange)

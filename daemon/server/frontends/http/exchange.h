@@ -11,6 +11,7 @@
 #define SERVER_FRONTENDS_HTTP_EXCHANGE_H
 
 #include "daemon/server/frontends/http/connection.h"
+#include "daemon/server/frontends/http/form.h"
 #include "daemon/server/frontends/http/response.h"
 #include "daemon/server/frontends/oip/native_call.h"
 
@@ -31,6 +32,7 @@ struct http_target {
     const struct http_route *route; /* set too if only the method is wrong */
     char *model;                    /* NULL if the path names none; for the caller to free */
     int64_t version;                /* 0 if it names none */
+    bool is_deepstack; /* its token may be in a form, and its errors have that API's keys */
 };
 
 /* May run on any thread. It uses neither the api nor the client, and makes no buffer. */
@@ -52,6 +54,8 @@ struct http_exchange {
 
     struct http_target target;
     char *token;
+    bool awaits_key;        /* it is not authorised yet, and its form may have the token */
+    size_t unchecked_bytes; /* of its body, when the bound on those was last checked */
     enum coding coding;
     size_t length; /* of the body as it is sent; SIZE_MAX if that is not known */
     struct body_buffer body;
@@ -65,6 +69,9 @@ struct http_exchange {
     unsigned error_code; /* the HTTP status for that, or 0 for the usual one */
 
     struct inference *inference;
+    char *form_type; /* Content-Type, which a task may need after the client has gone */
+    struct detection_form form;
+    uint64_t received_ms; /* when that form was whole */
     struct rpc_reply reply;
     msgpack_unpacked unpacked; /* of the reply */
     struct http_response response;
@@ -102,6 +109,9 @@ exchange_task exchange_read_reply;
 
 /* Sends exchange->response. */
 exchange_step exchange_send;
+
+/* The same, but never compressed. */
+exchange_step exchange_finish;
 
 /* Sends the pack's one item as JSON, and finishes the pack. */
 opd_status exchange_send_document(struct http_exchange *exchange, struct pack *pack,

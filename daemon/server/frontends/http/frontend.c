@@ -197,8 +197,8 @@ static opd_status start(struct frontend *frontend, opd_error *error)
     http->linger.data = http;
     (void)uv_poll_start(&http->poll, UV_READABLE, on_ready);
     json_object_seed(0); /* before the pool's threads race to do it */
-    frontend->owner =
-        (struct listener_owner){http->certificate ? "https://" : "http://", peer_accept, http};
+    frontend->owner = (struct listener_owner){http->certificate ? "https://" : "http://",
+                                              peer_accept, .context = http};
     if (listener_open_tcp(frontend->listeners, *place.items, &frontend->owner, error)) {
         return config_error_at(config, place.items, NULL, error);
     }

@@ -326,6 +326,7 @@ opd_status inference_decode_photograph(struct inference *inference,
     if (inference->top_k == 0) {
         reader_fail(&reader, OPD_INVALID_ARGUMENT, "top_k: expected a positive number");
     }
+    inference->profile = read_flag(&reader, inference->parameters, "profile", false);
     const char *output = read_string(&reader, inference->parameters, "output");
     inference->outputs = reader_new_array(&reader, "outputs", 1, sizeof(struct infer_output));
     struct image_file *file =

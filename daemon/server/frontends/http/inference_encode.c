@@ -91,6 +91,15 @@ void inference_write_model(struct json_writer *writer, const char *model,
     write_text(writer, "\",");
 }
 
+void inference_write_profile(struct json_writer *writer, const msgpack_object *info)
+{
+    if (unpack_find(info, "steps")) {
+        write_text(writer, "\"info\":");
+        write_object(writer, info);
+        write_text(writer, ",");
+    }
+}
+
 static opd_status write_json(struct json_writer *writer, const struct inference *inference,
                              const char *model, const msgpack_object *info,
                              const struct infer_result *results, size_t count, opd_error *error)
@@ -143,6 +152,7 @@ static opd_status encode_photograph(struct json_writer *writer, const char *mode
                         samples->size);
     }
     inference_write_model(writer, model, unpack_find(reply, "info"));
+    inference_write_profile(writer, unpack_find(reply, "info"));
     write_text(writer, "\"classes\":");
     write_object(writer, samples->ptr);
     write_text(writer, "}\n");

@@ -4,38 +4,15 @@
 
 #include "daemon/base/size.h"
 #include "daemon/server/api/admission.h"
+#include "daemon/server/frontends/http/authorization.h"
 #include "daemon/server/frontends/http/origin_check.h"
 #include "daemon/server/frontends/http/route_handlers.h"
 #include "daemon/server/frontends/http/router.h"
-#include "daemon/server/frontends/oip/fields.h"
 #include "proto/util/text.h"
 
 enum {
     LONG_BODY = 64 << 10,
 };
-
-static opd_status check_caller(struct http_exchange *exchange, opd_error *error)
-{
-    const struct api *api = exchange->api;
-    struct rpc_caller *caller = &exchange->peer->caller;
-    enum access_right right = exchange->target.route->right;
-    opd_status status =
-        bearer_token_read(exchange_header(exchange, "Authorization"), &exchange->token, error);
-
-    if (status == OPD_OK && exchange->peer->surplus && right != RIGHT_NONE) {
-        return OPD_FAIL(error, OPD_OVERLOADED,
-                        "the daemon is at its limit of %zu connections (--max-connections); retry "
-                        "later",
-                        api->config->max_connections);
-    }
-    status =
-        status ? status : access_check(api->access, right, exchange->token, caller->admin, error);
-    if (status == OPD_OK && right != RIGHT_NONE) {
-        caller->authorized = true;
-        connection_slot_update(&exchange->peer->slot, CONNECTION_BUSY);
-    }
-    return status;
-}
 
 static opd_status check_body(struct http_exchange *exchange, opd_error *error)
 {
@@ -61,7 +38,8 @@ static opd_status check_queue(struct http_exchange *exchange, opd_error *error)
 {
     const struct http_target *target = &exchange->target;
 
-    exchange->counted = target->route->infers && exchange->length > LIGHT_TEXT &&
+    exchange->counted = target->route->infers && target->model && !exchange->awaits_key &&
+                        exchange->length > LIGHT_TEXT &&
                         admission_precheck(exchange->api, &exchange->peer->caller, target->model,
                                            target->version, error) != OPD_OK;
     return exchange->counted ? error->status : OPD_OK;
@@ -94,7 +72,7 @@ static void receive_headers(struct http_exchange *exchange, const char *method, 
         exchange_fail(exchange);
         return;
     }
-    status = status ? status : check_caller(exchange, error);
+    status = status ? status : authorize_by_headers(exchange, error);
     status = status ? status : check_body(exchange, error);
     status = status ? status : check_queue(exchange, error);
     if (route && !route_takes(route, method)) {
@@ -124,7 +102,8 @@ static void receive_bytes(struct http_exchange *exchange, const char *bytes, siz
                       "the body has more than %zu bytes (--max-message-bytes)", most);
         exchange_fail(exchange);
     } else if (buffer_append(&exchange->body, exchange->api->memory, bytes, size, most,
-                             exchange->length != SIZE_MAX, error) != OPD_OK) {
+                             exchange->length != SIZE_MAX && !exchange->awaits_key, error) ||
+               authorize_by_form_start(exchange, size, error)) {
         exchange_fail(exchange);
     }
 }
@@ -156,6 +135,9 @@ static opd_status after_counting(struct http_exchange *exchange, opd_error *erro
 
 static opd_status receive_end(struct http_exchange *exchange, opd_error *error)
 {
+    if (authorize_by_form(exchange, error)) {
+        return error->status;
+    }
     buffer_trim(&exchange->body);
     if (exchange->coding == CODING_IDENTITY || exchange->body.size == 0) {
         return exchange->target.route->serve(exchange, error);

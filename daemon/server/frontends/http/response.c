@@ -61,17 +61,25 @@ static const unsigned codes[OPD_INTERNAL + 1] = {
     [OPD_OVERLOADED] = 503,       [OPD_DEADLINE_EXCEEDED] = 503, [OPD_UNAVAILABLE] = 503,
 };
 
-void response_with_error(struct http_response *response, const opd_error *error)
+void response_with_error(struct http_response *response, const opd_error *error, unsigned code,
+                         bool is_deepstack)
 {
     struct pack pack;
 
     response_fini(response);
-    response->code =
-        error->status <= OPD_INTERNAL && codes[error->status] ? codes[error->status] : 500;
+    code = code || error->status > OPD_INTERNAL ? code : codes[error->status];
+    response->code = code ? code : 500;
     pack_init(&pack);
     pack_map(&pack, NULL);
+    if (is_deepstack) {
+        pack_bool(&pack, "success", false);
+    }
     pack_string(&pack, "error", error->message);
-    pack_string(&pack, "code", opd_status_name(error->status));
+    if (is_deepstack) { /* CodeProject.AI's clients read a number */
+        pack_int(&pack, "code", response->code);
+    } else {
+        pack_string(&pack, "code", opd_status_name(error->status));
+    }
     pack_end(&pack);
     (void)response_with_document(response, &pack, NULL); /* the status alone must do */
 }
@@ -116,6 +124,7 @@ enum MHD_Result response_queue(const struct http_response *response,
                   add_header(built, "Content-Encoding",
                              compressed.size ? coding_name(response->coding) : NULL) &&
                   add_header(built, HEADER_JSON_SIZE, response->json_size ? json_size : NULL) &&
+                  add_header(built, "Content-Security-Policy", response->policy) &&
                   add_header(built, "Allow", response->allow) &&
                   add_header(built, "WWW-Authenticate", code == 401 ? "Bearer" : NULL) &&
                   add_header(built, "Connection", last ? "close" : NULL) &&

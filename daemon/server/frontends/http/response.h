@@ -13,10 +13,11 @@
 
 /* Zeroed, it is a success without a body. */
 struct http_response {
-    unsigned code;     /* 0 for 200 */
-    const char *type;  /* NULL without a body */
-    const char *allow; /* for a wrong method */
-    size_t json_size;  /* if binary tensors follow the JSON */
+    unsigned code;      /* 0 for 200 */
+    const char *type;   /* NULL without a body */
+    const char *allow;  /* for a wrong method */
+    const char *policy; /* Content-Security-Policy, for a page */
+    size_t json_size;   /* if binary tensors follow the JSON */
 
     struct byte_span whole;  /* the body; */
     struct byte_span *parts; /* or these are, which are on the heap */
@@ -39,8 +40,9 @@ size_t response_size(const struct http_response *response);
 opd_status response_with_document(struct http_response *response, struct pack *pack,
                                   opd_error *error);
 
-/* Replaces the response. */
-void response_with_error(struct http_response *response, const opd_error *error);
+/* Replaces the response. `code` is the HTTP status, or 0 for the error's usual one. */
+void response_with_error(struct http_response *response, const opd_error *error, unsigned code,
+                         bool is_deepstack);
 
 /* The response must last until libmicrohttpd says that the request is complete. */
 enum MHD_Result response_queue(const struct http_response *response,

@@ -10,6 +10,10 @@ exchange_step serve_task;                                          /* route_task
 exchange_step serve_server_metadata, serve_metadata, serve_config; /* route_metadata.c */
 exchange_step serve_index, serve_load, serve_unload;               /* route_repository.c */
 exchange_step serve_statistics, serve_metrics;                     /* route_metadata.c */
+exchange_step serve_description;                                   /* route_metadata.c */
+exchange_step serve_detection, serve_detector_list;                /* route_deepstack.c */
+exchange_step serve_ping, serve_update_status;                     /* route_deepstack.c */
+exchange_step serve_page;                                          /* route_page.c */
 
 /* Makes exchange->inference with the query's parameters, and finds the model, which holds until the
  * loop next turns. */

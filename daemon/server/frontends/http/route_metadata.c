@@ -35,6 +35,28 @@ opd_status serve_config(struct http_exchange *exchange, opd_error *error)
     return send_document(exchange, document_config, error);
 }
 
+/* It is no document of the protocol's, and has the native keys. */
+static opd_status write_description(const struct document_query *query, struct pack *pack,
+                                    opd_error *error)
+{
+    struct served_model *model = NULL;
+
+    if (models_find(query->api->models, query->model, query->version, &model, error)) {
+        return error->status;
+    }
+    pack_string(pack, "name", model->name);
+    pack_int(pack, "version", model->version);
+    pack_bool(pack, "resident", model_is_resident(model));
+    interface_pack(&model->interface, pack);
+    interface_pack_labels(&model->interface, pack);
+    return OPD_OK;
+}
+
+opd_status serve_description(struct http_exchange *exchange, opd_error *error)
+{
+    return send_document(exchange, write_description, error);
+}
+
 opd_status serve_statistics(struct http_exchange *exchange, opd_error *error)
 {
     return send_document(exchange, document_statistics, error);

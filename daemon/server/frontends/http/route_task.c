@@ -68,6 +68,30 @@ static void write_detections(struct json_writer *writer, const msgpack_object *o
     write_text(writer, is_map ? "}" : "]");
 }
 
+/* NULL unless the result is a PNG file. */
+static const msgpack_object_bin *find_file(const msgpack_object *reply)
+{
+    const msgpack_object *files = unpack_find(reply, "pictures");
+    const msgpack_object *file = unpack_item(files ? files : unpack_find(reply, "class_maps"), 0);
+
+    return file && file->type == MSGPACK_OBJECT_BIN ? &file->via.bin : NULL;
+}
+
+static opd_status write_file(struct json_writer *writer, const msgpack_object_bin *file,
+                             opd_error *error)
+{
+    gnutls_datum_t text;
+
+    if (gnutls_base64_encode2(&(gnutls_datum_t){(unsigned char *)file->ptr, file->size}, &text)) {
+        return OPD_FAIL(error, OPD_OVERLOADED, "out of memory");
+    }
+    write_text(writer, "\"png\":\"");
+    write_bytes(writer, text.data, text.size);
+    write_text(writer, "\"");
+    gnutls_free(text.data);
+    return OPD_OK;
+}
+
 /* Short of the size that the writer has, this only measures. */
 static opd_status write_results(struct http_exchange *exchange, opd_error *error)
 {
@@ -81,7 +105,12 @@ static opd_status write_results(struct http_exchange *exchange, opd_error *error
         return error->status;
     }
     inference_write_model(&writer, exchange->target.model, unpack_find(reply, "info"));
-    if (embedding) {
+    inference_write_profile(&writer, unpack_find(reply, "info"));
+    if (find_file(reply)) {
+        if (write_file(&writer, find_file(reply), error)) {
+            return error->status;
+        }
+    } else if (embedding) {
         write_text(&writer, "\"embedding\":[");
         for (size_t i = 0; i < opd_tensor_bytes(&vector) / sizeof(float); i++) {
             float value;
@@ -107,13 +136,11 @@ static opd_status read_results(struct http_exchange *exchange, opd_error *error)
     if (exchange_read_reply(exchange, error)) {
         return error->status;
     }
-    const msgpack_object *files = unpack_find(&exchange->unpacked.data, "pictures");
-    const msgpack_object *file =
-        unpack_item(files ? files : unpack_find(&exchange->unpacked.data, "class_maps"), 0);
-    if (!file || file->type != MSGPACK_OBJECT_BIN) {
+    const msgpack_object_bin *file = find_file(&exchange->unpacked.data);
+    if (!file || exchange->inference->profile) {
         return write_results(exchange, error);
     }
-    exchange->response.whole = (struct byte_span){file->via.bin.ptr, file->via.bin.size};
+    exchange->response.whole = (struct byte_span){file->ptr, file->size};
     exchange->response.type = "image/png";
     return OPD_OK;
 }
@@ -205,6 +232,7 @@ static opd_status translate(struct http_exchange *exchange, opd_error *error)
     pack_init_fixed(&pack, exchange->spare.data, exchange->spare.capacity);
     exchange_pack_request(exchange, task_name(type), &pack);
     pack_string(&pack, "device", inference->device);
+    pack_bool(&pack, "profile", inference->profile);
     pack_int(&pack, "priority", inference->priority);
     pack_int_or_nil(&pack, "timeout_ms", inference->timeout_ms > 0, inference->timeout_ms);
     if (type != TASK_EMBED) {
@@ -245,6 +273,8 @@ opd_status serve_task(struct http_exchange *exchange, opd_error *error)
                         "sends it");
     }
     inference_read_options(&reader, exchange->inference);
+    exchange->inference->profile =
+        read_flag(&reader, exchange->inference->parameters, "profile", false);
     if (reader.status || translate(exchange, error) ||
         native_place_message(exchange->inference, exchange->api->memory, &(struct body_buffer){0},
                              &exchange->spare, &heavy, error) ||

@@ -24,12 +24,23 @@ static const struct http_route routes[] = {
     {"GET", "/v2/models/*", RIGHT_USE, false, serve_metadata},
     {"GET", "/v2/models/*/ready", RIGHT_USE, false, serve_model_ready},
     {"GET", "/v2/models/*/config", RIGHT_USE, false, serve_config},
+    {"GET", "/v2/models/*/describe", RIGHT_USE, false, serve_description},
     {"GET", "/v2/models/*/stats", RIGHT_USE, false, serve_statistics},
     {"POST", "/v2/repository/index", RIGHT_USE, false, serve_index},
     {"POST", "/v2/repository/models/*/load", RIGHT_LOAD, false, serve_load},
     {"POST", "/v2/repository/models/*/unload", RIGHT_LOAD, false, serve_unload},
     {"GET", "/metrics", RIGHT_USE, false, serve_metrics},
+    {"POST", "/v1/vision/detection", RIGHT_USE, true, serve_detection},
+    {"POST", "/v1/vision/custom/list", RIGHT_USE, false, serve_detector_list},
+    {"POST", "/v1/vision/custom/*", RIGHT_USE, true, serve_detection},
+    {"GET", "/v1/status/ping", RIGHT_NONE, false, serve_ping},
+    {"GET", "/v1/server/status/ping", RIGHT_NONE, false, serve_ping},
+    {"GET", "/v1/status/updateavailable", RIGHT_NONE, false, serve_update_status},
+    {"GET", "/v1/server/status/updateavailable", RIGHT_NONE, false, serve_update_status},
 };
+
+/* It takes no prefix, or any path that ends in a slash would be the page. */
+static const struct http_route page = {"GET", "/", RIGHT_NONE, false, serve_page};
 
 /* Parts of the paths of Triton's extensions that opd lacks. */
 static const struct {
@@ -77,8 +88,9 @@ static bool match(const char *pattern, const char *path, struct capture *capture
 
 static bool begins_route(const char *path)
 {
-    static const char *const starts[] = {"/v2/models/", "/v2/health/", "/v2/repository/",
-                                         "/metrics/"};
+    static const char *const starts[] = {"/v2/models/",       "/v2/health/", "/v2/repository/",
+                                         "/metrics/",         "/v1/vision/", "/v1/status/",
+                                         "/v1/server/status/"};
 
     for (size_t i = 0; i < COUNT_OF(starts); i++) {
         if (strncmp(path, starts[i], strlen(starts[i])) == 0) {
@@ -129,7 +141,9 @@ opd_status route_find(const char *method, const char *path, struct http_target *
 {
     struct capture capture = {0};
 
-    *target = (struct http_target){.route = find(path, &capture)};
+    *target = (struct http_target){.route = strcmp(path, page.path) ? find(path, &capture) : &page};
+    target->is_deepstack =
+        strstr(target->route ? target->route->path : path, "/v1/vision/") != NULL;
     if (!target->route) {
         return no_route(path, error);
     }

@@ -19,7 +19,7 @@ static opd_status start(struct frontend *frontend, opd_error *error)
     const struct config *config = frontend->api->config;
     char url[PATH_MAX];
 
-    frontend->owner = (struct listener_owner){TCP, connection_accept, frontend};
+    frontend->owner = (struct listener_owner){TCP, connection_accept, .context = frontend};
     if (!listeners_claim_rest(frontend->listeners, &frontend->owner) && config->listen.count == 0) {
         opd_status status = address_folder(url, sizeof url, true, error);
 

@@ -183,6 +183,7 @@ opd_status inference_pack(const struct inference *inference, struct pack *pack, 
     pack_string(pack, "format", opd_format_name(inference->reorder->format));
     pack_string(pack, "device", inference->device);
     pack_bool(pack, "strict", inference->strict);
+    pack_bool(pack, "profile", inference->profile);
     pack_int(pack, "priority", inference->priority);
     if (inference->timeout_ms > 0) {
         pack_int(pack, "timeout_ms", inference->timeout_ms);

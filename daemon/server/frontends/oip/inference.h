@@ -59,6 +59,7 @@ struct inference {
     const struct infer_layout *reorder; /* what that makes of the model's tensors */
     const char *device;
     bool strict;
+    bool profile;
     bool binary; /* the outputs, if none are named */
     int64_t timeout_ms;
     int64_t priority; /* as the native protocol counts */

@@ -50,20 +50,29 @@ struct rpc_call *native_call_new(struct rpc_caller *caller, const char *method, 
     return call;
 }
 
+opd_status native_message_new(struct body_buffer *message, struct memory_budget *memory,
+                              opd_error *error)
+{
+    size_t limit = memory->config->max_message_bytes;
+
+    if (message->size > limit) {
+        return OPD_FAIL(error, OPD_TOO_LARGE,
+                        "the inputs make a message of %zu bytes; the limit is %zu "
+                        "(--max-message-bytes)",
+                        message->size, limit);
+    }
+    opd_status status = buffer_new(message, memory, FOR_REQUEST, message->size, error);
+    return status || message->block ? status : budget_exhausted(memory, error);
+}
+
 opd_status native_place_message(const struct inference *inference, struct memory_budget *memory,
                                 struct body_buffer *body, struct body_buffer *message, bool *heavy,
                                 opd_error *error)
 {
-    size_t limit = memory->config->max_message_bytes;
     size_t size = message->size;
 
-    if (size > limit) {
-        return OPD_FAIL(error, OPD_TOO_LARGE,
-                        "the inputs make a message of %zu bytes; the limit is %zu "
-                        "(--max-message-bytes)",
-                        size, limit);
-    }
-    if (body->block && size <= BUFFER_LEAD + body->size && inference_packs_in_place(inference)) {
+    if (size <= memory->config->max_message_bytes && body->block &&
+        size <= BUFFER_LEAD + body->size && inference_packs_in_place(inference)) {
         *message = (struct body_buffer){
             .data = body->data + body->size - size,
             .capacity = size,
@@ -74,8 +83,7 @@ opd_status native_place_message(const struct inference *inference, struct memory
         return OPD_OK;
     }
     *heavy = size > LIGHT_COPY || inference_coded_size(inference) > LIGHT_TEXT;
-    opd_status status = buffer_new(message, memory, FOR_REQUEST, size, error);
-    return status || message->block ? status : budget_exhausted(memory, error);
+    return native_message_new(message, memory, error);
 }
 
 opd_status native_read_reply(const struct rpc_reply *reply, msgpack_unpacked *unpacked,

@@ -23,7 +23,11 @@ void native_begin_request(struct pack *pack, const char *method, const char *tok
 struct rpc_call *native_call_new(struct rpc_caller *caller, const char *method, const char *token,
                                  const char *model, int64_t version, opd_error *error);
 
-/* Gives memory to a message that has only its size, and says whether filling it is a task for the
+/* Gives memory that workers can read to a message that has only its size. */
+opd_status native_message_new(struct body_buffer *message, struct memory_budget *memory,
+                              opd_error *error);
+
+/* The same for an inference, and says whether filling it is a task for the
  * thread pool. It takes over the body's if it can, so that the last tensor need not move. */
 opd_status native_place_message(const struct inference *inference, struct memory_budget *memory,
                                 struct body_buffer *body, struct body_buffer *message, bool *heavy,

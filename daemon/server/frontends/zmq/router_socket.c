@@ -1,0 +1,216 @@
+/* libzmq's descriptors only signal that something may have changed, and any call on a socket may
+ * consume that signal. So both sockets are read until they are empty, after every wake and every
+ * send. */
+#include "daemon/server/frontends/zmq/router_socket.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "daemon/base/size.h"
+
+#define MONITOR "inproc://monitor"
+
+enum {
+    FRAME_IDENTITY,
+    FRAME_DELIMITER,
+    FRAME_HEADER,
+    FRAME_PAYLOAD,
+    FRAME_SURPLUS, /* each replaces the last */
+    FRAME_COUNT,
+};
+
+enum {
+    QUEUED_MESSAGES = 2, /* for each client, and a REQ socket has only one under way */
+    LINGER_MS = 200,     /* for the last replies, at a stop */
+};
+
+static opd_status library_failure(const struct router_socket *router, opd_error *error)
+{
+    return OPD_FAIL(error, OPD_UNAVAILABLE, "ZeroMQ: %s", router->zmq.strerror(errno));
+}
+
+/* An event has two frames: its number and a descriptor, and then the endpoint. */
+static void read_disconnects(struct router_socket *router)
+{
+    char event[sizeof(uint16_t) + sizeof(int32_t)];
+    int32_t descriptor;
+
+    while (router->zmq.recv(router->monitor, event, sizeof event, ZMQ_DONTWAIT) >= 0) {
+        memcpy(&descriptor, event + sizeof(uint16_t), sizeof descriptor);
+        (void)router->zmq.recv(router->monitor, event, sizeof event, ZMQ_DONTWAIT);
+        router->on_disconnect(router->context, descriptor);
+    }
+}
+
+static struct byte_span frame_bytes(const struct libzmq *zmq, zmq_msg_t *frame)
+{
+    return (struct byte_span){zmq->msg_data(frame), zmq->msg_size(frame)};
+}
+
+static void deliver(struct router_socket *router, zmq_msg_t *frames)
+{
+    const struct libzmq *zmq = &router->zmq;
+    struct byte_span identity = frame_bytes(zmq, &frames[FRAME_IDENTITY]);
+    struct router_request request = {
+        .client = {.identity_size = identity.size,
+                   .descriptor = zmq->msg_get(&frames[FRAME_HEADER], ZMQ_SRCFD)},
+        .header = frame_bytes(zmq, &frames[FRAME_HEADER]),
+        .payload = frame_bytes(zmq, &frames[FRAME_PAYLOAD]),
+    };
+
+    if (identity.size <= sizeof request.client.identity &&
+        zmq->msg_size(&frames[FRAME_DELIMITER]) == 0) {
+        memcpy(request.client.identity, identity.data, identity.size);
+        router->on_request(router->context, &request);
+    }
+}
+
+/* Returns whether there was a message. All of its frames come at once. */
+static bool read_message(struct router_socket *router)
+{
+    const struct libzmq *zmq = &router->zmq;
+    zmq_msg_t frames[FRAME_COUNT];
+    size_t count = 0;
+
+    for (size_t i = 0; i < FRAME_COUNT; i++) {
+        (void)zmq->msg_init(&frames[i]);
+    }
+    for (bool more = true; more;) {
+        zmq_msg_t *frame = &frames[size_min(count, FRAME_SURPLUS)];
+
+        if (zmq->msg_recv(frame, router->socket, ZMQ_DONTWAIT) >= 0) {
+            more = zmq->msg_more(frame);
+            count++;
+        } else {
+            more = errno == EINTR;
+        }
+    }
+    read_disconnects(router);
+    if (count > FRAME_HEADER) {
+        deliver(router, frames);
+    }
+    for (size_t i = 0; i < FRAME_COUNT; i++) {
+        (void)zmq->msg_close(&frames[i]);
+    }
+    return count > 0;
+}
+
+/* One message in each turn of the loop, so that a flood does not hold it. */
+static void on_soon(uv_idle_t *idle)
+{
+    if (!read_message(idle->data)) {
+        (void)uv_idle_stop(idle);
+    }
+}
+
+static void on_ready(uv_poll_t *poll, int status, int events)
+{
+    (void)status;
+    (void)events;
+    (void)uv_idle_start(&((struct router_socket *)poll->data)->soon, on_soon);
+}
+
+static bool set_int(const struct libzmq *zmq, void *socket, int option, int value)
+{
+    return zmq->setsockopt(socket, option, &value, sizeof value) == 0;
+}
+
+static opd_status watch(struct router_socket *router, void *socket, opd_error *error)
+{
+    uv_poll_t *poll = &router->polls[router->poll_count];
+    int descriptor;
+
+    if (router->zmq.getsockopt(socket, ZMQ_FD, &descriptor, &(size_t){sizeof descriptor}) != 0) {
+        return library_failure(router, error);
+    }
+    int result = uv_poll_init(router->soon.loop, poll, descriptor);
+    if (result != 0) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE, "%s", uv_strerror(result));
+    }
+    router->poll_count++;
+    poll->data = router;
+    (void)uv_poll_start(poll, UV_READABLE, on_ready);
+    return OPD_OK;
+}
+
+opd_status router_open(struct router_socket *router, uv_loop_t *loop, size_t max_frame,
+                       opd_error *error)
+{
+    const struct libzmq *zmq = &router->zmq;
+    int64_t most = (int64_t)max_frame;
+
+    if (libzmq_load(&router->zmq, error)) {
+        return error->status;
+    }
+    router->library_context = zmq->ctx_new();
+    if (!router->library_context) {
+        return library_failure(router, error);
+    }
+    (void)uv_idle_init(loop, &router->soon);
+    router->soon.data = router;
+    (void)uv_idle_start(&router->soon, on_soon);
+    router->socket = zmq->socket(router->library_context, ZMQ_ROUTER);
+    router->monitor = zmq->socket(router->library_context, ZMQ_PAIR);
+    /* libzmq's thread would wait for room in the monitor's queue, so that has no limit. */
+    if (!router->socket || !router->monitor ||
+        zmq->setsockopt(router->socket, ZMQ_MAXMSGSIZE, &most, sizeof most) != 0 ||
+        !set_int(zmq, router->socket, ZMQ_RCVHWM, QUEUED_MESSAGES) ||
+        !set_int(zmq, router->socket, ZMQ_LINGER, LINGER_MS) ||
+        !set_int(zmq, router->socket, ZMQ_TCP_KEEPALIVE, 1) ||
+        !set_int(zmq, router->monitor, ZMQ_RCVHWM, 0) ||
+        zmq->socket_monitor(router->socket, MONITOR, ZMQ_EVENT_DISCONNECTED) != 0 ||
+        zmq->connect(router->monitor, MONITOR) != 0) {
+        return library_failure(router, error);
+    }
+    return watch(router, router->socket, error) ? error->status
+                                                : watch(router, router->monitor, error);
+}
+
+opd_status router_listen(struct router_socket *router, const char *endpoint, int descriptor,
+                         opd_error *error)
+{
+    if (!set_int(&router->zmq, router->socket, ZMQ_USE_FD, descriptor) ||
+        router->zmq.bind(router->socket, endpoint) != 0) {
+        return library_failure(router, error);
+    }
+    (void)uv_idle_start(&router->soon, on_soon);
+    return OPD_OK;
+}
+
+/* A ROUTER never waits. */
+void router_reply(struct router_socket *router, const struct router_client *client,
+                  const void *frame, size_t size)
+{
+    const struct libzmq *zmq = &router->zmq;
+    const struct byte_span frames[] = {
+        {client->identity, client->identity_size}, {"", 0}, {frame, size}};
+
+    for (size_t i = 0; i < COUNT_OF(frames); i++) {
+        int flags = ZMQ_DONTWAIT | (i + 1 < COUNT_OF(frames) ? ZMQ_SNDMORE : 0);
+
+        while (zmq->send(router->socket, frames[i].data, frames[i].size, flags) < 0 &&
+               errno == EINTR) {
+        }
+    }
+    (void)uv_idle_start(&router->soon, on_soon);
+}
+
+void router_close(struct router_socket *router)
+{
+    const struct libzmq *zmq = &router->zmq;
+
+    if (!router->library_context) {
+        return;
+    }
+    uv_close((uv_handle_t *)&router->soon, NULL);
+    for (size_t i = 0; i < router->poll_count; i++) {
+        uv_close((uv_handle_t *)&router->polls[i], NULL);
+    }
+    /* These only fail for a socket that is NULL. */
+    (void)zmq->socket_monitor(router->socket, NULL, 0);
+    (void)zmq->close(router->socket);
+    (void)zmq->close(router->monitor);
+    while (zmq->ctx_term(router->library_context) != 0 && errno == EINTR) {
+    }
+    router->library_context = NULL;
+}

@@ -52,6 +52,7 @@ def models():
         "map": mirror(INPUT, np.float32),
         "map.ini": b"[input]\n[task]\ntype = segment\nlabels = all.labels",
         "all.labels": labels,
+        "./nested.pipeline": b"[step boxes]\n[step kind]\nmodel = classes",
         "<i>broken": b"no model",
     }
 
@@ -158,7 +159,7 @@ def show(page, model, summary):
 
 def test_models_have_their_state(page):
     page.wait_for("models", "<i>brokenfailed")
-    page.wait_for("health", "5 of 6 ready")
+    page.wait_for("health", "6 of 7 ready")
 
 
 def test_boxes_with_the_time_and_the_plan(page):
@@ -198,6 +199,12 @@ def test_a_class_map_and_a_picture(page):
     page.wait_for("findings", f"{NAMES[2]}75%{MARKUP}25%")
     page.run("$('task').value = 'render'; $('task').dispatchEvent(new Event('change'))")
     page.wait_for("summary", "64 × 64 pixels")  # noqa: RUF001
+
+
+def test_a_pipeline_shows_its_steps(page):
+    show(page, "nested", "2 objects")
+    page.wait_for("findings", "person · ")
+    page.wait_for("steps", "kind1 request")
 
 
 def test_faults_are_shown(page):

@@ -18,8 +18,9 @@ opd_status inference_decode_photograph(struct inference *inference,
 void inference_write_model(struct json_writer *writer, const char *model,
                            const msgpack_object *info);
 
-/* Goes on with the reply's whole `info` and a comma, if that has a profile. */
-void inference_write_profile(struct json_writer *writer, const msgpack_object *info);
+/* Goes on with the reply's whole `info` and a comma, if a profile was asked for. */
+void inference_write_profile(struct json_writer *writer, const struct inference *inference,
+                             const msgpack_object *info);
 
 /* Makes the response, whose binary tensors stay in the reply. With a zeroed writer it only tells
  * how much memory the writer needs, at most. */

@@ -91,9 +91,10 @@ void inference_write_model(struct json_writer *writer, const char *model,
     write_text(writer, "\",");
 }
 
-void inference_write_profile(struct json_writer *writer, const msgpack_object *info)
+void inference_write_profile(struct json_writer *writer, const struct inference *inference,
+                             const msgpack_object *info)
 {
-    if (unpack_find(info, "steps")) {
+    if (inference->profile) {
         write_text(writer, "\"info\":");
         write_object(writer, info);
         write_text(writer, ",");
@@ -139,9 +140,9 @@ static opd_status assemble(struct http_response *response, struct byte_span json
     return OPD_OK;
 }
 
-static opd_status encode_photograph(struct json_writer *writer, const char *model,
-                                    const msgpack_object *reply, struct http_response *response,
-                                    opd_error *error)
+static opd_status encode_photograph(struct json_writer *writer, const struct inference *inference,
+                                    const char *model, const msgpack_object *reply,
+                                    struct http_response *response, opd_error *error)
 {
     const msgpack_object_array *samples = items_of(unpack_find(reply, "classes"));
 
@@ -152,7 +153,7 @@ static opd_status encode_photograph(struct json_writer *writer, const char *mode
                         samples->size);
     }
     inference_write_model(writer, model, unpack_find(reply, "info"));
-    inference_write_profile(writer, unpack_find(reply, "info"));
+    inference_write_profile(writer, inference, unpack_find(reply, "info"));
     write_text(writer, "\"classes\":");
     write_object(writer, samples->ptr);
     write_text(writer, "}\n");
@@ -168,7 +169,7 @@ opd_status inference_encode(const struct inference *inference, const char *model
     struct infer_results results;
 
     if (inference->top_k > 0) {
-        return encode_photograph(writer, model, reply, response, error);
+        return encode_photograph(writer, inference, model, reply, response, error);
     }
     opd_status status = results_read(&results, inference, reply, writer, error);
     size_t start = writer->size;

@@ -48,7 +48,7 @@ static opd_status find_only_detector(const struct api *api, const char **name, o
             !models_serve(api->models, model->name)) {
             return OPD_FAIL(error, OPD_UNAVAILABLE, "the models are loading; retry later");
         }
-        if (is_detector(api->models, model)) {
+        if (is_detector(api->models, model) && !model->settings.pipeline) {
             *name = model->name;
             count++;
         }

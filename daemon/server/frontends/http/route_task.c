@@ -105,7 +105,7 @@ static opd_status write_results(struct http_exchange *exchange, opd_error *error
         return error->status;
     }
     inference_write_model(&writer, exchange->target.model, unpack_find(reply, "info"));
-    inference_write_profile(&writer, unpack_find(reply, "info"));
+    inference_write_profile(&writer, exchange->inference, unpack_find(reply, "info"));
     if (find_file(reply)) {
         if (write_file(&writer, find_file(reply), error)) {
             return error->status;
@@ -222,7 +222,8 @@ static bool pack_classes(struct pack *pack, const char *list)
 }
 
 /* Into exchange->spare, but for the file's bytes. While that is empty, this only finds the size. */
-static opd_status translate(struct http_exchange *exchange, opd_error *error)
+static opd_status translate(struct http_exchange *exchange, const struct served_model *model,
+                            opd_error *error)
 {
     const struct inference *inference = exchange->inference;
     const char *classes = exchange_query(exchange, "classes");
@@ -232,7 +233,8 @@ static opd_status translate(struct http_exchange *exchange, opd_error *error)
     pack_init_fixed(&pack, exchange->spare.data, exchange->spare.capacity);
     exchange_pack_request(exchange, task_name(type), &pack);
     pack_string(&pack, "device", inference->device);
-    pack_bool(&pack, "profile", inference->profile);
+    /* A pipeline has no plan, and its `info` always has the times of its steps. */
+    pack_bool(&pack, "profile", inference->profile && !model->settings.pipeline);
     pack_int(&pack, "priority", inference->priority);
     pack_int_or_nil(&pack, "timeout_ms", inference->timeout_ms > 0, inference->timeout_ms);
     if (type != TASK_EMBED) {
@@ -275,10 +277,10 @@ opd_status serve_task(struct http_exchange *exchange, opd_error *error)
     inference_read_options(&reader, exchange->inference);
     exchange->inference->profile =
         read_flag(&reader, exchange->inference->parameters, "profile", false);
-    if (reader.status || translate(exchange, error) ||
+    if (reader.status || translate(exchange, model, error) ||
         native_place_message(exchange->inference, exchange->api->memory, &(struct body_buffer){0},
                              &exchange->spare, &heavy, error) ||
-        translate(exchange, error)) {
+        translate(exchange, model, error)) {
         return error->status;
     }
     return exchange_work(exchange, heavy, copy_file, after_copying, error);

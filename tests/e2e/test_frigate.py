@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,6 +163,8 @@ def test_a_bad_frame_gets_zeros_and_one_line_in_the_log(daemon, frigate):
 def stopped_worker(daemon):
     pid = wait_until(lambda: daemon.client.call("stats")["workers"][0]["pid"])
     os.kill(pid, signal.SIGSTOP)
+    threads = Path(f"/proc/{pid}/task")
+    wait_until(lambda: all("State:\tT" in s.read_text() for s in threads.glob("*/status")))
     return pid
 
 

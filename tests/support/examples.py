@@ -19,7 +19,7 @@ from support.daemon import SANITIZER_REPORT, opctl, wait_until
 ROOT = Path(__file__).parents[2]
 
 _BLOCK = re.compile(r"^(?:<!-- example: ([^\n]*) -->\n)? *```(\w*)\n(.*?)^ *```$", re.M | re.S)
-_ONLY_SHOWN = ("", "text", "json", "ini")
+_ONLY_SHOWN = ("", "text", "json", "yaml", "ini")
 _SHELL = ["bash", "-e", "-o", "pipefail", "-c"]
 
 

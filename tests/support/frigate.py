@@ -30,7 +30,7 @@ class Frigate:
     """One connection of its detector. Use it in a `with` block."""
 
     def __init__(self, endpoint: str) -> None:
-        self.socket = zmq.Context.instance().socket(zmq.REQ)
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)
         self.socket.rcvtimeo, self.socket.linger, self.socket.reconnect_ivl = 60_000, 0, 10
         self.socket.connect(endpoint)
 

@@ -141,7 +141,8 @@ static opd_status read_dtype(struct reading *reading, const struct textproto_fie
 static opd_status read_port(struct reading *reading, const struct textproto_field *message,
                             struct port *port)
 {
-    *port = (struct port){.rank = reading->pipeline->max_batch_size > 0, .shape = {PORT_FREE}};
+    *port = (struct port){
+        .name = "", .rank = reading->pipeline->max_batch_size > 0, .shape = {PORT_FREE}};
     port->axis_names[0] = port->rank > 0 ? "N" : NULL;
     reading->line = message->line;
     if (read_name(reading, message, "name", &port->name) ||
@@ -188,7 +189,7 @@ static opd_status read_binding(struct reading *reading, const struct textproto_f
 {
     static const char *const names[] = {"key", "value", NULL};
     struct pipeline *pipeline = reading->pipeline;
-    struct pipeline_binding binding;
+    struct pipeline_binding binding = {.port = "", .name = ""};
 
     if (check_message(reading, entry, names) || read_name(reading, entry, "key", &binding.port) ||
         read_name(reading, entry, "value", &binding.name)) {

@@ -29,8 +29,10 @@ opd_status textproto_read(const char *path, struct pool *pool,
 /* The first of this name from `field` on, or NULL. */
 const struct textproto_field *textproto_find(const struct textproto_field *field, const char *name);
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `field` is being declared */
 #define FOR_EACH_FIELD(field, fields, name)                                                        \
     for (const struct textproto_field *field = textproto_find(fields, name); field;                \
          (field) = textproto_find((field)->next, name))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

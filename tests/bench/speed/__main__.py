@@ -29,9 +29,10 @@ from models.catalogue import DETR, WHOLE_DETECTORS
 COMMAND = "tests/bench/run"
 PAGE = Path(__file__).parents[3] / "docs/reference/benchmarks.md"
 THREADS, ROUNDS = 2, 5
+WRITTEN = ("peers", "int8", "levels")
 LONG_JOBS = "deeplabv3_resnet50:1:3x520x520 resnet18:256"
 
-# Each with its default cases. PAGE has the whole table of `peers`, and one line for the others.
+# Each with its default cases. PAGE has the whole tables of WRITTEN, and one line for the others.
 PARTS: dict[str, tuple[Callable[[Options], Report], str]] = {
     "peers": (
         peers.compare,
@@ -110,7 +111,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("words", nargs="*", metavar="PART, MODEL", help="by default `peers`, and the part's models")
     add("--threads", type=positive, default=THREADS, metavar="N", help="for every engine (2)")
     add("--rounds", type=positive, default=ROUNDS, metavar="N", help="fewer are quicker (5)")
-    add("--write", action="store_true", help="also put the table of `peers` in the manual")
+    add("--write", action="store_true", help="also update the manual's whole tables")
     return parser
 
 
@@ -125,7 +126,7 @@ def run_part(name: str, models: list[str], arguments: argparse.Namespace) -> Non
     words += ["--rounds", str(arguments.rounds)] * (arguments.rounds != ROUNDS)
     text = f"{report.markdown}\n\nFrom `{shlex.join(words)}`, on {describe_machine()}."
     print(text, end="\n\n", flush=True)
-    if arguments.write and name == "peers":
+    if arguments.write and name in WRITTEN:
         PAGE.write_text(replace_section(PAGE.read_text(), name, text))
         for file, picture in report.pictures.items():
             PAGE.with_name(file).write_text(picture)

@@ -108,6 +108,16 @@ SINGLES = {
         **MATRIX,
         **STEPS,
     ),
+    "attention": single(
+        node("DynamicQuantizeLinear", "x", "q s z"),
+        microsoft("QAttention", ["q", "w", "b", "s", "ws", "keys", "z", "wz"], num_heads=2),
+        x=(2, 5, 8),
+        w=integers(-64, 64, 8, 24, dtype=np.int8),
+        ws=scales(24),
+        wz=np.zeros(24, np.int8),
+        b=random(24),
+        keys=np.int32([5, 3]),
+    ),
     "gemm_to_float": single(
         QUANTIZE,
         microsoft("QGemm", "q s z w ws wz c", alpha=0.5),

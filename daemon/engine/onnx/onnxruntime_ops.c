@@ -293,6 +293,19 @@ static void expand_attention(struct expansion *e)
     attend(e, projections, IN(3), IN(5));
 }
 
+/* What dynamic quantisation makes of Attention. Only its first product has integers. */
+static void expand_quantized_attention(struct expansion *e)
+{
+    struct value *x = EMIT(e, "DequantizeLinear", IN(0), IN(3), IN(6));
+    struct value *weights =
+        EMIT_NODE(e, ("DequantizeLinear", WITH(WITH_INT("axis", -1))), IN(1), IN(4), IN(7));
+    struct value *projections[3];
+
+    refuse_decoding(e, IN(8) || expansion_int(e, "do_rotary", 0));
+    split_projections(e, add_optional(e, EMIT(e, "MatMul", x, weights), IN(2)), NULL, projections);
+    attend(e, projections, IN(5), NULL);
+}
+
 static void expand_multi_head_attention(struct expansion *e)
 {
     struct value *projections[] = {IN(0), IN(1), IN(2)};
@@ -414,6 +427,9 @@ const struct expander onnxruntime_expanders[] = {
                RULE(INT, "do_rotary"), RULE(INT, "rotary_embedding_dim"),
                RULE(INT, "past_present_share_buffer")),
      .expand = expand_attention},
+    {MICROSOFT("QAttention", 5, 9, 2, ATTENTION_RULES, RULE(INT, "do_rotary"),
+               RULE(INT, "past_present_share_buffer")),
+     .expand = expand_quantized_attention},
     {MICROSOFT("MultiHeadAttention", 3, 10, 4, ATTENTION_RULES),
      .expand = expand_multi_head_attention},
     {MICROSOFT("GridSample", 2, 2, 1, RULE(INT, "align_corners"), RULE(STRING, "mode"),

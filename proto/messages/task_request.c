@@ -146,6 +146,13 @@ static opd_status supply_inputs(const struct interface *interface, struct reques
                         "input \"%s\": shape %s does not show where a picture's 1 or 3 channels go",
                         picture->name, list_text(picture->tensor.rank, picture->tensor.shape).text);
     }
+    for (const char *axis = "chw"; !picture->picture && *axis; axis++) {
+        if (layout_size(layout, *axis, picture->tensor.shape) == 0) {
+            return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
+                            "input \"%s\": a picture of shape %s has no pixels", picture->name,
+                            list_text(picture->tensor.rank, picture->tensor.shape).text);
+        }
+    }
     for (size_t i = 0; i < request->input_count; i++) {
         if (request->inputs[i].supplied &&
             supply(&interface->inputs[i], &picture->tensor, layout, request->unpacked.zone,

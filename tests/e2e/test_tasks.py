@@ -207,6 +207,15 @@ MODELS = {
         SQUARE,
         exported("segment", (32, 32), end2end=True),
     ),
+    "crowded": replay(
+        {"rows": floats([[0, 0, 32, 32, 0.9, 0, 1]] * 5000), "planes": floats([[[1]]])},
+        SQUARE,
+        exported("segment", (32, 32), end2end=True),
+    ),
+    "logits": replay({"y": floats([[[-0.2, 0.2, 3]]])}, SQUARE),
+    "logits.ini": b"[task]\ntype = segment",
+    "probabilities": replay({"y": floats([[[0.01, 0.4, 0.6]]])}, SQUARE),
+    "probabilities.ini": b"[task]\ntype = segment",
     "same": ANY_SIZE,
     "same.ini": b"[input]",
     "normalized": mirror(["N", "H", "W", 3], np.float32),
@@ -441,6 +450,24 @@ def test_settings_that_do_not_fit(serve):
     models = serve(files).client.call("list_models")["models"]
     for model, words in zip(models, cases.values(), strict=True):
         assert f"{model['name']}.ini:" in model["error"] and words in model["error"]
+
+
+@pytest.mark.parametrize("method", ["segment", "embed", "render"])
+def test_a_tensor_without_pixels_is_refused(client, method):
+    with pytest.raises(opd.InvalidArgumentError, match=r"\[1,3,0,4\] has no pixels"):
+        getattr(client, method)("same", {"x": np.zeros((1, 3, 0, 4), np.float32)})
+
+
+def test_too_many_masks_are_refused(client):
+    pixels = opd.Pixels(np.zeros((1000, 1000, 3), np.uint8), "rgb")
+    with pytest.raises(opd.TooLargeError, match="5000 detections span 5000000000 pixels"):
+        client.detect("crowded", pixels, max_detections=5000)
+    assert len(client.detect("crowded", pixels, max_detections=5000, masks=False)[0]) == 5000
+
+
+@pytest.mark.parametrize(("model", "want"), [("logits", [0, 1, 1]), ("probabilities", [0, 0, 1])])
+def test_a_single_score_may_have_had_its_sigmoid(client, model, want):
+    assert client.segment(model, opd.Pixels(noise(3, 1), "rgb"))[0].tolist() == [want]
 
 
 def test_segment(client):

@@ -6,6 +6,9 @@
 #include "daemon/worker/tasks/draw.h"
 #include "daemon/worker/tasks/suppress.h"
 
+/* In the boxes of one sample's masks. It keeps their tracing to seconds. */
+#define MOST_MASK_PIXELS 4e9
+
 static double to_picture(const struct transform *transform, int axis, double place)
 {
     return place * transform->scale[axis] + transform->offset[axis];
@@ -17,6 +20,33 @@ static double clip(const struct transform *transform, int axis, double place)
     double start = (double)transform->region.start[axis];
 
     return fmin(fmax(place, start), start + (double)transform->region.size[axis]);
+}
+
+static double clipped_length(const struct transform *transform, int axis, float from, float to)
+{
+    return fmax(clip(transform, axis, to_picture(transform, axis, to)) -
+                    clip(transform, axis, to_picture(transform, axis, from)),
+                0);
+}
+
+static opd_status check_masks(const struct transform *transform, const struct decoding *decoding,
+                              opd_error *error)
+{
+    double pixels = 0;
+
+    for (size_t i = 0; i < decoding->count; i++) {
+        const struct box *box = &decoding->detections[i].box;
+
+        pixels += clipped_length(transform, AXIS_X, box->x1, box->x2) *
+                  clipped_length(transform, AXIS_Y, box->y1, box->y2);
+    }
+    if (pixels > MOST_MASK_PIXELS) {
+        return OPD_FAIL(error, OPD_TOO_LARGE,
+                        "the masks of %zu detections span %.0f pixels; the limit is %.0f, so lower "
+                        "max_detections or set masks to false",
+                        decoding->count, pixels, MOST_MASK_PIXELS);
+    }
+    return OPD_OK;
 }
 
 /* Gives the centre, width, height and angle, and in `box` the corners that enclose that. */
@@ -180,6 +210,10 @@ opd_status detect_sample(const struct task_sample *sample, struct pack *results,
     }
     layout->read(&decoding);
     suppress(&decoding, options->task.iou == SETTING_UNSET ? layout->iou : options->task.iou);
+    if (decoding.masks && options->request->masks &&
+        check_masks(&sample->transform, &decoding, error)) {
+        return error->status;
+    }
     if (options->request->draw && result_picture_copy_source(&drawing, RESULT_RGB, sample, error)) {
         return error->status;
     }

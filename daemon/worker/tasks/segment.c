@@ -1,6 +1,6 @@
 /* Semantic segmentation: the class of each pixel of the picture. Scores are interpolated before the
  * best is taken, so edges are as fine as the picture. */
-#include <string.h>
+#include <math.h>
 
 #include "daemon/base/memory.h"
 #include "daemon/worker/tasks/grid.h"
@@ -17,6 +17,20 @@ struct segmenting {
     uint16_t *cells;  /* the class of each cell, row by row */
     int64_t most;     /* the highest class that there may be */
 };
+
+/* A file may end in its sigmoid or before it. A whole map of logits does not stay within 0 and 1,
+ * which rounding may pass by a little. */
+static bool holds_probabilities(const struct grid *grid)
+{
+    for (int64_t y = 0; y < grid->size[AXIS_Y]; y++) {
+        for (int64_t x = 0; x < grid->size[AXIS_X]; x++) {
+            if (fabsf(*grid_cell(grid, x, y) - 0.5F) > 0.51F) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
 
 static uint16_t classify_cell(const struct segmenting *segmenting, const float *cell)
 {
@@ -94,8 +108,7 @@ opd_status segment_sample(const struct task_sample *sample, struct pack *results
     }
     segmenting.has_classes =
         grid->channels == 1 && sample->outputs[sample->options->output].is_integer;
-    segmenting.threshold =
-        port->postprocess && strcmp(port->postprocess, "sigmoid") == 0 ? 0.5F : 0;
+    segmenting.threshold = grid->channels == 1 && holds_probabilities(grid) ? 0.5F : 0;
     segmenting.most = (segmenting.has_classes ? (int64_t)port->label_count : grid->channels) - 1;
     segmenting.cells =
         pool_allocate(sample->scratch, (size_t)(grid->size[AXIS_X] * grid->size[AXIS_Y]),

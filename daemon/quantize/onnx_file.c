@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/engine/onnx/narrow_integers.h"
+#include "daemon/engine/graph/narrow_integers.h"
 
 enum {
     LOCATION_EXTERNAL = 1

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
+#include "daemon/engine/graph/narrow_integers.h"
 #include "daemon/engine/onnx/expand.h"
-#include "daemon/engine/onnx/narrow_integers.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
+#include "daemon/engine/graph/narrow_integers.h"
 #include "daemon/engine/onnx/expand.h"
-#include "daemon/engine/onnx/narrow_integers.h"
 
 enum {
     ONNX_FLOAT = 1,

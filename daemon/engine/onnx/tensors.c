@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "daemon/base/size.h"
-#include "daemon/engine/onnx/narrow_integers.h"
+#include "daemon/engine/graph/narrow_integers.h"
 #include "daemon/engine/onnx/reader.h"
 #include "proto/util/text.h"
 

@@ -3,22 +3,13 @@
 #include <math.h>
 #include <string.h>
 
-/* ONNX's codes for the types that are narrower than the byte that holds them. */
-enum {
-    ONNX_UINT4 = 21,
-    ONNX_INT4 = 22,
-    ONNX_UINT2 = 25,
-    ONNX_INT2 = 26,
-};
+#include "daemon/engine/graph/narrow_integers.h"
 
 static int bits_of(const struct node *node, opd_dtype dtype)
 {
-    int64_t type = node_int_attribute(node, "output_dtype", 0);
+    int bits = narrow_bits((int32_t)node_int_attribute(node, "output_dtype", 0));
 
-    if (type == ONNX_UINT4 || type == ONNX_INT4) {
-        return 4;
-    }
-    return type == ONNX_UINT2 || type == ONNX_INT2 ? 2 : 8 * (int)opd_dtype_size(dtype);
+    return bits ? bits : 8 * (int)opd_dtype_size(dtype);
 }
 
 static bool is_known_scalar(const opd_value *value, opd_dtype dtype)

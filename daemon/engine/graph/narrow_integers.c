@@ -1,4 +1,4 @@
-#include "daemon/engine/onnx/narrow_integers.h"
+#include "daemon/engine/graph/narrow_integers.h"
 
 #include <string.h>
 

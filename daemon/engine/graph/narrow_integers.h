@@ -1,6 +1,6 @@
 /* ONNX's integers of 4 and 2 bits, which only constants may have. Each is held in a byte. */
-#ifndef ONNX_NARROW_INTEGERS_H
-#define ONNX_NARROW_INTEGERS_H
+#ifndef ENGINE_GRAPH_NARROW_INTEGERS_H
+#define ENGINE_GRAPH_NARROW_INTEGERS_H
 
 #include "daemon/engine/graph/graph.h"
 

@@ -1,7 +1,8 @@
-"""Exports a pretrained image classifier from the Hugging Face hub into a models folder.
+"""Exports a classifier, detector, segmenter or embedding model from the Hugging Face hub.
 
-It writes NAME.onnx, whose batch axis is free; NAME.ini, which says how the model takes images; and
-NAME.labels, which has one class a line. It writes nothing unless they agree with the source model.
+It writes NAME.onnx, whose batch axis is free; NAME.ini, which says how the model takes images and
+what its outputs mean; and NAME.labels, which has one class a line. It writes nothing unless they
+agree with the source model.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 from tools.exporters import EXPORTERS, write_onnx
 from tools.folder import check_name, install, locked, refuse_versions
 from tools.package import package, source_of
-from tools.settings import POSTPROCESSES, labels_text, settings_text
+from tools.settings import POSTPROCESSES, TASKS, labels_text, settings_text
 
 if TYPE_CHECKING:
     from tools.check import Trial
@@ -23,12 +24,13 @@ if TYPE_CHECKING:
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("tools/python -m tools.export", description=__doc__)
-    parser.add_argument("repository", help="timm/resnet50.a1_in1k, google/vit-base-patch16-224...")
+    parser.add_argument("repository", help="timm/resnet50.a1_in1k, facebook/detr-resnet-50...")
     parser.add_argument("folder", type=Path, help="the models folder; made if need be")
     parser.add_argument("--name", help="the model's name (default: resnet50 for the first above)")
     parser.add_argument(
         "--replace", action="store_true", help="take the name from another model, kept as .old"
     )
+    parser.add_argument("--task", choices=TASKS, help="default: what the model's head is for")
     parser.add_argument(
         "--postprocess", choices=POSTPROCESSES, help="default: what the model's config implies"
     )
@@ -61,17 +63,22 @@ def export(arguments: argparse.Namespace) -> None:
 
     # These import torch, which --help and the refusals above need not wait for.
     from tools.check import check_settings, find_disagreement, make_trials
-    from tools.hub import load_classifier
+    from tools.hub import load_model
 
-    classifier = load_classifier(repository)
-    free_size = arguments.free_size or not classifier.preprocessing.size
-    samples = check_settings(classifier)
-    trials = make_trials(classifier, samples, free_size)
-    labels_file = f"{name}.labels" if classifier.labels else None
-    postprocess = arguments.postprocess or classifier.postprocess
-    texts = {f"{name}.ini": settings_text(classifier.preprocessing, postprocess, labels_file)}
-    if labels_file:
-        texts[labels_file] = labels_text(classifier.labels)
+    source = load_model(repository, arguments.task)
+    keys = dict(source.keys)
+    if arguments.postprocess:
+        if source.task != "classify":
+            raise ValueError(f"--postprocess is for classifiers, and its task is {source.task}")
+        keys["postprocess"] = arguments.postprocess
+    texts = {}
+    if source.labels:
+        keys["labels"] = f"{name}.labels"
+        texts[keys["labels"]] = labels_text(source.labels)
+    texts[f"{name}.ini"] = settings_text(source.preprocessing, source.task, keys)
+    free_size = arguments.free_size or not source.preprocessing.size
+    samples = check_settings(source)
+    trials = make_trials(source, samples, free_size)
 
     with (
         locked(folder),
@@ -81,7 +88,14 @@ def export(arguments: argparse.Namespace) -> None:
         exported, model = Path(scratch, "model.onnx"), Path(staged, f"{name}.onnx")
         if not arguments.replace:
             refuse_other_model(folder / model.name, repository, trials)
-        write_onnx(classifier.module, samples[0].shape, exported, arguments.exporter, free_size)
+        write_onnx(
+            source.module,
+            samples[0].shape,
+            exported,
+            arguments.exporter,
+            free_size,
+            [*source.outputs],
+        )
         package(exported, model, repository)
         if cause := find_disagreement(model, trials):
             raise ValueError(f"the {arguments.exporter} exporter's file disagrees with it: {cause}")

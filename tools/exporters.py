@@ -18,18 +18,22 @@ def write_onnx(
     path: Path,
     exporter: str = "torchscript",
     free_size: bool = False,
+    outputs: Sequence[str] = (),
 ) -> None:
     """The input is `x`, with a free batch axis and, with `free_size`, free height and width.
 
-    The output is `y`, or `y0`, `y1` and so on. `dynamo` puts the weights in PATH.data.
+    Without names, the output is `y`, or `y0`, `y1` and so on. `dynamo` puts the weights in
+    PATH.data.
     """
     import torch  # slow, and callers with a cached export never get here
 
     # The dynamo exporter would take a batch of 1 for a constant.
     example = torch.zeros(2, *sample_shape)
-    with torch.no_grad():
-        result = module.eval()(example)
-    outputs = ["y"] if torch.is_tensor(result) else [f"y{i}" for i in range(len(result))]
+    module.eval()
+    if not outputs:
+        with torch.no_grad():
+            result = module(example)
+        outputs = ["y"] if torch.is_tensor(result) else [f"y{i}" for i in range(len(result))]
     free = {0: "N"}
     if free_size:
         free |= {example.ndim - 2: "H", example.ndim - 1: "W"}
@@ -44,5 +48,5 @@ def write_onnx(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            module, (example,), str(path), input_names=["x"], output_names=outputs, **options
+            module, (example,), str(path), input_names=["x"], output_names=[*outputs], **options
         )

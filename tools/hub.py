@@ -1,8 +1,9 @@
-"""Loads pretrained image classifiers, timm's and transformers', from the Hugging Face hub."""
+"""Loads pretrained vision models, timm's and transformers', from the Hugging Face hub."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,45 @@ from huggingface_hub import hf_hub_download
 from PIL.Image import Resampling
 from torch import nn
 
+from tools.heads import Boxes, Embedding, Logits, choose_decoder
 from tools.processors import Transform, read_processor, read_timm_config
 from tools.settings import Preprocessing
 
+_TASKS_BY_HEAD = {
+    "ImageClassification": "classify",
+    "ImageClassificationWithTeacher": "classify",
+    "ObjectDetection": "detect",
+    "SemanticSegmentation": "segment",
+    "MaskedImageModeling": "embed",
+    "PreTraining": "embed",
+    "": "embed",
+}
+_LOADERS = {
+    "classify": "AutoModelForImageClassification",
+    "detect": "AutoModelForObjectDetection",
+    "segment": "AutoModelForSemanticSegmentation",
+    "embed": "AutoModel",
+}
+
 
 @dataclass
-class Classifier:
+class SourceModel:
+    task: str
     module: nn.Module
     """Takes and gives float32, and is in evaluation mode."""
     preprocessing: Preprocessing
     transform: Transform
-    labels: list[str]
+    labels: list[str] = field(default_factory=list)
     """Empty if the model's authors give none."""
-    postprocess: str
+    keys: dict[str, str] = field(default_factory=dict)
+    """The settings that say how to read its outputs."""
 
-
-class _Logits(nn.Module):
-    """Unwraps the record that a transformers model returns."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: torch.Tensor) -> Any:
-        return self.model(pixel_values=x, return_dict=True).logits
+    @property
+    def outputs(self) -> dict[str, int]:
+        """Their names and ranks."""
+        if self.task == "detect":
+            return {"logits": 3, "pred_boxes": 3}
+        return {"y": 4 if self.task == "segment" else 2}
 
 
 def _list_labels(names: Mapping[Any, Any] | Sequence[Any], classes: int) -> list[str]:
@@ -51,60 +67,81 @@ def _choose_postprocess(problem_type: str | None, classes: int, for_one_class: s
     return stated.get(problem_type or "", "softmax" if classes > 1 else for_one_class)
 
 
-def _load_timm(repository: str, config: dict[str, Any]) -> Classifier:
+def _load_timm(repository: str, config: dict[str, Any], task: str | None) -> SourceModel:
     import timm
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
-    model = timm.create_model(f"hf-hub:{repository}", pretrained=True, exportable=True)
-    if not model.num_classes:
-        raise ValueError("it gives features, and has no classifier")
+    model = timm.create_model(f"hf-hub:{repository}", pretrained=True, exportable=True).eval()
+    pictures = read_timm_config(resolve_model_data_config(model))
+    task = task or ("classify" if model.num_classes else "embed")
+    if task == "embed":
+        model.reset_classifier(0)
+        return SourceModel(task, model.eval(), *pictures)
+    if task != "classify" or not model.num_classes:
+        raise ValueError(f"it gives features, and has no head to {task} with")
     names = model.pretrained_cfg.get("label_names") or []
     if not names and (subset := infer_imagenet_subset(model)):
         names = ImageNetInfo(subset).label_descriptions(detailed=False)
-    return Classifier(
-        model.eval(),
-        *read_timm_config(resolve_model_data_config(model)),
-        _list_labels(names, model.num_classes),
-        _choose_postprocess(config.get("problem_type"), model.num_classes, "none"),
-    )
+    postprocess = _choose_postprocess(config.get("problem_type"), model.num_classes, "none")
+    labels = _list_labels(names, model.num_classes)
+    return SourceModel(task, model, *pictures, labels, {"postprocess": postprocess})
 
 
-def _refuse_untrained(model: nn.Module, missing: Collection[str]) -> None:
+def _find_untrained(model: nn.Module, missing: Collection[str]) -> list[str]:
     """transformers makes up the weights that a checkpoint lacks, such as a backbone's head."""
     # The token that stands for masked patches serves only in training.
-    untrained = [n for n, _ in model.named_parameters() if n in missing and "mask_token" not in n]
-    if untrained:
-        raise ValueError(f"it is no trained classifier: its checkpoint lacks {untrained[-1]}")
+    return [n for n, _ in model.named_parameters() if n in missing and "mask_token" not in n]
 
 
-def _load_transformers(repository: str) -> Classifier:
+def _choose_task(architecture: str) -> str:
+    head = architecture.rpartition("For")[2] if re.search("For[A-Z]", architecture) else ""
+    if head not in _TASKS_BY_HEAD:
+        raise ValueError(f"it is a {architecture}, whose outputs none of opd's tasks reads")
+    return _TASKS_BY_HEAD[head]
+
+
+def _load_transformers(repository: str, architecture: str, task: str) -> SourceModel:
+    import transformers
     from timm.layers import set_exportable
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
-    from transformers.utils import logging
 
-    logging.disable_progress_bar()
-    with set_exportable(True):  # for a TimmWrapper
-        model, report = AutoModelForImageClassification.from_pretrained(
-            repository, dtype=torch.float32, output_loading_info=True
-        )
-    _refuse_untrained(model, report["missing_keys"])
-    processor = AutoImageProcessor.from_pretrained(repository)
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()  # the weights that matter are checked below
+    projects = task == "embed" and architecture.endswith("WithProjection")
+    with set_exportable(True):  # for timm's networks and backbones
+        model, report = getattr(
+            transformers, architecture if projects else _LOADERS[task]
+        ).from_pretrained(repository, dtype=torch.float32, output_loading_info=True)
+    untrained = _find_untrained(model.eval(), report["missing_keys"])
+    needed = [name for name in untrained if task != "embed" or not name.startswith("pooler.")]
+    if needed:
+        raise ValueError(f"it is not trained to {task}: its checkpoint lacks {needed[-1]}")
+    processor = transformers.AutoImageProcessor.from_pretrained(repository)
     if getattr(processor, "resample", None) in (Resampling.BOX, Resampling.HAMMING):
         # Only Pillow has these filters.
-        processor = AutoImageProcessor.from_pretrained(repository, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(repository, backend="pil")
     config = model.config
-    return Classifier(
-        _Logits(model).eval(),
-        *read_processor(processor, getattr(config, "num_channels", 3)),
-        _list_labels(config.id2label, config.num_labels),
+    pictures = read_processor(processor, getattr(config, "num_channels", 3))
+    if task == "embed":
+        return SourceModel(task, Embedding(model, not untrained).eval(), *pictures)
+    labels = _list_labels(config.id2label, config.num_labels)
+    if task == "detect":
+        keys = choose_decoder(processor, getattr(config, "num_queries", 1), config.num_labels)
+        return SourceModel(task, Boxes(model).eval(), *pictures, labels, keys)
+    source = SourceModel(task, Logits(model).eval(), *pictures, labels)
+    if task == "classify":
         # As in transformers' own pipeline. Its training marks a regression head as one.
-        _choose_postprocess(config.problem_type, config.num_labels, "sigmoid"),
-    )
+        postprocess = _choose_postprocess(config.problem_type, config.num_labels, "sigmoid")
+        source.keys["postprocess"] = postprocess
+    return source
 
 
-def load_classifier(repository: str) -> Classifier:
-    """`repository` is a name such as timm/resnet50.a1_in1k or google/vit-base-patch16-224."""
+def load_model(repository: str, task: str | None = None) -> SourceModel:
+    """`repository` is a name such as timm/resnet50.a1_in1k or facebook/detr-resnet-50.
+
+    Without `task`, the model's head tells it.
+    """
     config = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
     if "architecture" in config and config.get("model_type") != "timm_wrapper":
-        return _load_timm(repository, config)
-    return _load_transformers(repository)
+        return _load_timm(repository, config, task)
+    architecture = (config.get("architectures") or ["ForImageClassification"])[0]
+    return _load_transformers(repository, architecture, task or _choose_task(architecture))

@@ -51,11 +51,15 @@ def read_timm_config(data: dict[str, Any]) -> tuple[Preprocessing, Transform]:
 def _read_size(size: Any) -> tuple[Size, bool]:
     """The box, and whether only the picture's shorter side meets it."""
     given = {key: value for key, value in dict(size).items() if value}
-    if given.keys() == {"shortest_edge"}:
+    if given.keys() - {"longest_edge"} == {"shortest_edge"}:
         return (given["shortest_edge"], given["shortest_edge"]), True
     if given.keys() == {"width", "height"}:
         return (given["width"], given["height"]), False
     raise ValueError(f"opd's settings cannot express its image processor's size, {given}")
+
+
+def _family(processor: Any) -> str:
+    return type(processor).__name__.partition("ImageProcessor")[0]
 
 
 def _read_geometry(processor: Any) -> tuple[Size | None, Size | None, str]:
@@ -68,7 +72,7 @@ def _read_geometry(processor: Any) -> tuple[Size | None, Size | None, str]:
         return None, None, "stretch"
 
     (width, height), keeps_shape = _read_size(processor.size)
-    family = type(processor).__name__.partition("ImageProcessor")[0]
+    family = _family(processor)
     if family == "ConvNext":  # which ResNet, RegNet and CvT share
         size = size or (width, height)
         keeps_shape = width < 384
@@ -114,6 +118,8 @@ def read_processor(processor: Any, channels: int) -> tuple[Preprocessing, Transf
 
     def transform(picture: Image.Image) -> Array:
         made = processor(picture, return_tensors="pt")
+        if "pixel_mask" in made and made["pixel_mask"].all():  # what a model assumes without one
+            del made["pixel_mask"]
         if list(made) != ["pixel_values"]:
             raise ValueError(f"its image processor gives {', '.join(made)}, not just pixel_values")
         return np.asarray(made["pixel_values"][0].float())
@@ -121,13 +127,18 @@ def read_processor(processor: Any, channels: int) -> tuple[Preprocessing, Transf
     scale = processor.rescale_factor if getattr(processor, "do_rescale", False) else 1
     mean, std, color = _measure_levels(transform, picture_mode(channels), scale)
     resample = Image.Resampling.BILINEAR if processor.resample is None else processor.resample
+    size, resize, fit = _read_geometry(processor)
     preprocessing = Preprocessing(
-        *_read_geometry(processor),
+        size,
+        resize,
+        fit,
         interpolation=_filter_name(Image.Resampling(resample).name.lower()),
         mean=mean,
         std=std,
         scale=scale,
         color=color,
         align="center_floor",
+        max_side=dict(processor.size).get("longest_edge") if resize else None,
+        divisor=16 if not size and resize and _family(processor) == "Yolos" else 1,
     )
     return preprocessing, transform

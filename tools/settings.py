@@ -1,8 +1,8 @@
 """The settings and labels that let a model take images. docs/reference/settings.md has both."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -22,10 +22,25 @@ FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
 }
 POSTPROCESSES = ("softmax", "sigmoid", "none")
+TASKS = ("classify", "detect", "segment", "embed")
 
+MOST_SIDE = 65535
 MOST_LABELS = 1 << 18
 MOST_LABEL_BYTES = 1024
 MOST_FILE_BYTES = 4 << 20
+
+
+def _fit(size: Size, box: Size, fit: str) -> Size:
+    if fit == "stretch":
+        return box
+    choose = min if fit == "letterbox" else max
+    whole = int if fit == "crop" else round
+    factor = choose(map(Fraction, box, size))
+    return max(whole(size[0] * factor), 1), max(whole(size[1] * factor), 1)
+
+
+def _section(heading: str, keys: Mapping[str, object]) -> str:
+    return f"[{heading}]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items() if value)
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,8 @@ class Preprocessing:
     color: str = "rgb"
     align: str = "center"
     pad: Sequence[float] = (0,)
+    max_side: int | None = None
+    divisor: int = 1
 
     def __post_init__(self) -> None:
         if self.interpolation not in FILTERS:
@@ -59,6 +76,8 @@ class Preprocessing:
             "size": self.size and "{}x{}".format(*self.size),
             "resize": self.resize and "{}x{}".format(*self.resize),
             "fit": self.resize and self.fit,
+            "max_side": self.max_side,
+            "divisor": self.divisor > 1 and self.divisor,
             "align": self.align,
             "pad": any(self.pad) and numbers(self.pad),
             "interpolation": self.interpolation,
@@ -67,7 +86,7 @@ class Preprocessing:
             "mean": numbers(self.mean),
             "std": numbers(self.std),
         }
-        return "[input]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items() if value)
+        return _section("input", keys)
 
     def sample(self, picture: Image.Image) -> Array:
         """What opd makes of an RGB or gray picture, as C,H,W; see proto/messages/preprocess.c."""
@@ -82,12 +101,11 @@ class Preprocessing:
         return np.asarray(values.transpose(2, 0, 1), np.float32)
 
     def _fitted(self, size: Size) -> Size:
-        if not self.resize or self.fit == "stretch":
-            return self.resize or size
-        choose = min if self.fit == "letterbox" else max
-        whole = int if self.fit == "crop" else round
-        factor = choose(map(Fraction, self.resize, size))
-        return max(whole(size[0] * factor), 1), max(whole(size[1] * factor), 1)
+        fitted = _fit(size, self.resize, self.fit) if self.resize else size
+        if self.max_side and max(fitted) > self.max_side:
+            fitted = _fit(size, (self.max_side, self.max_side), "letterbox")
+        width, height = (max(side // self.divisor, 1) * self.divisor for side in fitted)
+        return width, height
 
     def _overlap(self, side: int, resized: int) -> tuple[slice, slice]:
         """Where the picture lies along one side of the sample, and which part of it that is."""
@@ -98,9 +116,16 @@ class Preprocessing:
         return slice(None), slice(start, start + side)
 
 
-def settings_text(preprocessing: Preprocessing, postprocess: str, labels_file: str | None) -> str:
-    labels = f"labels = {labels_file}\n" if labels_file else ""
-    return f"{preprocessing.section()}\n[output]\npostprocess = {postprocess}\n{labels}"
+def settings_text(preprocessing: Preprocessing, task: str, keys: Mapping[str, str]) -> str:
+    """`keys` say how the outputs are read."""
+    if task == "classify":
+        return f"{preprocessing.section()}\n{_section('output', keys)}"
+    if task == "detect" and not preprocessing.size:
+        # What the section left out would come from the decoder's own preprocessing.
+        if not preprocessing.resize:
+            raise ValueError("its image processor does not resize, and opd's decoder would")
+        preprocessing = replace(preprocessing, max_side=preprocessing.max_side or MOST_SIDE)
+    return f"{preprocessing.section()}\n{_section('task', {'type': task, **keys})}"
 
 
 def _label_line(label: str) -> str:

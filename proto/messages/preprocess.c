@@ -19,6 +19,7 @@ const struct setting_key preprocess_keys[] = {
     {KEY(size, SETTING_PAIR)},
     {KEY(resize, SETTING_PAIR)},
     {KEY(max_side, SETTING_COUNT)},
+    {KEY(divisor, SETTING_COUNT)},
     {KEY(fit, SETTING_CHOICE), .choices = {NULL, "stretch", "crop", "crop_round", "letterbox"}},
     {KEY(align, SETTING_CHOICE), .choices = {"center", "center_floor", "top_left"}},
     {KEY(multiple, SETTING_COUNT)},
@@ -97,10 +98,16 @@ struct fitting preprocess_place(const struct preprocess *preprocess, const int64
     struct fitting fitting;
     int64_t multiple = preprocess->multiple;
     int64_t most = preprocess->max_side;
+    int64_t divisor = preprocess->divisor;
 
     fit_to_box(preprocess->resize, preprocess->fit, size, fitting.resized);
     if (most && (fitting.resized[AXIS_X] > most || fitting.resized[AXIS_Y] > most)) {
         fit_to_box((int64_t[]){most, most}, FIT_LETTERBOX, size, fitting.resized);
+    }
+    for (int axis = 0; divisor && axis < 2; axis++) {
+        int64_t side = fitting.resized[axis];
+
+        fitting.resized[axis] = side > divisor ? side - side % divisor : divisor;
     }
     for (int axis = 0; axis < 2; axis++) {
         int64_t following = (fitting.resized[axis] + multiple - 1) / multiple * multiple;

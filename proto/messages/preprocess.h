@@ -44,6 +44,7 @@ struct preprocess {
     int64_t size[2];   /* of a sample; 0 follows the resized picture */
     int64_t resize[2]; /* the box that the picture is fitted to; 0 leaves that side open */
     int64_t max_side;  /* of the resized picture; 0 for no limit */
+    int64_t divisor;   /* of the resized picture's sides; 0 for none */
     enum fit fit;
     enum align align;
     int64_t multiple; /* of a size that follows the picture */

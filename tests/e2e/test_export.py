@@ -9,8 +9,10 @@ import onnx
 import pytest
 from PIL import Image
 
+import opd
 from support.daemon import Daemon
 from support.graphs import assert_close
+from support.tasks import boxes_of
 from tools import export as tool
 from tools import package
 from tools.settings import FILTERS, Preprocessing, labels_text
@@ -129,6 +131,8 @@ def test_the_tool_predicts_what_opd_makes_of_a_picture(serve):
             color=dice.choice(["rgb", "bgr"]),
             align=dice.choice(["center", "center_floor"]),
             pad=dice.integers(0, 256, 3),
+            max_side=30 if index % 3 == 1 else None,
+            divisor=4 if index % 5 == 1 else 1,
         )
         for index in range(40)
     ]
@@ -145,6 +149,7 @@ def test_the_tool_predicts_what_opd_makes_of_a_picture(serve):
     [
         ("ViT", {"size": OBLONG, "resample": 1, "do_rescale": False, "do_normalize": False}),
         ("ViT", {"size": SHORTER}),
+        ("ViT", {"size": SHORTER | {"longest_edge": 41}}),
         ("ViT", {"do_resize": False}),
         ("DeiT", {"size": {"height": 39, "width": 39}, "crop_size": SQUARE}),
         ("Bit", {"size": {"shortest_edge": 35}, "crop_size": OBLONG}),
@@ -270,7 +275,140 @@ def test_labels_with_gaps_keep_their_places(hub):
     assert hub.files()["net.labels"] == b"a\n\nc\n"
 
 
+# Tasks
+
+
+def tiny(head, family, **config):
+    """A model whose heads are not left at the zeros that training starts from."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(id2label=dict(enumerate("abc")), **config)
+    model = getattr(transformers, family + head)(config).eval()
+    for weights in model.parameters():
+        weights.data += 0.1 * torch.randn_like(weights)
+    return model
+
+
+def ask(hub, method, **options):
+    with Daemon(hub.files()) as daemon, opd.Client(daemon.url) as client:
+        assert client.call("describe", model="net")["task"]["type"] == method
+        return getattr(client, method)("net", photograph(), **options)[0]
+
+
+def run_source(network, own_processor):
+    import torch
+
+    with torch.no_grad():
+        return network(own_processor(photograph(), return_tensors="pt")["pixel_values"])
+
+
+def backbone(model_type, **more):
+    return {"backbone_config": {"model_type": model_type, **more}}
+
+
+LAYER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+PATCHES = LAYER | {"image_size": 32, "patch_size": 8}
+CODERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+CODERS |= {
+    "d_model": 32,
+    "num_queries": 10,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+}
+STAGES = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "layer_type": "basic"}
+PYRAMID = CODERS | {
+    "encoder_hidden_dim": 32,
+    "encoder_in_channels": [8] * 3,
+    "decoder_in_channels": [32] * 3,
+}
+PYRAMID |= backbone("rt_detr_resnet", **STAGES, out_indices=[2, 3, 4])
+RESNET = CODERS | backbone("resnet", **STAGES, out_indices=[4])
+FREE, FIXED = {"shortest_edge": 64, "longest_edge": 85}, {"height": 64, "width": 96}
+
+
+@pytest.mark.parametrize(
+    "family, config, processor_family, size",
+    [
+        ("Detr", RESNET, "Detr", FREE),
+        ("ConditionalDetr", RESNET, "ConditionalDetr", FREE),
+        ("Yolos", PATCHES | {"image_size": [32, 48], "num_detection_tokens": 10}, "Yolos", FREE),
+        ("RTDetr", PYRAMID, "RTDetr", FIXED),
+        ("DFine", PYRAMID, "RTDetr", FIXED),
+    ],
+    ids=["detr", "conditional", "yolos", "rtdetr", "dfine"],
+)
+def test_detectors(hub, family, config, processor_family, size):
+    parts = (
+        tiny("ForObjectDetection", family, **config),
+        processor(processor_family, size=size, resample=0),
+    )
+    hub.publish(*parts)
+    hub.export()
+    (source,) = parts[1].post_process_object_detection(run_source(*parts), 0.001, [(51, 75)])
+    boxes = source["boxes"].numpy().clip(0, [75, 51] * 2)
+    expected = np.column_stack([boxes, 100 * source["scores"], source["labels"]])
+    found = ask(hub, "detect", min_score=0.001)
+    assert found and all(detection.label == "abc"[detection.index] for detection in found)
+    for row in boxes_of(found) * [1, 1, 1, 1, 100, 1]:
+        assert np.abs(expected - row).max(1).min() < 0.05
+    assert found[0].score == pytest.approx(source["scores"].max(), abs=1e-3)
+
+
+def test_a_segmenter(hub):
+    sizes = {
+        "num_encoder_blocks": 2,
+        "depths": [1, 1],
+        "hidden_sizes": [8, 8],
+        "decoder_hidden_size": 8,
+    }
+    parts = (
+        tiny("ForSemanticSegmentation", "Segformer", **sizes),
+        processor("Segformer", resample=0),
+    )
+    hub.publish(*parts)
+    hub.export()
+    (expected,) = parts[1].post_process_semantic_segmentation(run_source(*parts), [(51, 75)])
+    assert len(expected.unique()) > 1 and hub.files()["net.labels"] == b"a\nb\nc\n"
+    assert np.mean(ask(hub, "segment") != expected.numpy()) < 0.002
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "clip", "classifier", "timm"])
+def test_embedding_models(hub, kind):
+    own_processor = processor(resample=0)
+    if kind == "dinov2":
+        model = tiny("Model", "Dinov2", **PATCHES | {"image_size": 48})
+        expected = run_source(model, own_processor).pooler_output
+    elif kind == "clip":
+        text = LAYER | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 2}
+        model = tiny("Model", "CLIP", vision_config=PATCHES, text_config=text, projection_dim=6)
+        expected = model.visual_projection(run_source(model.vision_model, own_processor)[1])
+    elif kind == "classifier":  # whose checkpoint has no pooler
+        model = tiny("ForImageClassification", "ViT", **PATCHES)
+        expected = run_source(model.vit, own_processor).last_hidden_state[:, 0]
+    if kind == "timm":
+        expected = publish_timm(hub, classes=0)
+    else:
+        hub.publish(model, own_processor)
+    hub.export(*["--task", "embed"] * (kind == "classifier"))
+    assert sorted(hub.files()) == ["net.ini", "net.onnx"]
+    assert_close(ask(hub, "embed"), (expected / expected.norm())[0].detach().numpy(), 1e-3)
+
+
 # Refusals
+
+
+def test_a_head_that_no_task_reads(hub):
+    model = network()
+    model.config.architectures = ["Mask2FormerForUniversalSegmentation"]
+    hub.publish(model.config)
+    hub.refuses("Mask2FormerForUniversalSegmentation, whose outputs none of opd's tasks reads")
 
 
 @pytest.mark.parametrize(
@@ -278,7 +416,7 @@ def test_labels_with_gaps_keep_their_places(hub):
     [
         ("Perceiver", {"crop_size": {"height": 32, "width": 32}}, "pixels are off by"),
         ("TextNet", {"size": SHORTER}, "they give the shape"),
-        ("ViT", {"size": SHORTER | {"longest_edge": 500}}, "longest_edge"),
+        ("ViT", {"size": {"max_height": 32, "max_width": 32}}, "max_height"),
         ("DeiT", {"do_resize": False, "crop_size": SQUARE}, "crops without resizing"),
         ("ViT", {"resample": 5}, "hamming"),
     ],
@@ -290,7 +428,8 @@ def test_processors_that_settings_cannot_express(hub, family, options, cause):
 
 def test_networks_that_cannot_be_served(hub):
     hub.publish(network().resnet, processor())
-    hub.refuses("checkpoint lacks classifier")
+    hub.refuses("checkpoint lacks classifier", "--task", "classify")
+    hub.refuses("--postprocess is for classifiers", "--postprocess", "none")
     hub.publish(network(num_channels=4))
     hub.refuses("4 channels")
     hub.publish(network(id2label={0: "a", 1: "b" * 1025}))
@@ -303,10 +442,10 @@ def test_networks_that_cannot_be_served(hub):
 
 @pytest.mark.parametrize("axis, flags", [(0, []), (3, ["--free-size"])])
 def test_a_size_that_the_exporter_made_constant(hub, monkeypatch, axis, flags):
-    from tools.hub import _Logits
+    from tools.heads import Logits
 
-    forward = _Logits.forward
-    monkeypatch.setattr(_Logits, "forward", lambda self, x: forward(self, x) * int(x.shape[axis]))
+    forward = Logits.forward
+    monkeypatch.setattr(Logits, "forward", lambda self, x: forward(self, x) * int(x.shape[axis]))
     hub.publish(network(), processor())
     hub.refuses("exporter's file disagrees with it: for an input of shape", *flags)
 

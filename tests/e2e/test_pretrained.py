@@ -1,4 +1,4 @@
-"""From a hub model's name to classified photographs, by the commands that the README gives.
+"""From a hub model's name to results for photographs, by the commands that the README gives.
 
 OPD_PHOTOS may name a folder with more photographs to compare; `-rP` shows the largest difference.
 """
@@ -25,19 +25,20 @@ pytestmark = pytest.mark.heavy
 
 ROOT = Path(__file__).parents[2]
 PHOTOS = Path(distribution("scikit-learn").locate_file("sklearn/datasets/images"))
+DETR = "facebook/detr-resnet-50"
 RESNET = "timm/resnet50.a1_in1k"
 VIT = "google/vit-base-patch16-224"
 
 
 def readme_commands():
-    section = (ROOT / "README.md").read_text().partition("## Classify a photograph")[2]
+    section = (ROOT / "README.md").read_text().partition("## Find the objects in a photograph")[2]
     blocks = re.findall(r"```sh\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
-    return "".join(blocks).splitlines()
+    return "".join(blocks).splitlines()[:3]
 
 
 def export(repository):
     """The models folder that the README's first command makes, again whenever the tools change."""
-    command = readme_commands()[0].replace(RESNET, repository)
+    command = readme_commands()[0].replace(DETR, repository)
     folder = CACHE / "pretrained" / repository
     tools = b"".join(path.read_bytes() for path in sorted(ROOT.glob("tools/*.*")))
     stamp = folder / hashlib.sha256(tools + command.encode()).hexdigest()
@@ -62,25 +63,27 @@ def files_of(repository):
     return {path.name: path for path in export(repository).iterdir()}
 
 
-def test_the_readme_classifies_a_photograph_in_three_commands():
-    _, serve, classify = readme_commands()
+def test_the_readme_draws_on_a_photograph_in_three_commands():
+    _, serve, detect = readme_commands()
+    coffee = Image.open(distribution("scikit-image").locate_file("skimage/data/coffee.png"))
     with tempfile.TemporaryDirectory(prefix="opd-") as scratch:
         folder = Path(scratch)
         (folder / "build/release").mkdir(parents=True)
         (folder / "build/release/prefix").symlink_to(prefix())
         (folder / "deploy").symlink_to(ROOT / "deploy")
-        (folder / "models").symlink_to(export(RESNET))
-        (folder / "cat.jpg").symlink_to(PHOTOS / "china.jpg")
+        (folder / "models").symlink_to(export(DETR))
+        coffee.save(folder / "photo.jpg", quality=95)
         environment = {key: value for key, value in os.environ.items() if key != "OPD_URL"}
         environment |= {"XDG_RUNTIME_DIR": scratch, "XDG_STATE_HOME": scratch}
         options = {"cwd": folder, "env": environment, "text": True}
         with subprocess.Popen(["bash", "-c", f"exec {serve}"], **options) as daemon:
             try:
                 wait_until(lambda: any(path.is_socket() for path in folder.glob("opd/*")))
-                printed = subprocess.check_output(["bash", "-c", classify], **options)
+                printed = subprocess.check_output(["bash", "-c", detect], **options)
             finally:
                 daemon.terminate()
-    assert re.fullmatch(r"cat.jpg\n +0\.\d{4}  palace\n( +0\.\d{4}  \w.*\n){4}", printed)
+        assert Image.open(folder / "found/photo.png").size == coffee.size
+    assert {"cup", "spoon"} <= set(re.findall(r"\d\.\d{4}  (\w+) +\[", printed))
     assert daemon.returncode == 0
 
 

@@ -105,12 +105,12 @@ class Network:
 
     def module(self) -> "nn.Module":
         from models import architectures, detectors, seeding
-        from tools.hub import load_classifier
+        from tools.hub import load_model
 
         if self.name == DETR:
             return architectures.Detr(self.name).eval()
         if "/" in self.name:
-            return load_classifier(self.name).module
+            return load_model(self.name).module
         return (detectors if self.whole_detector else seeding).build(self.name, self.shape)
 
     @property

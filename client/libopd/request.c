@@ -6,6 +6,7 @@
 #include "proto/util/text.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,6 +22,7 @@ enum entry_kind {
     ENTRY_BYTES,
     ENTRY_TENSOR,
     ENTRY_REGION,
+    ENTRY_FRAME,
     ENTRY_MAP,
     ENTRY_LIST,
     ENTRY_END,
@@ -36,6 +38,7 @@ struct entry {
         double real;
         opd_tensor tensor;
         opd_rect region;
+        opd_frame frame;
         struct {
             const void *bytes;
             size_t size;
@@ -286,6 +289,58 @@ void opd_request_add_pixels(opd_request *request, const char *name, const opd_te
     }
 }
 
+/* Its bytes across and its rows, which are none for the plane that NV12 lacks. */
+static opd_rect plane_of(const opd_frame *frame, int plane)
+{
+    int64_t samples = frame->planes[2] ? 1 : plane == 1 ? 2 : 0;
+
+    if (plane == 0) {
+        return (opd_rect){.width = frame->width, .height = frame->height};
+    }
+    return (opd_rect){.width = (frame->width + 1) / 2 * samples,
+                      .height = samples ? (frame->height + 1) / 2 : 0};
+}
+
+static const char *find_frame_fault(const opd_frame *frame)
+{
+    if (!frame || !frame->planes[0] || !frame->planes[1]) {
+        return "the frame, or one of its first two planes, is NULL";
+    }
+    if (frame->width < 1 || frame->width > PICTURE_MAX_SIDE || frame->height < 1 ||
+        frame->height > PICTURE_MAX_SIDE) {
+        return "the frame's width and height must be from 1 to 65535";
+    }
+    for (int plane = 0; plane < 3; plane++) {
+        int64_t width = plane_of(frame, plane).width;
+
+        if (frame->strides[plane] < width && frame->strides[plane] > -width) {
+            return "a stride of the frame is shorter than a row of its plane";
+        }
+    }
+    return NULL;
+}
+
+void opd_request_add_frame(opd_request *request, const char *name, const opd_frame *frame,
+                           const opd_rect *regions, size_t region_count)
+{
+    const char *fault = find_frame_fault(frame);
+    char text[FRAME_MAX_TEXT + 1];
+
+    if (accepts(request) && fault) {
+        refuse(request, fault);
+    }
+    if (fault || !accepts(request)) {
+        return;
+    }
+    (void)snprintf(text, sizeof text, "%s,%" PRId64 "x%" PRId64 ",%s,%s",
+                   frame->planes[2] ? "i420" : "nv12", frame->width, frame->height,
+                   frame->bt709 ? "bt709" : "bt601", frame->full_range ? "full" : "limited");
+    begin_input(request, name, (struct entry){.kind = ENTRY_MAP});
+    append_input(request, (struct entry){.kind = ENTRY_FRAME, .frame = *frame}, "image", NULL);
+    append_input(request, (struct entry){.kind = ENTRY_STRING}, "frame", text);
+    end_picture(request, regions, region_count);
+}
+
 static void begin(opd_request *request, const char *key, enum entry_kind kind)
 {
     if (accepts(request) && request->depth == MAX_DEPTH) {
@@ -336,6 +391,23 @@ opd_status message_check(const opd_request *request, opd_error *error)
     return OPD_OK;
 }
 
+static void pack_frame(struct pack *pack, const char *key, const opd_frame *frame)
+{
+    int64_t bytes = 0;
+
+    for (int plane = 0; plane < 3; plane++) {
+        bytes += plane_of(frame, plane).width * plane_of(frame, plane).height;
+    }
+    char *to = pack_bin(pack, key, (size_t)bytes);
+    for (int plane = 0; to && plane < 3; plane++) {
+        opd_rect size = plane_of(frame, plane);
+
+        for (int64_t row = 0; row < size.height; row++, to += size.width) {
+            memcpy(to, frame->planes[plane] + row * frame->strides[plane], (size_t)size.width);
+        }
+    }
+}
+
 static void pack_entry(struct pack *pack, const struct entry *entry, bool with_data)
 {
     switch (entry->kind) {
@@ -361,6 +433,9 @@ static void pack_entry(struct pack *pack, const struct entry *entry, bool with_d
     }
     case ENTRY_TENSOR:
         message_pack_tensor(pack, entry->key, &entry->tensor, with_data);
+        break;
+    case ENTRY_FRAME:
+        pack_frame(pack, entry->key, &entry->frame);
         break;
     case ENTRY_REGION: {
         const opd_rect *region = &entry->region;

@@ -20,6 +20,7 @@
      OPTION(DECODER) | OPTION(DRAW))
 
 #define MADE_UP_INPUTS                                                                             \
+    "A file is a .npy file, or an image for a model that has preprocessing.\n"                     \
     "An input without a file has the model's shape, in the format that the model\n"                \
     "prefers. A free first axis is 1, a free channel axis 3, and any other 224.\n"
 
@@ -54,10 +55,10 @@ static const struct command {
      "the daemon's version, limits and features.\n",
      "describe resnet50"},
     {"classify", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, MODEL | OPTION(TOP_K) | QUEUES,
-     command_classify, "Show the best classes of JPEG and PNG files",
+     command_classify, "Show the best classes of JPEG, PNG and WebP files",
      "The model's settings say how it takes images, and name its classes. Five are\n"
-     "shown by default. A folder stands for the .jpg and .png files below it, and - for\n"
-     "standard input. A file that fails is reported, and the others go on.\n",
+     "shown by default. A folder stands for the .jpg, .png and .webp files below it, and\n"
+     "- for standard input. A file that fails is reported, and the others go on.\n",
      "classify resnet50 cat.jpg photos/ --top-k 3"},
     {"detect", "MODEL IMAGE|FOLDER...", 2, ANY_NUMBER, OPTION(MODEL_VERSION) | DETECTS | QUEUES,
      command_detect, "Show the objects in image files, with their boxes",
@@ -78,11 +79,11 @@ static const struct command {
      command_render, "Save the picture that a model makes of each image file",
      "Each result is DIR/NAME.png. Files and folders are taken as by classify.\n",
      "render upscale small.jpg --output-dir large/"},
-    {"infer", "MODEL [INPUT=]FILE.npy...", 1, ANY_NUMBER,
+    {"infer", "MODEL [INPUT=]FILE...", 1, ANY_NUMBER,
      MODEL | SENDS | SAVES | OPTION(TOP_K) | OPTION(LABELS) | OPTION(PRIORITY), command_infer,
-     "Run a model on .npy files",
+     "Run a model on .npy files or images",
      "Files without a name go to the model's inputs in order; - is standard input.\n"
-     "A file's axes are in the model's order, N,C,H,W, unless --axes says otherwise,\n"
+     "A tensor's axes are in the model's order, N,C,H,W, unless --axes says otherwise,\n"
      "and it is sent as it lies unless --format does. Outputs that are not saved are\n"
      "summarised.\n",
      "infer resnet50 photo.npy --axes hwc --top-k 5 --labels labels.txt"},
@@ -93,17 +94,17 @@ static const struct command {
      "An input is a .npy file, nil for one that is left out, or a list such as [1,-1]\n"
      "(int64) or [1.0,2.0] (float32). Options name inputs and outputs by number, from 0.\n",
      "run-op Conv x.npy w.npy -a strides=[2,2] --format 0=channels_last -o y.npy"},
-    {"explain", "MODEL [[INPUT=]FILE.npy]...", 1, ANY_NUMBER,
+    {"explain", "MODEL [[INPUT=]FILE]...", 1, ANY_NUMBER,
      MODEL | SENDS | OPTION(SHAPE) | OPTION(DOT), command_explain,
      "Show each step's kernel and formats, and why each conversion is made",
      "Nothing is run. With --strict it fails, naming the operator, if the plan has a\n"
      "conversion.\n\n" MADE_UP_INPUTS,
      "explain resnet50 --shape 8x3x224x224 --format contiguous"},
-    {"profile", "MODEL [[INPUT=]FILE.npy]...", 1, ANY_NUMBER, MODEL | SENDS | TIMES | OPTION(TRACE),
+    {"profile", "MODEL [[INPUT=]FILE]...", 1, ANY_NUMBER, MODEL | SENDS | TIMES | OPTION(TRACE),
      command_profile, "Show each step's time and GFLOP/s, and the cost of conversions",
      "Times are medians, of 10 runs by default.\n\n" MADE_UP_INPUTS,
      "profile resnet50 --trace resnet50.json"},
-    {"bench", "MODEL [[INPUT=]FILE.npy]...", 1, ANY_NUMBER,
+    {"bench", "MODEL [[INPUT=]FILE]...", 1, ANY_NUMBER,
      MODEL | SENDS | TIMES | LOADS | OPTION(COMPARE_FORMATS), command_bench,
      "Measure latency, or throughput under load",
      "Latency is the whole round trip. By default requests go one at a time, for about\n"

@@ -17,6 +17,14 @@ enum {
 
     PNG_CHUNK_FRAME = 12, /* length, type and checksum */
     PNG_DECODER_BYTES = 4,
+
+    WEBP_FIRST_CHUNK = 12,
+    WEBP_CHUNK_FRAME = 8, /* type and length */
+    WEBP_HAS_XMP = 0x04,
+    WEBP_HAS_EXIF = 0x08,
+    WEBP_SIDE_MASK = 0x3fff,
+    WEBP_LOSSY_BYTES = 4,
+    WEBP_LOSSLESS_BYTES = 9, /* also for alpha, which is coded so */
 };
 
 static opd_status check_size(const struct image_header *header, const char *format,
@@ -164,6 +172,71 @@ static opd_status read_png(struct image_header *header, struct orientation_sourc
                       : no_pixels("PNG", steps, file.size, error);
 }
 
+static bool is_webp(struct bytes file)
+{
+    return bytes_have(file, 0, "RIFF") && bytes_have(file, 8, "WEBP");
+}
+
+/* The first chunk has the size. Returns the flags of an extended file. */
+static uint32_t read_webp_size(struct image_header *header, struct bytes type, struct bytes chunk)
+{
+    if (bytes_have(type, 0, "VP8X")) {
+        header->width = 1 + bytes_number(chunk, 4, 3, false);
+        header->height = 1 + bytes_number(chunk, 7, 3, false);
+        return bytes_number(chunk, 0, 1, false);
+    }
+    if (bytes_have(type, 0, "VP8L")) {
+        header->width = 1 + (bytes_number(chunk, 1, 4, false) & WEBP_SIDE_MASK);
+        header->height = 1 + (bytes_number(chunk, 1, 4, false) >> 14 & WEBP_SIDE_MASK);
+    } else if (bytes_have(type, 0, "VP8 ")) {
+        header->width = bytes_number(chunk, 6, 2, false) & WEBP_SIDE_MASK;
+        header->height = bytes_number(chunk, 8, 2, false) & WEBP_SIDE_MASK;
+    }
+    return 0;
+}
+
+/* Metadata follows the pixels. As in libwebp, it counts only if the flags announce it, and the
+ * first of its kind holds. */
+static opd_status read_webp(struct image_header *header, struct orientation_sources *sources,
+                            struct bytes file, opd_error *error)
+{
+    size_t end =
+        bytes_part(file, 0, WEBP_CHUNK_FRAME + (size_t)bytes_number(file, 4, 4, false)).size;
+    bool has_pixels = false;
+    uint32_t flags = 0;
+    size_t steps = 0;
+
+    for (size_t at = WEBP_FIRST_CHUNK; at + WEBP_CHUNK_FRAME <= end && steps < MOST_STEPS;
+         steps++) {
+        size_t length = bytes_number(file, at + 4, 4, false);
+        struct bytes type = bytes_part(file, at, 4);
+        struct bytes chunk = bytes_part(file, at + WEBP_CHUNK_FRAME, length);
+
+        flags = steps == 0 ? read_webp_size(header, type, chunk) : flags;
+        if (bytes_have(type, 0, "VP8 ")) {
+            has_pixels = true;
+        } else if (bytes_have(type, 0, "VP8L") || bytes_have(type, 0, "ALPH") ||
+                   bytes_have(type, 0, "ANMF")) {
+            has_pixels = true;
+            header->decoder_bytes = WEBP_LOSSLESS_BYTES;
+        } else if (bytes_have(type, 0, "EXIF") && flags & WEBP_HAS_EXIF) {
+            sources->exif.bytes = chunk;
+            flags -= WEBP_HAS_EXIF;
+        } else if (bytes_have(type, 0, "XMP ") && flags & WEBP_HAS_XMP) {
+            sources->xmp.bytes = chunk;
+            flags -= WEBP_HAS_XMP;
+        }
+        at += WEBP_CHUNK_FRAME + length + length % 2;
+    }
+    /* libwebp would keep a record of each. */
+    if (has_pixels && steps == MOST_STEPS) {
+        return OPD_FAIL(error, OPD_TOO_LARGE, "the WebP file reaches the limit of %d chunks",
+                        MOST_STEPS);
+    }
+    return has_pixels ? check_size(header, "WebP", error)
+                      : no_pixels("WebP", steps, file.size, error);
+}
+
 static opd_status refuse(struct bytes file, opd_error *error)
 {
     static const struct {
@@ -172,7 +245,6 @@ static opd_status refuse(struct bytes file, opd_error *error)
         const char *name;
     } others[] = {
         {0, "GIF8", "a GIF file"},
-        {8, "WEBP", "a WebP file"},
         {0, "BM", "a BMP file"},
         {0, "II*", "a TIFF file"},
         {0, "MM", "a TIFF file"},
@@ -195,14 +267,15 @@ static opd_status refuse(struct bytes file, opd_error *error)
     for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
         name = bytes_have(file, others[i].offset, others[i].signature) ? others[i].name : name;
     }
-    return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected a JPEG or PNG file, got %s", name);
+    return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "expected a JPEG, PNG or WebP file, got %s", name);
 }
 
 bool image_has_signature(const void *file, size_t size)
 {
     struct bytes bytes = {size ? file : "", size};
 
-    return bytes_have(bytes, 0, JPEG_SIGNATURE) || bytes_have(bytes, 0, PNG_SIGNATURE);
+    return bytes_have(bytes, 0, JPEG_SIGNATURE) || bytes_have(bytes, 0, PNG_SIGNATURE) ||
+           is_webp(bytes);
 }
 
 opd_status image_header_read(struct image_header *header, const uint8_t *file, size_t size,
@@ -218,6 +291,9 @@ opd_status image_header_read(struct image_header *header, const uint8_t *file, s
     } else if (bytes_have(bytes, 0, PNG_SIGNATURE)) {
         *header = (struct image_header){.format = IMAGE_PNG, .decoder_bytes = PNG_DECODER_BYTES};
         status = read_png(header, &sources, bytes, error);
+    } else if (is_webp(bytes)) {
+        *header = (struct image_header){.format = IMAGE_WEBP, .decoder_bytes = WEBP_LOSSY_BYTES};
+        status = read_webp(header, &sources, bytes, error);
     } else {
         status = refuse(bytes, error);
     }

@@ -1,4 +1,4 @@
-/* What a JPEG or PNG file says of itself, read in one pass and without decoding a pixel. */
+/* What a JPEG, PNG or WebP file says of itself, read in one pass and without decoding a pixel. */
 #ifndef PROTO_MESSAGES_IMAGE_HEADER_H
 #define PROTO_MESSAGES_IMAGE_HEADER_H
 
@@ -6,7 +6,9 @@
 
 enum image_format {
     IMAGE_JPEG,
-    IMAGE_PNG
+    IMAGE_PNG,
+    IMAGE_WEBP,
+    IMAGE_FRAME, /* which has no header of its own */
 };
 
 struct image_header {

@@ -10,16 +10,27 @@ bool is_picture(const msgpack_object *object)
     return unpack_find(object, "image") || unpack_find(object, "pixels");
 }
 
-static opd_status read_file(const msgpack_object *object, size_t *inflated, struct picture *picture,
-                            opd_error *error)
+static opd_status read_frame(const struct frame_layout *layout, struct picture *picture,
+                             opd_error *error)
+{
+    picture->frame = *layout;
+    picture->header = (struct image_header){IMAGE_FRAME, layout->width, layout->height,
+                                            .orientation = 1, .decoder_bytes = 3};
+    return frame_check_bytes(layout, picture->file_size, error);
+}
+
+/* `frame` is NULL for a file that has its own header. */
+static opd_status read_file(const msgpack_object *object, const struct frame_layout *frame,
+                            size_t *inflated, struct picture *picture, opd_error *error)
 {
     if (object->type != MSGPACK_OBJECT_BIN) {
-        return unpack_mismatch("image", "a bin with the bytes of a JPEG or PNG file", object,
-                               error);
+        return unpack_mismatch("image", "a bin with the bytes of a file or a frame", object, error);
     }
     picture->file = (const uint8_t *)object->via.bin.ptr;
     picture->file_size = object->via.bin.size;
-    if (image_header_read(&picture->header, picture->file, picture->file_size, inflated, error)) {
+    if (frame ? read_frame(frame, picture, error)
+              : image_header_read(&picture->header, picture->file, picture->file_size, inflated,
+                                  error)) {
         return error->status;
     }
     bool turned = picture->header.orientation >= 5;
@@ -47,15 +58,16 @@ static void *allocate_items(const char *key, const msgpack_object *list, uint32_
     return items;
 }
 
-static opd_status read_image(const msgpack_object *object, msgpack_zone *zone, size_t *inflated,
-                             struct picture *picture, opd_error *error)
+static opd_status read_image(const msgpack_object *object, const struct frame_layout *frame,
+                             msgpack_zone *zone, size_t *inflated, struct picture *picture,
+                             opd_error *error)
 {
     if (object->type != MSGPACK_OBJECT_ARRAY) {
-        return read_file(object, inflated, picture, error);
+        return read_file(object, frame, inflated, picture, error);
     }
     const msgpack_object_array *list = &object->via.array;
     if (list->size == 1) {
-        return read_file(list->ptr, inflated, picture, error);
+        return read_file(list->ptr, frame, inflated, picture, error);
     }
     struct picture *files =
         allocate_items("image", object, PICTURE_MAX_FILES, sizeof *files, zone, error);
@@ -64,7 +76,7 @@ static opd_status read_image(const msgpack_object *object, msgpack_zone *zone, s
     }
     for (uint32_t i = 0; i < list->size; i++) {
         files[i] = (struct picture){0};
-        if (read_file(&list->ptr[i], inflated, &files[i], error)) {
+        if (read_file(&list->ptr[i], frame, inflated, &files[i], error)) {
             return error_prefix(error, "file %" PRIu32 ": ", i);
         }
     }
@@ -212,10 +224,12 @@ opd_status unpack_picture(const msgpack_object *object, enum tensor_source sourc
         PIXELS,
         COLOR,
         REGIONS,
+        FRAME,
         KEYS
     };
-    static const char *const keys[] = {"image", "pixels", "color", "regions"};
+    static const char *const keys[] = {"image", "pixels", "color", "regions", "frame"};
     const msgpack_object *field[KEYS];
+    struct frame_layout frame;
 
     *picture = (struct picture){0};
     if (unpack_fields(object, keys, KEYS, false, field, error)) {
@@ -225,11 +239,20 @@ opd_status unpack_picture(const msgpack_object *object, enum tensor_source sourc
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "\"%s\" does not go with \"image\"",
                         keys[field[PIXELS] ? PIXELS : COLOR]);
     }
+    if (field[FRAME] && !field[IMAGE]) {
+        return OPD_FAIL(
+            error, OPD_INVALID_ARGUMENT,
+            "\"frame\" describes the bytes of \"image\", and does not go with \"pixels\"");
+    }
+    if (field[FRAME] && frame_layout_read(&frame, unpack_string(field[FRAME], zone), error)) {
+        return error->status;
+    }
     if (!field[IMAGE] && unpack_tensor(field[PIXELS], source, max_bytes, &picture->pixels, error)) {
         return error_prefix(error, "pixels: ");
     }
-    if (field[IMAGE] ? read_image(field[IMAGE], zone, inflated, picture, error)
-                     : read_pixels(field[COLOR], picture, error)) {
+    if (field[IMAGE]
+            ? read_image(field[IMAGE], field[FRAME] ? &frame : NULL, zone, inflated, picture, error)
+            : read_pixels(field[COLOR], picture, error)) {
         return error->status;
     }
     return field[REGIONS] ? read_regions(field[REGIONS], zone, picture, error) : OPD_OK;

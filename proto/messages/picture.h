@@ -2,6 +2,7 @@
 #ifndef PROTO_MESSAGES_PICTURE_H
 #define PROTO_MESSAGES_PICTURE_H
 
+#include "proto/messages/frame.h"
 #include "proto/messages/image_header.h"
 #include "proto/msgpack/unpack.h"
 
@@ -33,6 +34,7 @@ struct picture {
     const uint8_t *file; /* of an `image` that is one file; else NULL */
     size_t file_size;
     struct image_header header;
+    struct frame_layout frame;   /* if the file is an IMAGE_FRAME */
     const struct picture *files; /* of an `image` that is more or fewer: one for each sample */
 
     opd_tensor pixels; /* uint8 [N,C,H,W], as for struct request_input */

@@ -478,8 +478,9 @@ def empty_blocks():
 
 SMALL = noise(8, 6)
 REFUSALS = [
-    ({"image": save(SMALL, "GIF")}, "invalid_argument: .*expected a JPEG or PNG file, got a GIF"),
-    ({"image": save(SMALL, "WEBP")}, "got a WebP file"),
+    ({"image": save(SMALL, "GIF")}, "invalid_argument: .*JPEG, PNG or WebP file, got a GIF"),
+    ({"image": save(SMALL, "WEBP")[:-30]}, "the WebP file is cut off"),
+    ({"image": save(np.zeros((1000, 1001), np.uint8), "WEBP")[:40]}, "too_large: .*1001x1000"),
     ({"image": save(SMALL, "TIFF")}, "got a TIFF file"),
     ({"image": b""}, "got an empty file"),
     ({"image": b"/9j/4AAQSkZJRg"}, "got base64 text"),
@@ -491,7 +492,7 @@ REFUSALS = [
     ({"image": png(0, 1, 8, 0, b"")}, "gives no size"),
     ({"image": png(8, 6, 8, 2, bytes(30))}, "cannot decode the PNG file: Not enough image data"),
     ({"image": empty_blocks()}, "more data than pixels"),
-    ({"image": [save(SMALL), b"GIF89a"]}, "file 1: expected a JPEG or PNG file"),
+    ({"image": [save(SMALL), b"GIF89a"]}, "file 1: expected a JPEG, PNG or WebP file"),
     ({"image": [save(SMALL), save(SMALL)[:-60]]}, "file 1: the PNG file is cut off"),
     ({"image": [save(SMALL), png(1001, 1000, 8, 0, b"")]}, "too_large: .*file 1: .*1001x1000"),
     ({"image": [png(1000, 1000, 8, 0, b"")] * 17}, "too_large: .*files have 17000000 pixels"),
@@ -733,6 +734,7 @@ def test_describe_tells_how_images_are_taken(daemon):
         "size": [32, 32],
         "resize": [37, 37],
         "max_side": None,
+        "divisor": None,
         "fit": "crop",
         "align": "center",
         "multiple": 1,

@@ -383,7 +383,7 @@ def test_infer_says_what_is_wrong_with_a_file(daemon, tmp_path):
     for arguments, words in [
         (["double.npy"], 'astype("float32")'),
         (["archive.npz"], "unzip"),
-        (["cat.jpg"], "`opctl classify` takes images"),
+        (["cat.jpg"], "the JPEG file is cut off"),
         (["short.npy"], "cut off"),
         (["absent.npy"], "No such file"),
         (["."], "directory"),

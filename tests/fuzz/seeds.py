@@ -167,6 +167,12 @@ def image() -> Iterator[bytes]:
     for text, packed in zip(texts[1:], (False, True), strict=True):
         text.add_text("Raw profile type exif", f"\nexif\n32\n{turned.tobytes().hex()}", packed)
     files += [save(rgb, "JPEG", xmp=xmp.encode()), *(save(rgb, pnginfo=text) for text in texts)]
+    clear = Image.fromarray(noise(19, 13, 4))
+    files += [save(each, "WEBP", lossless=exact) for each in (rgb, clear) for exact in (0, 1)]
+    files += [save(rgb, "WEBP", exif=turned), save(clear, "WEBP", xmp=xmp.encode())]
+    files += [
+        save(each, "WEBP", save_all=True, append_images=[rgb.rotate(9)]) for each in (rgb, clear)
+    ]
     for number in range(len(PICTURE_MODELS)):
         yield from (file + bytes([number]) for file in files)
         regions = [[1, 2, 8, 7], [-0.5, 0, 8.5, 7]]
@@ -174,6 +180,8 @@ def image() -> Iterator[bytes]:
             {"image": files[4], "regions": regions},
             {"image": files[4], "regions": []},
             {"image": [files[4], files[11]]},
+            {"image": noise(387, 1, 1).tobytes(), "frame": "nv12,19x13", "regions": regions},
+            {"image": [bytes(range(240))] * 2, "frame": "i420,33x3,stride=40,rows=4,bt709,full"},
             pixels(noise(19, 13), "bgr", regions=regions),
             pixels(noise(9, 30, 1)[::-2], "gray"),
         ]:

@@ -18,7 +18,7 @@ enum {
 };
 
 struct bench_case {
-    opd_format format;
+    const char *format;
     opd_request *request;
     double *latencies;
     double *compute_times;
@@ -32,14 +32,14 @@ struct bench {
 };
 
 /* The biggest input stands for all. */
-static const opd_tensor *main_input(const struct opctl_inputs *inputs)
+static const struct opctl_input *main_input(const struct opctl_inputs *inputs)
 {
-    static const opd_tensor none = {.dtype = OPD_FLOAT32};
-    const opd_tensor *biggest = &none;
+    static const struct opctl_input none = {.tensor.dtype = OPD_FLOAT32};
+    const struct opctl_input *biggest = &none;
 
     for (size_t i = 0; i < inputs->names.count; i++) {
-        if (opd_tensor_bytes(&inputs->items[i].tensor) >= opd_tensor_bytes(biggest)) {
-            biggest = &inputs->items[i].tensor;
+        if (opd_tensor_bytes(&inputs->items[i].tensor) >= opd_tensor_bytes(&biggest->tensor)) {
+            biggest = &inputs->items[i];
         }
     }
     return biggest;
@@ -48,7 +48,7 @@ static const opd_tensor *main_input(const struct opctl_inputs *inputs)
 static void add_case(struct bench *bench, const struct cli *cli, const struct opctl_inputs *inputs)
 {
     bench->cases[bench->count++] = (struct bench_case){
-        .format = opd_tensor_format(main_input(inputs)),
+        .format = input_format_name(main_input(inputs)),
         .request = inputs_request(inputs, cli, "infer"),
     };
 }
@@ -56,9 +56,12 @@ static void add_case(struct bench *bench, const struct cli *cli, const struct op
 static void add_each_format(struct bench *bench, const struct cli *cli,
                             const struct opctl_inputs *inputs)
 {
-    int rank = main_input(inputs)->rank;
+    int rank = main_input(inputs)->tensor.rank;
     opd_format formats[] = {OPD_CONTIGUOUS, opd_format_channels_last(rank), OPD_COLUMN_MAJOR};
 
+    if (main_input(inputs)->image) {
+        fail_usage("--compare-formats is for tensors; the daemon lays out an image itself");
+    }
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         if (opd_format_fits(formats[i], rank)) {
             struct opctl_inputs converted = inputs_in_format(inputs, formats[i]);
@@ -105,10 +108,10 @@ static json_t *summarise(const struct bench_case *item, size_t runs)
     for (size_t run = 0; run < runs; run++) {
         sum += item->latencies[run];
     }
-    return json_pack("{s:s, s:I, s:I, s:f, s:f, s:f, s:f, s:f, s:f}", "format",
-                     opd_format_name(item->format), "conversions", (json_int_t)item->conversions,
-                     "runs", (json_int_t)runs, "min_us", quantile(item->latencies, runs, 0),
-                     "p50_us", quantile(item->latencies, runs, 0.5), "p90_us",
+    return json_pack("{s:s, s:I, s:I, s:f, s:f, s:f, s:f, s:f, s:f}", "format", item->format,
+                     "conversions", (json_int_t)item->conversions, "runs", (json_int_t)runs,
+                     "min_us", quantile(item->latencies, runs, 0), "p50_us",
+                     quantile(item->latencies, runs, 0.5), "p90_us",
                      quantile(item->latencies, runs, 0.9), "p99_us",
                      quantile(item->latencies, runs, 0.99), "mean_us", sum / (double)runs,
                      "compute_p50_us", quantile(item->compute_times, runs, 0.5));

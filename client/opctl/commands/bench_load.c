@@ -173,7 +173,10 @@ void bench_load(struct cli *cli)
     opd_request *request = inputs_request(&inputs, cli, "infer");
 
     for (size_t i = 0; i < inputs.names.count; i++) {
-        pattern.request_bytes += opd_tensor_bytes(&inputs.items[i].tensor);
+        const struct opctl_input *input = &inputs.items[i];
+
+        pattern.request_bytes +=
+            input->image ? input->image_size : opd_tensor_bytes(&input->tensor);
     }
     warm_up(cli, request);
     struct load_results results = load_generator_run(&pattern, cli, request);

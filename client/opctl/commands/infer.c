@@ -1,4 +1,4 @@
-/* infer and run-op: one request from .npy files. */
+/* infer and run-op: one request from .npy files or images. */
 #include "client/opctl/commands/commands.h"
 
 #include "client/opctl/commands/infer_outputs.h"

@@ -3,6 +3,7 @@
 #include "client/opctl/io/npy.h"
 #include "client/opctl/util/arena.h"
 #include "client/opctl/util/report.h"
+#include "proto/messages/image_header.h"
 #include "proto/util/file.h"
 #include "proto/util/textfile.h"
 
@@ -12,6 +13,7 @@
 
 enum {
     MOST_TEXT_BYTES = 256 << 20,
+    MOST_IMAGE_BYTES = 1 << 30,
 };
 
 FILE *file_open(const char *path, const char *mode)
@@ -68,18 +70,64 @@ const char *file_load_token(const char *path)
     return line;
 }
 
-opd_tensor file_load_tensor(const char *path)
+/* By the first byte, which even a pipe's stream can take back. That of a .npy file is 0x93. */
+static bool starts_as_image(FILE *file)
+{
+    int first = getc(file);
+
+    (void)ungetc(first, file);
+    return first == 0xff || first == 0x89 || first == 'R';
+}
+
+static opd_status read_image(FILE *file, struct opctl_input *input, opd_error *error)
+{
+    struct image_header header;
+    size_t inflated = 0;
+    char block[BUFSIZ];
+    char *bytes = NULL;
+    FILE *copy = must_have(open_memstream(&bytes, &input->image_size));
+
+    for (size_t total = 0, got; (got = fread(block, 1, sizeof block, file)) > 0; total += got) {
+        if (total > MOST_IMAGE_BYTES || fwrite(block, 1, got, copy) != got) {
+            fail(OPD_TOO_LARGE, "an image passes the limit of %d bytes", MOST_IMAGE_BYTES);
+        }
+    }
+    if (fclose(copy) != 0) {
+        fail_out_of_memory();
+    }
+    input->image = arena_adopt(bytes);
+    if (image_header_read(&header, (uint8_t *)bytes, input->image_size, &inflated, error)) {
+        return error->status;
+    }
+    bool turned = header.orientation >= 5;
+    int64_t shape[] = {1, 3, turned ? header.width : header.height,
+                       turned ? header.height : header.width};
+    return opd_tensor_init(&input->tensor, NULL, OPD_UINT8, 4, shape, OPD_CHANNELS_LAST, error);
+}
+
+void file_load_input(const char *path, bool may_be_image, struct opctl_input *input)
 {
     FILE *file = strcmp(path, "-") == 0 ? stdin : file_open(path, "rb");
-    opd_tensor tensor;
     opd_error error;
 
-    fail_unless_ok(npy_read(file, &tensor, &error), &error, path);
+    if (may_be_image && starts_as_image(file)) {
+        fail_unless_ok(read_image(file, input, &error), &error, path);
+    } else {
+        fail_unless_ok(npy_read(file, &input->tensor, &error), &error, path);
+        arena_adopt(input->tensor.data);
+    }
     if (file != stdin) {
         file_close(file, path);
     }
-    arena_adopt(tensor.data);
-    return tensor;
+    input->from_file = true;
+}
+
+opd_tensor file_load_tensor(const char *path)
+{
+    struct opctl_input input = {0};
+
+    file_load_input(path, false, &input);
+    return input.tensor;
 }
 
 void file_save_tensor(const char *path, const opd_tensor *tensor)

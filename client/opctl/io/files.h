@@ -2,13 +2,14 @@
 #ifndef OPCTL_IO_FILES_H
 #define OPCTL_IO_FILES_H
 
-#include <opd/tensor.h>
+#include "client/opctl/util/input_list.h"
 
 FILE *file_open(const char *path, const char *mode);
 void file_close(FILE *file, const char *path);
 
-/* "-" is standard input. The elements are arena memory. */
+/* "-" is standard input. The elements, or an image's bytes, are arena memory. */
 opd_tensor file_load_tensor(const char *path);
+void file_load_input(const char *path, bool may_be_image, struct opctl_input *input);
 void file_save_tensor(const char *path, const opd_tensor *tensor);
 
 /* UTF-8, in arena memory. The file may be a pipe. */

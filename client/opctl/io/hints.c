@@ -57,7 +57,7 @@ const char *hint_for_model(const struct opctl_inputs *inputs, const struct cli *
         const opd_tensor *tensor = &inputs->items[i].tensor;
         const char *dtype = field_text(port, "dtype");
 
-        if (!inputs->items[i].from_file) {
+        if (!inputs->items[i].from_file || inputs->items[i].image) {
             continue;
         }
         if (dtype[0] != '\0' && opd_dtype_from_name(dtype) != tensor->dtype) {

@@ -27,7 +27,7 @@ static void add(struct words *paths, const char *path)
 
 static bool has_image_extension(const char *name)
 {
-    static const char *const endings[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png"};
+    static const char *const endings[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"};
     const char *dot = strrchr(name, '.');
 
     for (size_t i = 0; dot && i < COUNT_OF(endings); i++) {

@@ -8,10 +8,10 @@
 
 struct image_files {
     struct words paths; /* arena memory */
-    size_t passed_over; /* files in folders that are not named as JPEG or PNG files are */
+    size_t passed_over; /* files in folders that are not named as images are */
 };
 
-/* A folder stands for all the JPEG and PNG files below it that are not hidden, by name. */
+/* A folder stands for all the JPEG, PNG and WebP files below it that are not hidden, by name. */
 struct image_files image_files_find(const struct words *arguments);
 
 /* "-" is standard input. After a success the caller frees *bytes. */

@@ -30,12 +30,6 @@ static struct assignment assign_option(const struct opctl_inputs *inputs, const 
     return assign(&cli->options->values[id], &inputs->names, "input");
 }
 
-static void read_input(struct opctl_input *input, const char *path)
-{
-    input->tensor = file_load_tensor(path);
-    input->from_file = true;
-}
-
 static void convert(opd_tensor *tensor, opd_format format, const char *name)
 {
     opd_status status;
@@ -77,13 +71,13 @@ static void apply_axes(struct opctl_inputs *inputs, const struct cli *cli)
         struct opctl_input *input = &inputs->items[i];
         const char *text = assigned(&axes, i);
 
-        if (text && input->from_file && input->tensor.rank == axes_count(text)) {
+        if (text && input->from_file && !input->image && input->tensor.rank == axes_count(text)) {
             input->tensor = axes_to_logical(&input->tensor, text);
             used |= !axes.named[i];
         } else if (axes.named[i]) {
             fail(OPD_INVALID_ARGUMENT, "--axes %s: input \"%s\" has no file of %d axes", text,
                  inputs->names.items[i], axes_count(text));
-        } else if (input->from_file) {
+        } else if (input->from_file && !input->image) {
             shapes = arena_join(
                 shapes, ", ",
                 arena_text("%s", list_text(input->tensor.rank, input->tensor.shape).text));
@@ -107,7 +101,11 @@ static void apply_formats(struct opctl_inputs *inputs, const struct cli *cli)
         opd_tensor *tensor = &inputs->items[i].tensor;
         const char *text = assigned(&formats, i);
 
-        if (!text || tensor->dtype == OPD_DTYPE_NONE) {
+        if (text && inputs->items[i].image && (formats.named[i] || inputs->names.count == 1)) {
+            fail_usage("--format is for tensors, and input \"%s\" is an image",
+                       inputs->names.items[i]);
+        }
+        if (!text || tensor->dtype == OPD_DTYPE_NONE || inputs->items[i].image) {
             continue;
         }
         if (formats.named[i] || opd_format_fits(parse_format(text), tensor->rank)) {
@@ -130,9 +128,9 @@ static void read_files(struct opctl_inputs *inputs, const struct cli *cli)
 
     for (size_t i = 0; i < inputs->names.count; i++) {
         if (files.named[i]) {
-            read_input(&inputs->items[i], files.named[i]);
+            file_load_input(files.named[i], true, &inputs->items[i]);
         } else if (next < files.unnamed.count) {
-            read_input(&inputs->items[i], files.unnamed.items[next++]);
+            file_load_input(files.unnamed.items[next++], true, &inputs->items[i]);
         }
     }
     if (next < files.unnamed.count) {
@@ -179,7 +177,9 @@ static void make_missing_inputs(struct opctl_inputs *inputs, const json_t *ports
     json_auto_t *sizes = json_object();
 
     for (size_t i = 0; i < inputs->names.count; i++) {
-        synthetic_learn_sizes(sizes, json_array_get(ports, i), &inputs->items[i].tensor);
+        if (!inputs->items[i].image) {
+            synthetic_learn_sizes(sizes, json_array_get(ports, i), &inputs->items[i].tensor);
+        }
     }
     for (size_t i = 0; i < inputs->names.count; i++) {
         struct opctl_input *input = &inputs->items[i];
@@ -230,7 +230,7 @@ struct opctl_inputs inputs_for_operator(struct cli *cli)
         if (word[0] == '[') {
             inputs.items[i].tensor = synthetic_from_list(word);
         } else if (word[0] != '\0' && strcmp(word, "nil") != 0) {
-            read_input(&inputs.items[i], word);
+            file_load_input(word, false, &inputs.items[i]);
         }
     }
     apply_axes(&inputs, cli);
@@ -246,7 +246,7 @@ struct opctl_inputs inputs_in_format(const struct opctl_inputs *inputs, opd_form
     copy.names = inputs->names;
     for (size_t i = 0; i < inputs->names.count; i++) {
         copy.items[i] = inputs->items[i];
-        if (opd_format_fits(format, copy.items[i].tensor.rank)) {
+        if (!copy.items[i].image && opd_format_fits(format, copy.items[i].tensor.rank)) {
             convert(&copy.items[i].tensor, format, inputs->names.items[i]);
         }
     }
@@ -260,7 +260,14 @@ opd_request *inputs_request(const struct opctl_inputs *inputs, const struct cli 
 
     add_run_options(cli, request);
     for (size_t i = 0; i < inputs->names.count; i++) {
-        opd_request_add_input(request, inputs->names.items[i], &inputs->items[i].tensor);
+        const struct opctl_input *input = &inputs->items[i];
+
+        if (input->image) {
+            opd_request_add_image(request, inputs->names.items[i], input->image, input->image_size,
+                                  NULL, 0);
+        } else {
+            opd_request_add_input(request, inputs->names.items[i], &input->tensor);
+        }
     }
     if (inputs->names.count == 0) {
         opd_request_begin_map(request, "inputs");

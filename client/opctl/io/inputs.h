@@ -1,5 +1,5 @@
-/* The tensors that a command sends: read from files or made up, then laid out as the options say.
- * All of it is arena memory. */
+/* The images and tensors that a command sends: read from files or made up, then laid out as the
+ * options say. All of it is arena memory. */
 #ifndef OPCTL_IO_INPUTS_H
 #define OPCTL_IO_INPUTS_H
 

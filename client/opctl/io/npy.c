@@ -148,8 +148,7 @@ static opd_status read_header_size(FILE *file, uint32_t *size, opd_error *error)
                         "it is a zip archive, such as .npz; unzip it to get .npy files");
     }
     if (image_has_signature(start, sizeof start)) {
-        return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                        "it is an image, and not a .npy file; `opctl classify` takes images");
+        return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "it is an image, and not a .npy file");
     }
     if (!ferror(file) && memcmp(start, MAGIC, MAGIC_SIZE) != 0) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,

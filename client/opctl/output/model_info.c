@@ -150,7 +150,7 @@ json_t *inputs_json(const struct opctl_inputs *inputs)
                                         "dtype", opd_dtype_name(tensor->dtype), "shape",
                                         json_from_ints(tensor->rank, tensor->shape), "strides",
                                         json_from_ints(tensor->rank, tensor->strides), "format",
-                                        opd_format_name(opd_tensor_format(tensor))));
+                                        input_format_name(&inputs->items[i])));
     }
     return list;
 }

@@ -21,7 +21,7 @@ from opd._errors import (
     UnsupportedError,
     WorkerCrashedError,
 )
-from opd._inputs import Image, Input, Outline, Pictures, Pixels, Tensor
+from opd._inputs import Frame, Image, Input, Outline, Pictures, Pixels, Tensor
 from opd._requests import DetectOptions, InferOptions, OpOptions, TaskOptions
 from opd._results import Class, OpResult, Result
 from opd._tasks import Detection, Mask, Samples
@@ -38,6 +38,7 @@ __all__ = [
     "Detection",
     "Error",
     "FormatMismatchError",
+    "Frame",
     "Image",
     "InferOptions",
     "Input",

@@ -73,7 +73,7 @@ class Outline:
 
 
 class Image:
-    """A JPEG or PNG file, for a model with preprocessing: its path, its bytes, or an open file.
+    """A JPEG, PNG or WebP file for a model with preprocessing: a path, bytes or an open file.
 
     Each of `regions`, [x, y, width, height] in pixels, gives one sample. It is rounded to whole
     pixels and clipped to the picture. An empty list gives no samples, and None the whole picture.
@@ -93,7 +93,7 @@ class Image:
         if not isinstance(source, bytes | bytearray | memoryview):
             raise InvalidArgumentError(
                 f"Image: expected a path, bytes or a binary file, got {type(source).__name__}; "
-                "a decoded picture goes in opd.Pixels"
+                "a decoded picture goes in opd.Pixels, and a raw video frame in opd.Frame"
             )
         self.data = source
         self.regions = _region_list(regions)
@@ -144,12 +144,55 @@ class Pixels:
         return {"pixels": pixels, "color": self.color, "regions": self.regions}
 
 
-Input: TypeAlias = ArrayLike | Tensor | Outline | Image | Pixels
+class Frame:
+    """A video decoder's raw frame, for a model with preprocessing. The daemon converts it.
+
+    `data` is bytes, or a uint8 array of one and a half times the frame's rows, as OpenCV and PyAV
+    have it. Such an array gives `size`, which is (width, height), and `stride` and `rows`, which
+    are the bytes across and the rows of the luma plane with its padding. `regions` is as for
+    `Image`.
+    """
+
+    def __init__(
+        self,
+        data: bytes | bytearray | memoryview | Array,
+        format: Literal["nv12", "nv21", "i420", "yv12"],
+        size: tuple[int, int] | None = None,
+        regions: Regions | None = None,
+        *,
+        stride: int | None = None,
+        rows: int | None = None,
+        matrix: Literal["bt601", "bt709"] = "bt601",
+        full_range: bool = False,
+    ) -> None:
+        array, dtype = _tensors.view_of(memoryview(data) if isinstance(data, bytes) else data)
+        if dtype != "uint8" or array.ndim not in (1, 2):
+            raise InvalidArgumentError(
+                f"Frame: expected bytes, or uint8 with two axes; got {dtype} of shape {array.shape}"
+            )
+        if array.ndim == 2:
+            stride, rows = stride or array.shape[1], rows or array.shape[0] * 2 // 3
+            size = size or (stride, rows)
+        if size is None:
+            raise InvalidArgumentError("Frame: bytes need a size, such as (1920, 1080)")
+        width, height = size
+        self.data = np.ascontiguousarray(array).reshape(-1).data
+        self.layout = (
+            f"{format},{width}x{height},stride={stride or width},rows={rows or height},"
+            f"{matrix},{'full' if full_range else 'limited'}"
+        )
+        self.regions = _region_list(regions)
+
+    def _encode(self, with_data: bool) -> Map:
+        return {"image": self.data, "frame": self.layout, "regions": self.regions}
+
+
+Input: TypeAlias = ArrayLike | Tensor | Outline | Image | Pixels | Frame
 """ArrayLike covers torch tensors."""
 
 
 def encode(value: object, with_data: bool) -> Map:
-    if isinstance(value, Tensor | Outline | Image | Pixels):
+    if isinstance(value, Tensor | Outline | Image | Pixels | Frame):
         return value._encode(with_data)
     return _tensors.encode(*_tensors.view_of(value), with_data)
 

@@ -188,6 +188,7 @@ static bool write_picture(const struct crop_values *values, size_t index,
         step_message_tensor(message, "pixels", &pixels);
         pack_string(&message->pack, "color", pixels.shape[1] == 1 ? "gray" : "rgb");
     } else {
+        pack_string(&message->pack, "frame", part->frame.text);
         step_message_bytes(message, "image", part->file, part->file_size);
         return true;
     }

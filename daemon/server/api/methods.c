@@ -18,8 +18,9 @@ static void pack_size(struct pack *pack, const char *key, size_t value)
 static void describe_daemon(const struct config *config, struct pack *pack)
 {
     static const char *const features[] = {
-        "batching", "cancel", "explain", "images",     "labels", "load", "pipelines", "priority",
-        "profile",  "run_op", "tasks",   "timeout_ms", "top_k",  "tune", "versions",
+        "batching",   "cancel",    "explain",  "frames",   "images", "labels",
+        "load",       "pipelines", "priority", "profile",  "run_op", "tasks",
+        "timeout_ms", "top_k",     "tune",     "versions", "webp",
     };
 
     pack_string(pack, "version", PACKAGE_VERSION);

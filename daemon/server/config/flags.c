@@ -122,7 +122,7 @@ static const struct flag flags[] = {
     {"max-cache-bytes", "SIZE", BYTES, AT(max_cache_bytes), NULL, 1, 65536 * GIB,
      "the files of packed weights (a quarter of the disk, up to 8G)"},
     {"max-image-pixels", "N", COUNT, AT(max_image_pixels), "256000000", 1, INT32_MAX,
-     "one JPEG or PNG file, decoded"},
+     "one picture, decoded"},
     {"start-timeout-ms", "N", COUNT, AT(start_timeout_ms), "30000", 1, CONFIG_MAX_MS,
      "time for a worker to load its plugins"},
     {"load-timeout-ms", "N", COUNT, AT(load_timeout_ms), "600000", 1, CONFIG_MAX_MS,

@@ -15,5 +15,7 @@ opd_status decode_jpeg(const opd_host *host, const struct picture *picture, stru
 /* `background` is the red, green and blue behind what is transparent. */
 opd_status decode_png(const struct picture *picture, const uint8_t *background,
                       struct raster *raster, opd_error *error);
+opd_status decode_webp(const struct picture *picture, const uint8_t *background,
+                       struct raster *raster, opd_error *error);
 
 #endif

@@ -75,21 +75,6 @@ static void on_row(png_structp png, png_row_infop row, png_bytep pixels)
     decoder->pixels_left -= row->width;
 }
 
-/* In place, from `channels` and an alpha to `channels`. */
-static void flatten(uint8_t *pixels, size_t count, size_t channels, const uint8_t *background)
-{
-    for (size_t i = 0; i < count; i++) {
-        const uint8_t *pixel = pixels + i * (channels + 1);
-        unsigned alpha = pixel[channels];
-
-        for (size_t channel = 0; channel < channels; channel++) {
-            unsigned sum = pixel[channel] * alpha + background[channel] * (255 - alpha);
-
-            pixels[i * channels + channel] = (uint8_t)((sum + 127) / 255);
-        }
-    }
-}
-
 static opd_status read_pixels(struct decoder *decoder, const uint8_t *background,
                               struct raster *raster)
 {
@@ -164,7 +149,7 @@ opd_status decode_png(const struct picture *picture, const uint8_t *background,
                         "cannot decode the PNG file: its pixels fail their checksum");
     }
     if (decoder.channels > (size_t)raster->channels) {
-        flatten(raster->data, (size_t)pixels, (size_t)raster->channels, background);
+        raster_flatten(*raster, background);
     }
     return OPD_OK;
 }

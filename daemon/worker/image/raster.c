@@ -37,6 +37,22 @@ void raster_copy(struct raster to, struct raster from)
     copy_run(&copy, to.data, from.data, 0, 1);
 }
 
+void raster_flatten(struct raster raster, const uint8_t *background)
+{
+    int64_t channels = raster.channels;
+
+    for (int64_t i = 0; i < raster.size[AXIS_X] * raster.size[AXIS_Y]; i++) {
+        const uint8_t *pixel = raster.data + i * (channels + 1);
+        unsigned alpha = pixel[channels];
+
+        for (int64_t channel = 0; channel < channels; channel++) {
+            unsigned sum = pixel[channel] * alpha + background[channel] * (255 - alpha);
+
+            raster.data[i * channels + channel] = (uint8_t)((sum + 127) / 255);
+        }
+    }
+}
+
 struct raster raster_gray(struct raster rgb, uint8_t *memory)
 {
     /* ITU-R BT.601, in 16-bit fractions. */

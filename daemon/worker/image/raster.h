@@ -66,6 +66,9 @@ struct raster raster_orient(struct raster raster, int orientation);
 
 void raster_copy(struct raster to, struct raster from);
 
+/* Makes a dense raster of memory that has an alpha after each pixel, by laying it over a colour. */
+void raster_flatten(struct raster raster, const uint8_t *background);
+
 /* The luma of red, green and blue, written to `memory`, which has room for one channel. */
 struct raster raster_gray(struct raster rgb, uint8_t *memory);
 

@@ -5,23 +5,19 @@
 #include "daemon/worker/image/resize.h"
 
 #include <inttypes.h>
-#include <opd/plugin.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
+#include "daemon/worker/image/lanes.h"
 #include "daemon/worker/image/taps.h"
-
-#define INLINE static inline __attribute__((always_inline))
+#include "daemon/worker/image/yuv.h"
 
 enum {
-    VECTOR = 32,         /* bytes */
     COPIED_STRIP = 64,   /* pixels */
     DIRECT_STRIP = 1024, /* of rows that are read where they lie */
 };
 
-typedef int32_t lanes __attribute__((vector_size(VECTOR)));
-typedef uint32_t words __attribute__((vector_size(VECTOR)));
 typedef int32_t pixel_lanes __attribute__((vector_size(16)));
 typedef float pixel_floats __attribute__((vector_size(16)));
 
@@ -43,9 +39,8 @@ INLINE void blend_vector(uint8_t *to, const uint8_t *from, int64_t stride,
     _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++)
     {
         lanes sum = (sums[k] + (1 << (TAPS_FRACTION_BITS - 1))) >> TAPS_FRACTION_BITS;
-        lanes clamped = (sum & ~(sum >> 31)) | (255 - sum) >> 31;
 
-        bytes |= ((words)clamped & 0xff) << 8 * k;
+        bytes |= LANES_TO_BYTES(sum) << 8 * k;
     }
     memcpy(to, &bytes, size);
 }
@@ -256,12 +251,6 @@ INLINE bool apply(const struct image_resize *resize, struct raster from,
     return true;
 }
 
-#ifdef __x86_64__
-#define TARGET_AVX2 __attribute__((target("avx2")))
-#else
-#define TARGET_AVX2
-#endif
-
 TARGET_AVX2 static bool apply_avx2(const struct image_resize *resize, struct raster from,
                                    const struct resize_taps *taps)
 {
@@ -272,6 +261,7 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
 {
     struct raster from = resize->from;
     struct resize_taps taps[2] = {{0}};
+    uint8_t *converted = NULL;
     uint8_t *gray = NULL;
     opd_status status = OPD_OK;
 
@@ -279,6 +269,11 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
         status = taps_init(&taps[axis], resize->preprocess, from.size[axis], resize->size[axis],
                            resize->start[axis], resize->to.size[axis], error);
         from = status ? from : raster_slice(from, axis, taps[axis].start, taps[axis].size);
+    }
+    if (!status && resize->frame) {
+        converted = yuv_convert(resize->frame, &from, taps[AXIS_Y].items, resize->to.size[AXIS_Y],
+                                resize->cpu_features);
+        status = converted ? OPD_OK : FAIL_NO_MEMORY(error);
     }
     if (!status && from.channels > resize->to.channels) {
         gray = malloc(raster_bytes(from) / 3);
@@ -290,6 +285,7 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
         status = FAIL_NO_MEMORY(error);
     }
     free(gray);
+    memory_free(converted);
     taps_fini(&taps[AXIS_X]);
     taps_fini(&taps[AXIS_Y]);
     return status;

@@ -8,9 +8,10 @@
 struct image_resize {
     const struct preprocess *preprocess;
     uint64_t cpu_features;
-    struct raster from; /* red, green and blue, if `to` is to be its grey */
-    int64_t size[2];    /* of the whole result */
-    int64_t start[2];   /* of the part of it that goes to `to` */
+    struct raster from;          /* red, green and blue, if `to` is to be its grey */
+    const struct picture *frame; /* if `from` is a crop of its yuv_luma(); else NULL */
+    int64_t size[2];             /* of the whole result */
+    int64_t start[2];            /* of the part of it that goes to `to` */
     struct raster to;
 };
 

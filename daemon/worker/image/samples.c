@@ -7,6 +7,7 @@
 #include "daemon/worker/image/decode.h"
 #include "daemon/worker/image/normalize.h"
 #include "daemon/worker/image/resize.h"
+#include "daemon/worker/image/yuv.h"
 
 enum {
     FILES_PER_THREAD = 4,    /* in one group, so that files of uneven sizes keep all busy */
@@ -35,12 +36,21 @@ static struct raster slot(const struct image_samples *samples, int64_t sample,
                         samples->channels);
 }
 
+/* Resizing converts only the part of such a frame that it reads. */
+static bool is_raw_frame(const struct image_samples *samples)
+{
+    return samples->picture->header.format == IMAGE_FRAME && !samples->decoded.data;
+}
+
 /* The whole picture that a sample comes from, as red, green and blue, or as grey. */
 static struct raster source(const struct image_samples *samples, int64_t sample)
 {
     const struct picture *picture = samples->picture;
     const opd_tensor *pixels = &picture->pixels;
 
+    if (is_raw_frame(samples)) {
+        return yuv_luma(picture);
+    }
     if (picture->file) {
         return raster_orient(samples->decoded, picture->header.orientation);
     }
@@ -59,6 +69,15 @@ static opd_status decode(const opd_host *host, struct image_samples *samples, op
     const struct preprocess *preprocess = samples->preprocess;
     uint8_t background[3];
 
+    if (is_raw_frame(samples)) {
+        struct raster whole = yuv_luma(samples->picture);
+
+        if (!yuv_convert(samples->picture, &whole, NULL, 0, 0)) {
+            return FAIL_NO_MEMORY(error);
+        }
+        samples->decoded = whole;
+        return OPD_OK;
+    }
     if (samples->picture->header.format == IMAGE_JPEG) {
         return decode_jpeg(host, samples->picture, &samples->decoded, error);
     }
@@ -66,7 +85,8 @@ static opd_status decode(const opd_host *host, struct image_samples *samples, op
         background[preprocess->color == COLOR_BGR ? 2 - i : i] =
             (uint8_t)lround(preprocess->background[i]);
     }
-    return decode_png(samples->picture, background, &samples->decoded, error);
+    return (samples->picture->header.format == IMAGE_PNG ? decode_png : decode_webp)(
+        samples->picture, background, &samples->decoded, error);
 }
 
 /* `host` is as for decode_jpeg(). */
@@ -74,8 +94,8 @@ static void open_picture(const opd_host *host, struct image_samples *samples)
 {
     enum color color = samples->preprocess->color;
 
-    if (samples->error.status ||
-        (samples->picture->file && decode(host, samples, &samples->error))) {
+    if (samples->error.status || (samples->picture->file && !is_raw_frame(samples) &&
+                                  decode(host, samples, &samples->error))) {
         return;
     }
     struct raster from = source(samples, 0);
@@ -109,6 +129,7 @@ static void resize_band(const struct decode_group *group, struct image_samples *
         .preprocess = samples->preprocess,
         .cpu_features = group->host->cpu_features,
         .from = raster_crop(source(samples, sample), picture_region(samples->picture, sample)),
+        .frame = is_raw_frame(samples) ? samples->picture : NULL,
         .size = {fitting.resized[AXIS_X], fitting.resized[AXIS_Y]},
         .start = {part.start[AXIS_X] - fitting.start[AXIS_X],
                   part.start[AXIS_Y] - fitting.start[AXIS_Y] + first},

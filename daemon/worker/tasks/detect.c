@@ -153,13 +153,13 @@ static void pack_detection(const struct transform *transform, const struct place
 }
 
 /* Masks are made one at a time, and lie below all else. */
-static bool report(const struct task_sample *sample, const struct decoding *decoding,
-                   struct result_picture *drawing, struct pack *results)
+static opd_status report(const struct task_sample *sample, const struct decoding *decoding,
+                         struct result_picture *drawing, struct pack *results, opd_error *error)
 {
     const struct transform *transform = &sample->transform;
     struct placed_detection *all = pool_allocate(sample->scratch, decoding->count, sizeof *all);
     bool has_masks = decoding->masks && sample->options->request->masks;
-    bool done = all != NULL;
+    bool done = all && !decoding->out_of_memory;
     size_t count = 0;
 
     pack_array(results, NULL);
@@ -181,10 +181,10 @@ static bool report(const struct task_sample *sample, const struct decoding *deco
         pool_fini(&pool);
     }
     pack_end(results);
-    if (drawing->data) {
-        draw_detections(drawing, transform, all, count);
+    if (!done) {
+        return FAIL_NO_MEMORY(error);
     }
-    return done;
+    return drawing->data ? draw_detections(drawing, transform, all, count, error) : OPD_OK;
 }
 
 opd_status detect_sample(const struct task_sample *sample, struct pack *results, opd_error *error)
@@ -217,9 +217,9 @@ opd_status detect_sample(const struct task_sample *sample, struct pack *results,
     if (options->request->draw && result_picture_copy_source(&drawing, RESULT_RGB, sample, error)) {
         return error->status;
     }
-    if (decoding.out_of_memory || !report(sample, &decoding, &drawing, results)) {
+    if (report(sample, &decoding, &drawing, results, error)) {
         memory_free(drawing.data);
-        return FAIL_NO_MEMORY(error);
+        return error->status;
     }
     return drawing.data ? result_picture_finish(&drawing, sample, sample->drawings, error) : OPD_OK;
 }

@@ -1,16 +1,17 @@
 #include "daemon/worker/tasks/draw.h"
 
 #include <math.h>
-#include <stb/stb_easy_font.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "daemon/worker/tasks/font.h"
+
 enum {
     PIXELS_PER_STROKE = 400, /* of the picture's mean side */
-    CAPTION_BYTES = 64,
-    CAPTION_HEIGHT = 12, /* in the font's units, as is the next */
-    CAPTION_MARGIN = 2,
-    MOST_QUADS = 16 * CAPTION_BYTES,
+    TEXT_PER_STROKE = 5,
+    LEAST_TEXT = 12, /* pixels */
+    LABEL_BYTES = 64,
+    CAPTION_BYTES = LABEL_BYTES + 48,
 };
 
 struct rgb {
@@ -96,48 +97,51 @@ static void outline(const struct pen *pen, const struct placed_detection *detect
     }
 }
 
-/* The font has only ASCII, so a label with any other character gives way to its class's number. */
-static void write_caption(const struct placed_detection *detection, char text[static CAPTION_BYTES])
+/* Returns its width. A label that cannot be written gives way to its class's number. */
+static int64_t write_caption(struct font *font, const struct placed_detection *detection,
+                             char text[static CAPTION_BYTES])
 {
-    const char *rest = detection->label;
+    const char *label = detection->label;
+    int64_t width = -1;
 
-    while (rest && *rest >= ' ' && *rest <= '~') {
-        rest++;
+    if (label) {
+        int bytes = (int)strnlen(label, LABEL_BYTES);
+
+        while (bytes > 0 && (label[bytes] & 0xc0) == 0x80) { /* inside a character */
+            bytes--;
+        }
+        (void)snprintf(text, CAPTION_BYTES, "%.*s %.2f", bytes, label, detection->score);
+        width = font_measure(font, text);
     }
-    if (rest && !*rest) {
-        (void)snprintf(text, CAPTION_BYTES, "%.40s %.2f", detection->label, detection->score);
-    } else {
+    if (width < 0) {
         (void)snprintf(text, CAPTION_BYTES, "class %d %.2f", detection->index, detection->score);
+        width = font_measure(font, text);
     }
+    return width;
+}
+
+static int text_size(const struct pen *pen)
+{
+    return (int)fmax(TEXT_PER_STROKE * pen->width, LEAST_TEXT);
 }
 
 /* Above the box, or as near to that as the picture has room. */
-static void caption(struct pen pen, const struct placed_detection *detection)
+static void caption(const struct pen *pen, struct font *font,
+                    const struct placed_detection *detection)
 {
-    struct {
-        float x;
-        float y;
-        float z;
-        uint8_t color[4];
-    } quads[MOST_QUADS][4];
     char text[CAPTION_BYTES];
-    double unit = fmax(pen.width - 1, 1);
+    double margin = round(text_size(pen) / 4.0);
+    double width = (double)write_caption(font, detection, text) + 2 * margin;
+    double height = text_size(pen) + margin;
+    double left = (double)pen->origin[AXIS_X];
+    double top = (double)pen->origin[AXIS_Y];
+    double right = left + (double)pen->picture->size[AXIS_X];
+    double x = round(fmax(fmin(detection->box[0] - pen->width / 2, right - width), left));
+    double y = round(fmax(detection->box[1] - height, top));
 
-    write_caption(detection, text);
-    double width = (stb_easy_font_width(text) + 2 * CAPTION_MARGIN) * unit;
-    double right = (double)(pen.origin[AXIS_X] + pen.picture->size[AXIS_X]);
-    double x = round(
-        fmax(fmin(detection->box[0] - pen.width / 2, right - width), (double)pen.origin[AXIS_X]));
-    double y = round(fmax(detection->box[1] - CAPTION_HEIGHT * unit, (double)pen.origin[AXIS_Y]));
-    fill(&pen, x, y, x + width, y + CAPTION_HEIGHT * unit);
-
-    int count =
-        stb_easy_font_print(CAPTION_MARGIN, CAPTION_MARGIN, text, NULL, quads, sizeof quads);
-    pen.color = (struct rgb){0};
-    for (int i = 0; i < count; i++) {
-        fill(&pen, x + quads[i][0].x * unit, y + quads[i][0].y * unit, x + quads[i][2].x * unit,
-             y + quads[i][2].y * unit);
-    }
+    fill(pen, x, y, x + width, y + height);
+    font_write(font, text, pen->picture, (int64_t)(x + margin - left),
+               (int64_t)(y + height - margin - top));
 }
 
 static void mark_keypoints(const struct pen *pen, const struct placed_detection *detection)
@@ -152,21 +156,26 @@ static void mark_keypoints(const struct pen *pen, const struct placed_detection 
 }
 
 /* Captions come last, so that no line crosses them. */
-void draw_detections(struct result_picture *picture, const struct transform *transform,
-                     const struct placed_detection *detections, size_t count)
+opd_status draw_detections(struct result_picture *picture, const struct transform *transform,
+                           const struct placed_detection *detections, size_t count,
+                           opd_error *error)
 {
     int64_t stroke = 2 + (picture->size[AXIS_X] + picture->size[AXIS_Y]) / 2 / PIXELS_PER_STROKE;
     struct pen pen = {picture, transform->region.start, .width = (double)stroke};
+    struct font *font = NULL;
+    opd_status status = count > 0 ? font_open(&font, text_size(&pen), error) : OPD_OK;
 
     for (size_t i = count; i-- > 0;) {
         pen.color = color_of(detections[i].index);
         outline(&pen, &detections[i]);
         mark_keypoints(&pen, &detections[i]);
     }
-    for (size_t i = count; i-- > 0;) {
+    for (size_t i = count; !status && i-- > 0;) {
         pen.color = color_of(detections[i].index);
-        caption(pen, &detections[i]);
+        caption(&pen, font, &detections[i]);
     }
+    font_close(font);
+    return status;
 }
 
 void draw_mask(struct result_picture *picture, const struct transform *transform, int32_t index,

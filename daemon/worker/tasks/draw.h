@@ -22,7 +22,8 @@ void draw_mask(struct result_picture *picture, const struct transform *transform
                const struct mask_runs *runs);
 
 /* They come best first, and the best is drawn on top. */
-void draw_detections(struct result_picture *picture, const struct transform *transform,
-                     const struct placed_detection *detections, size_t count);
+opd_status draw_detections(struct result_picture *picture, const struct transform *transform,
+                           const struct placed_detection *detections, size_t count,
+                           opd_error *error);
 
 #endif

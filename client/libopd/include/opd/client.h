@@ -116,13 +116,29 @@ typedef struct opd_rect {
 } opd_rect;
 
 /* Inputs for a model that has preprocessing. Each region gives one sample; with NULL for `regions`
- * the whole picture does. An image is the bytes of a JPEG or PNG file. Pixels are a uint8 tensor in
- * logical order N,C,H,W with any strides, whose `color` is "rgb", "bgr" or "gray". */
+ * the whole picture does. An image is the bytes of a JPEG, PNG or WebP file. Pixels are a uint8
+ * tensor in logical order N,C,H,W with any strides, whose `color` is "rgb", "bgr" or "gray". */
 OPD_EXPORT void opd_request_add_image(opd_request *request, const char *name, const void *bytes,
                                       size_t size, const opd_rect *regions, size_t region_count);
 OPD_EXPORT void opd_request_add_pixels(opd_request *request, const char *name,
                                        const opd_tensor *pixels, const char *color,
                                        const opd_rect *regions, size_t region_count);
+
+/* A video decoder's frame of 8-bit luma, with chroma at half its width and height, rounded up. It
+ * has the planes Y, U and V for I420, or Y and UV and then NULL for NV12. Strides are in bytes. */
+typedef struct opd_frame {
+    int64_t width;
+    int64_t height;
+    const uint8_t *planes[3];
+    int64_t strides[3];
+    bool bt709;      /* or else BT.601 */
+    bool full_range; /* or else luma goes from 16 to 235 */
+} opd_frame;
+
+/* As for an image. The planes are sent without their padding. */
+OPD_EXPORT void opd_request_add_frame(opd_request *request, const char *name,
+                                      const opd_frame *frame, const opd_rect *regions,
+                                      size_t region_count);
 
 /* Each of these adds one item to the innermost open map, under `key`, or to the innermost open
  * list, where `key` is NULL. The request itself is a map. NULL text or a NULL tensor is nil. */

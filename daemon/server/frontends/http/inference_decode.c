@@ -289,6 +289,18 @@ static void settle_raw_pixels(struct json_reader *reader, const struct inference
     inference_describe_tensor(reader, &input->tensor, layout);
 }
 
+/* The body is one file, or one frame. */
+static void settle_file(struct json_reader *reader, const struct inference *inference,
+                        struct infer_input *input)
+{
+    input->frame = read_string(reader, inference->parameters, "frame");
+    input->files = reader_new_array(reader, "files", 1, sizeof *input->files);
+    if (input->files) {
+        *input->files = (struct image_file){.source = input->source, .size = input->source.size};
+        input->file_count = 1;
+    }
+}
+
 opd_status inference_decode_raw(struct inference *inference, const struct interface *interface,
                                 opd_error *error)
 {
@@ -300,7 +312,9 @@ opd_status inference_decode_raw(struct inference *inference, const struct interf
     }
     inference->binary = true;
     input->color = read_string(&reader, inference->parameters, "color");
-    if (input->color) {
+    if (json_object_get(inference->parameters, "frame")) {
+        settle_file(&reader, inference, input);
+    } else if (input->color) {
         settle_raw_pixels(&reader, inference, interface->inputs, input);
     } else {
         struct port port = interface->inputs[0];
@@ -329,12 +343,8 @@ opd_status inference_decode_photograph(struct inference *inference,
     inference->profile = read_flag(&reader, inference->parameters, "profile", false);
     const char *output = read_string(&reader, inference->parameters, "output");
     inference->outputs = reader_new_array(&reader, "outputs", 1, sizeof(struct infer_output));
-    struct image_file *file =
-        input && inference->outputs ? reader_new_array(&reader, "files", 1, sizeof *file) : NULL;
-    if (file) {
-        *file = (struct image_file){.source = input->source, .size = input->source.size};
-        input->files = file;
-        input->file_count = 1;
+    if (input && inference->outputs) {
+        settle_file(&reader, inference, input);
         inference->outputs[0].name = output;
         inference->output_count = output != NULL;
     }

@@ -9,9 +9,9 @@ static const struct {
     const char *key;
     bool is_text;
 } query_keys[] = {
-    {"layout", true},    {"color", true},   {"device", true},
-    {"output", true},    {"strict", false}, {"timeout", false},
-    {"priority", false}, {"top_k", false},  {"profile", false},
+    {"layout", true},   {"color", true},    {"device", true},    {"output", true},
+    {"strict", false},  {"timeout", false}, {"priority", false}, {"top_k", false},
+    {"profile", false}, {"frame", true},
 };
 
 static opd_status encode(struct http_exchange *exchange, opd_error *error)

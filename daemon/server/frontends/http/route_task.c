@@ -252,6 +252,7 @@ static opd_status translate(struct http_exchange *exchange, const struct served_
     }
     pack_array(&pack, "inputs");
     pack_map(&pack, NULL);
+    pack_string(&pack, "frame", exchange_query(exchange, "frame"));
     (void)pack_bin(&pack, "image", exchange->body.size);
     pack_end(&pack);
     pack_end(&pack);

@@ -9,8 +9,8 @@ enum {
 opd_status files_wrong_count(size_t count, opd_error *error)
 {
     return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
-                    "the data is not the shape's %zu BYTES element%s, each a JPEG or PNG file",
-                    count, count == 1 ? "" : "s");
+                    "the data is not the shape's %zu BYTES element%s, each a picture's file", count,
+                    count == 1 ? "" : "s");
 }
 
 opd_status files_find_binary(struct byte_span data, struct image_file *files, size_t count,

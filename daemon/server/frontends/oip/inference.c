@@ -149,6 +149,7 @@ static opd_status pack_input(struct pack *pack, const struct infer_input *input,
 
     pack_map(pack, input->name);
     if (input->files) {
+        pack_string(pack, "frame", input->frame);
         pack_array(pack, "image");
         for (size_t i = 0; i < input->file_count; i++) {
             pack_file(pack, NULL, &input->files[i]);

@@ -33,6 +33,7 @@ struct infer_input {
     const char *color; /* if it is pixels for the model's preprocessing */
     struct image_file *files; /* if it is image files, in place of a tensor */
     size_t file_count;
+    const char *frame; /* if those are raw frames, what describes them */
 };
 
 struct infer_output {

@@ -156,19 +156,30 @@ static void settle_tensor(struct json_reader *reader, struct infer_input *input,
     }
 }
 
+static void refuse_frame(struct json_reader *reader)
+{
+    reader_fail(reader, OPD_INVALID_ARGUMENT,
+                "frame needs an input of datatype BYTES, with one frame in each element");
+}
+
 void inference_settle_input(struct json_reader *reader, const struct inference *inference,
                             struct infer_input *input, const char *datatype,
                             const json_t *parameters)
 {
     const struct infer_layout *layout = read_layout(reader, parameters, inference->layout);
     const char *color = read_string(reader, parameters, "color");
+    const char *frame = read_string(reader, parameters, "frame");
 
     if (reader->status != OPD_OK) {
         return;
     }
     if (strcmp(datatype, "BYTES") == 0) {
         settle_files(reader, input);
+        input->frame = frame ? frame : read_string(reader, inference->parameters, "frame");
         return;
+    }
+    if (frame) {
+        refuse_frame(reader);
     }
     input->tensor.dtype = datatype_from_name(datatype);
     if (input->tensor.dtype == OPD_DTYPE_NONE) {
@@ -190,12 +201,17 @@ void inference_settle_input(struct json_reader *reader, const struct inference *
 
 void inference_check_color(struct json_reader *reader, const struct inference *inference)
 {
+    bool has_files = false;
+    bool has_pixels = false;
+
     for (size_t i = 0; i < inference->input_count; i++) {
-        if (inference->inputs[i].color || inference->inputs[i].files) {
-            return;
-        }
+        has_files |= inference->inputs[i].files != NULL;
+        has_pixels |= inference->inputs[i].color != NULL;
     }
-    if (read_string(reader, inference->parameters, "color")) {
+    if (!has_files && read_string(reader, inference->parameters, "frame")) {
+        refuse_frame(reader);
+    }
+    if (!has_files && !has_pixels && read_string(reader, inference->parameters, "color")) {
         reader_fail(reader, OPD_INVALID_ARGUMENT,
                     "color describes pixels, which are UINT8, but no input has that datatype");
     }

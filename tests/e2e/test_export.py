@@ -340,7 +340,7 @@ FREE, FIXED = {"shortest_edge": 64, "longest_edge": 85}, {"height": 64, "width":
         ("ConditionalDetr", RESNET, "ConditionalDetr", FREE),
         ("Yolos", PATCHES | {"image_size": [32, 48], "num_detection_tokens": 10}, "Yolos", FREE),
         ("RTDetr", PYRAMID, "RTDetr", FIXED),
-        ("DFine", PYRAMID, "RTDetr", FIXED),
+        ("DFine", PYRAMID | {"decoder_layers": 2}, "RTDetr", FIXED),
     ],
     ids=["detr", "conditional", "yolos", "rtdetr", "dfine"],
 )
@@ -358,7 +358,7 @@ def test_detectors(hub, family, config, processor_family, size):
     assert found and all(detection.label == "abc"[detection.index] for detection in found)
     for row in boxes_of(found) * [1, 1, 1, 1, 100, 1]:
         assert np.abs(expected - row).max(1).min() < 0.05
-    assert found[0].score == pytest.approx(source["scores"].max(), abs=1e-3)
+    assert found[0].score == pytest.approx(source["scores"].max().item(), abs=1e-3)
 
 
 def test_a_segmenter(hub):

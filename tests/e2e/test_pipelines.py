@@ -132,6 +132,8 @@ PICTURES = {
     "jpeg": FILE,
     "gray": {"image": save(noise(200, 120, 1), "JPEG")},
     "transparent": {"image": save(noise(200, 120, 4))},
+    "webp": {"image": save(noise(200, 120, 4), "WEBP")},
+    "frame": {"image": noise(200, 180, 1).tobytes(), "frame": "nv12,200x120,bt709"},
     "bgr": pixels(PHOTO, "bgr"),
     **{f"turned {orientation}": turned(orientation) for orientation in (3, 6, 7)},
 }

@@ -96,6 +96,9 @@ static opd_status read_image(FILE *file, struct opctl_input *input, opd_error *e
         fail_out_of_memory();
     }
     input->image = arena_adopt(bytes);
+    if (ferror(file)) {
+        return OPD_FAIL(error, OPD_UNAVAILABLE, "%s", strerror(errno));
+    }
     if (image_header_read(&header, (uint8_t *)bytes, input->image_size, &inflated, error)) {
         return error->status;
     }

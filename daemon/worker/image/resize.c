@@ -271,9 +271,11 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
         from = status ? from : raster_slice(from, axis, taps[axis].start, taps[axis].size);
     }
     if (!status && resize->frame) {
-        converted = yuv_convert(resize->frame, &from, taps[AXIS_Y].items, resize->to.size[AXIS_Y],
-                                resize->cpu_features);
+        converted = malloc(yuv_converted_bytes(from));
         status = converted ? OPD_OK : FAIL_NO_MEMORY(error);
+        from = converted ? yuv_convert(resize->frame, from, converted, taps[AXIS_Y].items,
+                                       resize->to.size[AXIS_Y], resize->cpu_features)
+                         : from;
     }
     if (!status && from.channels > resize->to.channels) {
         gray = malloc(raster_bytes(from) / 3);
@@ -285,7 +287,7 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
         status = FAIL_NO_MEMORY(error);
     }
     free(gray);
-    memory_free(converted);
+    free(converted);
     taps_fini(&taps[AXIS_X]);
     taps_fini(&taps[AXIS_Y]);
     return status;

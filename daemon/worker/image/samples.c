@@ -71,11 +71,12 @@ static opd_status decode(const opd_host *host, struct image_samples *samples, op
 
     if (is_raw_frame(samples)) {
         struct raster whole = yuv_luma(samples->picture);
+        uint8_t *memory = memory_allocate(yuv_converted_bytes(whole));
 
-        if (!yuv_convert(samples->picture, &whole, NULL, 0, 0)) {
+        if (!memory) {
             return FAIL_NO_MEMORY(error);
         }
-        samples->decoded = whole;
+        samples->decoded = yuv_convert(samples->picture, whole, memory, NULL, 0, 0);
         return OPD_OK;
     }
     if (samples->picture->header.format == IMAGE_JPEG) {

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "daemon/base/memory.h"
 #include "daemon/worker/image/lanes.h"
 
 enum {
@@ -106,6 +105,9 @@ INLINE void convert(const struct picture *frame, const int64_t *start, struct ra
     for (int64_t i = 0, row = 0; i < (taps ? count : 1); i++) {
         int64_t end = taps ? taps[i].first + taps[i].count : to.size[AXIS_Y];
 
+        while (taps && end > taps[i].first && taps[i].weights[end - 1 - taps[i].first] == 0) {
+            end--;
+        }
         for (row = taps && taps[i].first > row ? taps[i].first : row; row < end; row++) {
             uint8_t *target = to.data + row * to.stride[AXIS_Y];
             int64_t x = 0;
@@ -136,24 +138,20 @@ struct raster yuv_luma(const struct picture *frame)
         (uint8_t *)frame->file, {layout->width, layout->height}, {1, layout->stride}, 3, 0};
 }
 
-uint8_t *yuv_convert(const struct picture *frame, struct raster *part,
-                     const struct resize_tap *taps, int64_t count, uint64_t cpu_features)
+struct raster yuv_convert(const struct picture *frame, struct raster part, uint8_t *memory,
+                          const struct resize_tap *taps, int64_t count, uint64_t cpu_features)
 {
-    int64_t offset = part->data - frame->file;
+    int64_t offset = part.data - frame->file;
     int64_t odd = offset % frame->frame.stride % 2;
     int64_t start[] = {offset % frame->frame.stride - odd, offset / frame->frame.stride};
-    int64_t width = part->size[AXIS_X] + odd;
-    struct raster to = {NULL, {width, part->size[AXIS_Y]}, {1, 3 * width}, 3, width};
+    int64_t width = part.size[AXIS_X] + odd;
+    struct raster to = {NULL, {width, part.size[AXIS_Y]}, {1, 3 * width}, 3, width};
 
-    to.data = memory_allocate(raster_bytes(to));
-    if (!to.data) {
-        return NULL;
-    }
+    to.data = memory;
     if (cpu_features & OPD_CPU_AVX2) {
         convert_avx2(frame, start, to, taps, count);
     } else {
         convert(frame, start, to, taps, count);
     }
-    *part = raster_slice(to, AXIS_X, odd, part->size[AXIS_X]);
-    return to.data;
+    return raster_slice(to, AXIS_X, odd, part.size[AXIS_X]);
 }

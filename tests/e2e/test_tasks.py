@@ -556,7 +556,8 @@ def test_opctl_detect(daemon, tmp_path):
     assert not opened((tmp_path / "a.png").read_bytes()).any()
     drawn = opened((tmp_path / "a-2.png").read_bytes()).any(2)
     assert drawn[32:96, 96].all() and not drawn[34:94, 34:94].any()
-    assert 0.5 < drawn[20:31, 32:80].mean() < 0.95, "a caption has black text on the box's colour"
+    light = opened((tmp_path / "a-2.png").read_bytes()).max(2) > 128
+    assert 0.5 < light[20:31, 32:80].mean() < 0.95, "a caption has black text on the box's colour"
 
 
 def test_opctl_saves_the_other_results(daemon, client, tmp_path):

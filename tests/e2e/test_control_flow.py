@@ -1,5 +1,6 @@
 """If, Loop, Scan, sequences and optional values, and sizes that depend on the data."""
 
+import json
 import os
 
 import numpy as np
@@ -7,10 +8,11 @@ import onnx
 import pytest
 from onnx import helper
 
-from support.client import OpdError, channels_last, encode, outline
-from support.daemon import Daemon, opctl
+from support.client import OpdError, Result, channels_last, checked, encode, outline
+from support.daemon import Daemon, opctl, wait_until
 from support.flow_graphs import CHANNELS, SIDE, port, random_model
 from support.graphs import assert_close, make_model, node, random, run_onnxruntime
+from support.mock import Mock
 
 SEEDS = range(int(os.environ.get("OPD_FLOW_SEEDS", "40")))
 NESTING_LIMIT = 24
@@ -69,6 +71,26 @@ def unsorted():
     }""")
     model.graph.node.append(model.graph.node.pop(0))
     return model
+
+
+def rounded(nodes):
+    """LAYER stands for a quantised convolution from `a` to `b`, and a rounded sum after it."""
+    layer = """
+        qa = QuantizeLinear (a, step, middle)
+        da = DequantizeLinear (qa, step, middle)
+        dw = DequantizeLinear (w, fine)
+        c = Conv <pads = [1,1,1,1]> (da, dw)
+        qc = QuantizeLinear (c, step, middle)
+        dc = DequantizeLinear (qc, step, middle)
+        sum = Add (dc, da)
+        qs = QuantizeLinear (sum, step, middle)
+        b = DequantizeLinear (qs, step, middle)"""
+    return text(
+        f"""g (float[N,8,4,4] x, int64 n) => (float[M,8,4,4] y)
+        <float step = {{0.0625}}, float fine = {{0.015625}}, uint8 middle = {{128}},
+         int64 zero = {{0}}, int64 one = {{1}}> {{ {nodes.replace("LAYER", layer)} }}""",
+        w=(W * 64).astype(np.int8),
+    )
 
 
 W = random(8, 8, 3, 3) / 8
@@ -152,6 +174,28 @@ MODELS = {
         across = Transpose <perm = [0,1]> (b)
         y = Sub (down, across)
     }"""),
+    "rounded_loop": rounded("""y = Loop (n, "", x) <body = b (int64 i, bool on, float[N,8,4,4] a)
+        => (bool again, float[N,8,4,4] b) { again = Identity (on) LAYER }>"""),
+    "rounded_branch": rounded("""some = Greater (n, zero)
+        y = If (some) <then_branch = t () => (float[N,8,4,4] b) { a = Neg (x) LAYER },
+                       else_branch = e () => (float[N,8,4,4] e) { e = Relu (x) }>"""),
+    "rounded_heads": rounded("""first = Constant <value_ints = [0]> ()
+        rows = Range (zero, n, one)
+        odd = NonZero (rows)
+        places = ReduceMax <keepdims = 0> (odd, first)
+        bytes = QuantizeLinear (x, step, middle)
+        kept = Gather (bytes, places)
+        a = DequantizeLinear (kept, step, middle)
+        LAYER
+        y = Neg (b)"""),
+    "old_scan": text(
+        """g (int64[3] shape) => (float[N,T,C] y) <float[1] one = {1}> {
+        x = Expand (one, shape)
+        y = Scan ("", x) <num_scan_inputs = 1,
+                          body = b (float[C] a) => (float[C] b) { b = Neg (a) }>
+        }""",
+        opset=8,
+    ),
     "unsorted": unsorted(),
     "deepest": nested(NESTING_LIMIT),
     "same_choice": choice("a", "a"),
@@ -164,8 +208,9 @@ MODELS["hoarding"].graph.output.append(port("all"))
 
 @pytest.fixture(scope="module")
 def daemon():
-    flags = ["--max-request-bytes", "16M", "--max-run-ms", 1500, "--threads", 2]
-    with Daemon(MODELS, flags) as daemon:
+    flags = ["--max-request-bytes", "16M", "--threads", 2]
+    settings = {"hurried": MODELS["endless"], "hurried.ini": b"max_run_ms = 1000"}
+    with Daemon(MODELS | settings, flags) as daemon:
         yield daemon
         assert daemon.client.call("stats")["workers"][0]["restarts"] == 0
 
@@ -272,9 +317,70 @@ def test_an_endless_loop_costs_one_request(daemon):
     assert_close(client.infer("endless", {"x": -ones}).output, -2 * ones)
 
     with daemon.connect() as other:
-        other.send(encode("infer", model="endless", inputs={"x": ones}))
+        other.send(encode("infer", model="hurried", inputs={"x": ones}))
         check(daemon, "unbind", x=random(1, 3, 5))
         assert "stopped after" in other.receive()[1]["error"]["message"]
+
+
+def worker(daemon):
+    return daemon.client.call("stats")["workers"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("endless", {"x": np.ones(9, np.float32)}),
+        ("refine", {"x": random(1, 8, 6, 6), "n": np.array(1 << 60)}),
+        ("old_scan", {"shape": np.array([1 << 40, 0, 1])}),
+    ],
+)
+def test_a_loop_gives_way_to_an_urgent_request_and_can_be_cancelled(daemon, name, inputs):
+    jobs = worker(daemon)["jobs"]
+    with daemon.connect() as client:
+        looping = client.send(encode("infer", model=name, inputs=inputs))
+        wait_until(lambda: worker(daemon)["jobs"] > jobs)
+        urgent = daemon.client.infer("endless", {"x": -np.ones(2, np.float32)}, priority=1)
+        assert urgent.output.tolist() == [-2, -2]
+        client.send(encode("cancel", ids=[looping]))
+        number, reply = client.receive()
+        assert (number, reply["error"]["code"]) == (looping, "cancelled")
+    check(daemon, "refine", x=random(1, 8, 6, 6), n=2)
+
+
+def test_a_run_on_zeros_gets_past_an_endless_loop(tmp_path):
+    model = endless(outputs="last")
+    model.graph.node.append(node("Softsign", "last", "y"))
+    onnx.save(model, tmp_path / "m.onnx")
+    report = json.loads(opctl("check-model", "--json", tmp_path / "m.onnx").stdout)
+    assert {"ReduceMin", "Softsign"} <= {step["op"] for step in report["explain"]["steps"]}
+
+
+def test_a_paused_loop_keeps_its_values(daemon):
+    x, n = random(1, 8, 6, 6), np.array(500)
+    alone = daemon.client.infer("refine", {"x": x, "n": n}).output
+    with daemon.connect() as client:
+        client.send(encode("infer", model="refine", inputs={"x": x, "n": n}))
+        for _ in range(10):
+            daemon.client.infer("refine", {"x": -x, "n": np.array(2)}, priority=1)
+        assert np.array_equal(Result(checked(client.receive()[1])).output, alone)
+
+
+@pytest.mark.parametrize("name", ["rounded_loop", "rounded_heads", "rounded_branch"])
+def test_quantised_nodes_where_sizes_depend_on_the_data(daemon, name):
+    for n in 0, 1, 3:
+        check(daemon, name, x=random(3, 8, 4, 4), n=n)
+
+
+def test_subgraphs_on_a_device(serve, tmp_path):
+    mock = Mock(tmp_path)
+    models = {f"seed{seed}": random_model(seed) for seed in SEEDS[: len(SEEDS) // 4]}
+    flags = [*mock.flags, "--gpu", "mock:1", "--workers", 0, "--threads", 1]
+    daemon = serve(models | {"refine": MODELS["refine"]}, flags, env=mock.env)
+    for name, model in models.items():
+        for rows, k in [(1, 0), (3, 5), (3, 4)]:
+            check(daemon, name, model, x=random(rows, CHANNELS, SIDE, SIDE), k=k)
+    steps = check(daemon, "refine", x=random(2, 8, 5, 5), n=4).info["steps"]
+    assert [(s["device"], s["calls"]) for s in steps if s["op"] == "Conv"] == [("mock", 4)]
 
 
 def test_new_sizes_leave_the_plans_of_other_models_alone(daemon):
@@ -303,6 +409,13 @@ def with_node(*arguments, **attributes):
 
 REFUSALS = {
     "nested deeper than the limit of 24": nested(NESTING_LIMIT + 1),
+    "needs 3 operators that no plugin has: own::Deep, STFT, own::Outer": text("""
+        g (float[3] x, bool c) => (float[3] y) {
+        a = If (c) <then_branch = t () => (float[3] t) {
+                        t = Loop ("", c, x) <body = b (int64 i, bool on, float[3] v)
+                            => (bool on, float[3] w) { w = own.Deep (v) }> },
+                    else_branch = e () => (float[3] e) { e = STFT (x, x) }>
+        y = own.Outer (a) }"""),
     '"else_branch" is required': with_node("If", "c", "y", then_branch=body("x")),
     "has 2 outputs; expected 1": with_node(
         "If", "c", "y", then_branch=body("x"), else_branch=body("x", "x")

@@ -8,6 +8,10 @@
 #include "daemon/registry/thread_pool.h"
 #include "proto/util/text.h"
 
+enum {
+    MOST_EXPLORED_ITERATIONS = 1024
+};
+
 /* A node that runs its body many times. Each entry of the two lists is a reference, or NULL. */
 struct loop {
     struct subgraph_runner *runner;
@@ -37,15 +41,36 @@ static void release_all(struct heap *heap, struct value **values, size_t count)
     }
 }
 
-static opd_status iterate(struct loop *loop, int64_t iteration)
+static bool is_overdue(const struct loop *loop, int64_t iteration)
 {
-    struct subgraph_runner *runner = loop->runner;
-    int64_t deadline_ns = runner->options->loop_deadline_ns;
+    int64_t deadline_ns = loop->runner->options->loop_deadline_ns;
 
-    if (iteration > 0 && deadline_ns && thread_pool_clock_ns() > deadline_ns) {
+    return iteration > 0 && deadline_ns && thread_pool_clock_ns() > deadline_ns;
+}
+
+/* A run that only explores leaves a long loop as if it had ended, to reach what follows it. */
+static bool has_explored(const struct loop *loop, int64_t iteration)
+{
+    return loop->runner->options->explores &&
+           (iteration == MOST_EXPLORED_ITERATIONS || is_overdue(loop, iteration));
+}
+
+static opd_status check_going_on(const struct loop *loop, int64_t iteration)
+{
+    if (is_overdue(loop, iteration)) {
         return OPD_FAIL(loop->error, OPD_DEADLINE_EXCEEDED,
                         "it was stopped after %" PRId64 " iterations, to keep within max_run_ms",
                         iteration);
+    }
+    return eager_checkpoint(loop->error);
+}
+
+static opd_status iterate(struct loop *loop, int64_t iteration)
+{
+    struct subgraph_runner *runner = loop->runner;
+
+    if (check_going_on(loop, iteration)) {
+        return loop->error->status;
     }
     release_all(loop->heap, loop->results, loop->body->graph.output_count);
     opd_status status =
@@ -239,7 +264,7 @@ static opd_status run_loop(struct loop *loop, struct value **outputs)
         !set_scalar(loop, 0, OPD_INT64, 0)) {
         explore(loop->runner, loop->body, loop->inputs, loop->parameters);
     }
-    for (int64_t i = 0; !status && again && i < most; i++) {
+    for (int64_t i = 0; !status && again && i < most && !has_explored(loop, i); i++) {
         status = set_scalar(loop, 0, OPD_INT64, i);
         status = status ? status : iterate(loop, i);
         status =
@@ -316,7 +341,7 @@ static opd_status run_scan(struct loop *loop, struct value *const *arguments,
     for (size_t i = 0; i < states; i++) {
         (void)replace(loop, &loop->parameters[i], value_retain(arguments[i]));
     }
-    for (int64_t step = 0; !status && step < length; step++) {
+    for (int64_t step = 0; !status && step < length && !has_explored(loop, step); step++) {
         for (size_t i = 0; !status && i < scanned; i++) {
             struct value *whole = arguments[states + i];
             int64_t axis = list_item(node, "scan_input_axes", i);
@@ -346,6 +371,7 @@ static opd_status run_batched_scan(struct loop *loop, struct value **outputs)
                                : FAIL_NO_MEMORY(loop->error);
 
     for (int64_t sample = 0; !status && sample < samples; sample++) {
+        status = check_going_on(loop, sample);
         for (size_t i = 0; !status && i < count; i++) {
             status = replace(loop, &slices[i], new_slice(loop, loop->inputs[i + 1], 0, sample));
         }

@@ -64,11 +64,6 @@ static bool is_needed_whole(const struct frame *frame, const struct stage *stage
     return needed;
 }
 
-static opd_status fail_cancelled(opd_error *error)
-{
-    return OPD_FAIL(error, OPD_UNAVAILABLE, "the run was cancelled");
-}
-
 /* ---- Stages with a plan ---- */
 
 /* If the context `stays` for the whole run, its outputs are used where they lie. */
@@ -120,7 +115,9 @@ static opd_status run_plan(struct frame *frame, const struct stage *stage, const
             drop_after(frame, stage->inputs[i], stage->nodes[stage->node_count - 1]->index);
         }
         status = executor_run(context, error);
-        status = status || context->outcome == RUN_DONE ? status : fail_cancelled(error);
+        if (!status && context->outcome != RUN_DONE) {
+            status = OPD_FAIL(error, OPD_UNAVAILABLE, "the run was cancelled");
+        }
         status = status ? status : executor_finish(context, error);
         status = status ? status : take_outputs(frame, stage, context, false, error);
         status = status ? status : run_log_plan(interpreter->eager.log, context, error);
@@ -200,7 +197,7 @@ static opd_status run_node(struct frame *frame, const struct node *node, opd_err
     }
     free(many);
     /* A kernel that is cancelled may leave pieces out, so nothing may read its outputs. */
-    return status || thread_pool_checkpoint() ? status : fail_cancelled(error);
+    return status ? status : eager_checkpoint(error);
 }
 
 struct stage_task {
@@ -315,9 +312,8 @@ static opd_status run_subgraph(struct subgraph_runner *runner, const struct subg
     const struct graph *graph = &subgraph->graph;
     struct value *const *captures = node_inputs + subgraph->first_capture;
     struct frame frame;
-    opd_status status = thread_pool_checkpoint() ? OPD_OK : fail_cancelled(error);
 
-    if (status || open_frame(&frame, interpreter, graph, error)) {
+    if (open_frame(&frame, interpreter, graph, error)) {
         return error->status;
     }
     for (size_t i = 0; i < graph->input_count; i++) {

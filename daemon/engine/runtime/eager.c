@@ -45,6 +45,12 @@ static const opd_host *host_for(const struct eager *eager, double cost)
                                                                          : eager->host;
 }
 
+opd_status eager_checkpoint(opd_error *error)
+{
+    return thread_pool_checkpoint() ? OPD_OK
+                                    : OPD_FAIL(error, OPD_UNAVAILABLE, "the run was cancelled");
+}
+
 void eager_move(const struct eager *eager, const opd_tensor *to, const opd_tensor *from)
 {
     const opd_host *host = host_for(eager, LEAST_SHARED_NS);

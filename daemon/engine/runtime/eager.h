@@ -29,6 +29,9 @@ struct eager {
 void eager_init(struct eager *eager, const struct registry *registry, struct policy policy,
                 size_t max_bytes, struct run_log *log, bool strict);
 
+/* Pauses here if the run is asked to, and fails if it is cancelled. */
+opd_status eager_checkpoint(opd_error *error);
+
 /* Copies between tensors of one shape, as move_tensor() does. */
 void eager_move(const struct eager *eager, const opd_tensor *to, const opd_tensor *from);
 

@@ -165,6 +165,9 @@ static void read_word(struct reader *reader, char *word)
     case '@':
         sample->opset = (int32_t)strtol(word + 1, NULL, 10);
         break;
+    case ':':
+        sample->domain = word + 1;
+        break;
     case '>':
         sample->output_count = strtoul(word + 1, NULL, 10);
         break;

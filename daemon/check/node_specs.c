@@ -12,6 +12,7 @@
  *   -            an absent input
  *   name=value   an attribute, of the type that the operator declares; lists are a,b,c
  *   @11          the opset
+ *   :domain      the operator's domain
  *   >2           the number of outputs
  *   ~5           five times the usual tolerance
  *   +300         the mean of the inputs that follow
@@ -142,6 +143,9 @@ const char *const node_specs[] = {
     "RoiAlign [N,C,H,W] p[A,4] iN[A] output_height=2 output_width=3 mode=avg|max "
     "sampling_ratio=0|2 spatial_scale=2",
     "MaxRoiPool [4,C,H,W] u[A,5] pooled_shape=2,3 spatial_scale=1|2",
+    "CropAndResize :com.microsoft [N,C,H,W] c[A,4] iN[A] {D,B} mode=bilinear|nearest",
+    "RandomNormalLike [N,C,H,W] seed=3 mean=1 scale=2",
+    "RandomUniformLike [N,C,H,W] seed=3 low=-1 high=2",
     "Col2Im [N,3C,W] {W} {3} pads=1,1",
     "MaxUnpool [N,C,W] iC[N,C,W] kernel_shape=2 strides=2",
     "CenterCropPad [N,C,H,W] {D,B} axes=2,-1",

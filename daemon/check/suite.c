@@ -99,12 +99,18 @@ static void add_source(struct suite *suite, struct generator generator)
     suite->sources = source;
 }
 
-static bool has_generator(const struct suite *suite, const char *op)
+static bool has_generator(const struct suite *suite, const struct family *family)
 {
+    const char *op = family->name;
+    bool usual = !family->domain[0] || strcmp(family->domain, OPD_DOMAIN) == 0;
+
     for (const struct source *source = suite->sources; source; source = source->next) {
         const char *name = source->generator.name;
+        const char *domain = strchr(name, ':');
 
-        if (strcspn(name, " ") == strlen(op) && strncmp(name, op, strlen(op)) == 0) {
+        if (strcspn(name, " ") == strlen(op) && strncmp(name, op, strlen(op)) == 0 &&
+            (domain ? !usual && strncmp(domain + 1, family->domain, strlen(family->domain)) == 0
+                    : usual)) {
             return true;
         }
     }
@@ -146,8 +152,7 @@ static void list_sources(struct suite *suite)
     }
     for (const struct family *family = suite->registry->families; family; family = family->next) {
         if (!family->kernels || is_other_operator(suite, family->name, strlen(family->name)) ||
-            ((!family->domain[0] || strcmp(family->domain, OPD_DOMAIN) == 0) &&
-             has_generator(suite, family->name))) {
+            has_generator(suite, family)) {
             continue;
         }
         for (const struct declaration *each = family->declarations; each; each = each->next) {

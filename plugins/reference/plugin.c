@@ -9,6 +9,7 @@ extern const opd_table attention_table;
 extern const opd_table depth_to_space_table;
 extern const opd_table cast_table;
 extern const opd_table convolution_table;
+extern const opd_table crop_and_resize_table;
 extern const opd_table cumulative_table;
 extern const opd_table deformable_table;
 extern const opd_table einsum_table;
@@ -25,6 +26,7 @@ extern const opd_table pad_table;
 extern const opd_table pool_table;
 extern const opd_table quantize_table;
 extern const opd_table top_k_table;
+extern const opd_table random_table;
 extern const opd_table rearrange_table;
 extern const opd_table recurrent_table;
 extern const opd_table reduce_table;
@@ -51,6 +53,7 @@ static const opd_table *const tables[] = {
     &depth_to_space_table,
     &cast_table,
     &convolution_table,
+    &crop_and_resize_table,
     &cumulative_table,
     &deformable_table,
     &einsum_table,
@@ -67,6 +70,7 @@ static const opd_table *const tables[] = {
     &pool_table,
     &quantize_table,
     &top_k_table,
+    &random_table,
     &rearrange_table,
     &recurrent_table,
     &reduce_table,

@@ -155,3 +155,19 @@ X, TABLE = sample(1, 2, 4, 4), sample(3, 2)
 def test_refusals(client, op, inputs, attrs, message):
     with pytest.raises(OpdError, match=message):
         client.run_op(op, [np.asarray(array) for array in inputs], attrs=attrs)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("size", [(4, 3), (1, 5)])
+def test_crop_and_resize(client, mode, size):
+    """Some boxes are flipped or leave the image, and one is all of it."""
+    boxes = np.vstack([sample(9, 4) * 0.4 + 0.5, np.float32([0, 0, 1, 1])])
+    inputs = [sample(2, 3, 6, 8), boxes, np.arange(10, dtype=np.int32) % 2, np.int32(size)]
+    attrs = {"mode": mode, "extrapolation_value": 7.0}
+    feed = dict(zip("abcd", inputs, strict=True))
+    crop = node("CropAndResize", list(feed), "y", domain="com.microsoft", **attrs)
+    want = run_onnxruntime(make_model([crop], feed, {"y": None}), feed)["y"]
+    check(client, "CropAndResize", inputs, want, ulps=ULPS, domain=crop.domain, **attrs)
+    inputs[2][3] = 2
+    with pytest.raises(OpdError, match="box 3 is in image 2; expected 0 to 1"):
+        client.run_op("CropAndResize", inputs, domain=crop.domain)

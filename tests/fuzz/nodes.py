@@ -58,6 +58,7 @@ PARTICULAR = [
     use("Col2Im", f(2, 9, 36), i(6, 6), i(3, 3), **STEPS),
     use("MaxUnpool", f(2, 1, 6, 6), PLACES, i(2, 1, 7, 7), kernel_shape=[2, 2], strides=[1, 1]),
     use("MaxRoiPool", X, r(1, 0, 0, 4, 4)[None], pooled_shape=[2, 2]),
+    use("RandomNormalLike", X, seed=1.0, dtype=1),
     use("RNN", f(3, 2, 4), f(1, 5, 4), f(1, 5, 5), activations=["Elu"], activation_alpha=[0.5]),
     use("GRU", f(3, 2, 4), f(1, 6, 4), f(1, 2, 2), f(1, 12), np.int32([3, 1]), outputs=2, clip=2.0),
     use("LSTM", f(3, 2, 4), f(1, 8, 4), f(1, 8, 2), None, None, *[f(1, 2, 2)] * 2, f(1, 6)),

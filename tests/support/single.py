@@ -79,6 +79,7 @@ def check(
     want: Array | list[Array] | None = None,
     *,
     opset: int | None = None,
+    domain: str | None = None,
     count: int = 1,
     ulps: float = 0,
     **attrs: Any,
@@ -90,7 +91,13 @@ def check(
     for layout in LAYOUTS:
         arranged = [None if array is None else layout(np.asarray(array)) for array in inputs]
         result = client.run_op(
-            op, arranged, attrs=attrs, opset=opset, num_outputs=len(wanted), plugin="reference"
+            op,
+            arranged,
+            attrs=attrs,
+            opset=opset,
+            domain=domain,
+            num_outputs=len(wanted),
+            plugin="reference",
         )
         for got, expected in zip(result.outputs, wanted, strict=True):
             assert_same(got, expected, ulps)

@@ -8,6 +8,7 @@
 static const struct expander *const tables[] = {
     onnxruntime_expanders,
     quantized_expanders,
+    random_expanders,
 };
 
 const struct expander *expander_find(const char *domain, const char *op)

@@ -30,6 +30,7 @@ struct expander {
 /* A table of expanders ends with a NULL `expand`, and is listed in expand.c. */
 extern const struct expander onnxruntime_expanders[];
 extern const struct expander quantized_expanders[];
+extern const struct expander random_expanders[];
 
 /* clang-format off */
 #define EXPANDER(in_domain, op_name, least_in, most_in, most_out, ...) \

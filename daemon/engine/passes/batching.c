@@ -121,6 +121,9 @@ static opd_status follow(struct tracking *tracking, const struct node *one, cons
     opd_batch *outputs = inputs + many->base.input_count;
     bool batched = false;
 
+    if (node_is_random(many)) {
+        return REFUSE(tracking->error, "each request draws random numbers of its own");
+    }
     for (size_t i = 0; i < many->base.input_count; i++) {
         if (locate(tracking, node_in(one, i), node_in(many, i), &inputs[i])) {
             return tracking->error->status;

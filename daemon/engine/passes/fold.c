@@ -118,7 +118,7 @@ static bool passes_through(const struct node *node)
 static opd_status visit(const struct folding *folding, struct node *node, struct value **aliases,
                         opd_error *error)
 {
-    bool constant = !node_flow_op(node);
+    bool constant = !node_flow_op(node) && !node_is_random(node);
 
     for (size_t i = 0; i < node->base.input_count; i++) {
         struct value *input = node_in(node, i);

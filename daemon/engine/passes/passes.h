@@ -11,6 +11,12 @@ struct folding {
     bool tolerant;       /* a node that fails is left as it is, since it may never run */
 };
 
+/* Its outputs change from run to run, so it is never folded, merged with another, or batched. */
+static inline bool node_is_random(const struct node *node)
+{
+    return node_has_op(node, "RandomNormalLike") || node_has_op(node, "RandomUniformLike");
+}
+
 /* Makes the outputs of an inferred node constant. Inputs that are not constants are not read. */
 opd_status fold_node(const struct folding *folding, struct node *node, opd_error *error);
 

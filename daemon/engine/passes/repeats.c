@@ -56,7 +56,8 @@ static bool visit(struct merging *merging, struct node *node)
     for (size_t i = 0; i < node->base.output_count; i++) {
         merging->follows_data[node_out(node, i)->id] = follows;
     }
-    if (!follows || node_flow_op(node) || node_has_op(node, "DequantizeLinear")) {
+    if (!follows || node_flow_op(node) || node_is_random(node) ||
+        node_has_op(node, "DequantizeLinear")) {
         return true;
     }
     const void **key = pool_allocate(&merging->pool, count + 1, sizeof *key);

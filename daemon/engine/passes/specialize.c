@@ -78,7 +78,7 @@ static bool is_foldable(const struct node *node)
             return false;
         }
     }
-    return true;
+    return !node_is_random(node);
 }
 
 /* Whether the node gathers every element of a vector, in order. */

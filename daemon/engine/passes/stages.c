@@ -125,8 +125,8 @@ static struct facts *new_facts(const struct graph *graph)
 
 static void learn(struct facts *facts, const struct node *node)
 {
-    bool known = true;
-    bool shaped = true;
+    bool known = !node_is_random(node);
+    bool shaped = known;
 
     for (size_t i = 0; !has_flag(node, OPD_OPERATOR_SHAPE_ONLY) && i < node->base.input_count;
          i++) {

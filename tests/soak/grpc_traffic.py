@@ -24,7 +24,11 @@ def _round(stub: Any, random: np.random.Generator, tally: Counter[str]) -> None:
     hurried = stub.ModelInfer.future(requests[1], timeout=random.random() / 500)
     compression = (None, grpc.Compression.Gzip)[random.integers(2)]
     calls = [stub.ModelInfer.future(each, PATIENCE, compression=compression) for each in requests]
-    answers = [each.infer_response for each in stub.ModelStreamInfer(iter(requests), PATIENCE)]
+    streamed = list(stub.ModelStreamInfer(iter(requests), PATIENCE))
+    for each in streamed:
+        if each.error_message:
+            print(f"a request in a gRPC stream failed: {each.error_message}", flush=True)
+    answers = [each.infer_response for each in streamed]
     answers += [call.result() for call in calls]
     checks = list(map(_is_negated, answers, inputs * 2))
     late = hurried.code() == grpc.StatusCode.DEADLINE_EXCEEDED

@@ -49,8 +49,8 @@ struct config {
     struct strings allowed_hosts;
 
     const char *models;
+    struct strings load_models; /* which imply the next */
     bool explicit_load;
-    struct strings load_models; /* which imply that */
     bool watch;
     size_t settle_ms;
     struct strings plugins;

@@ -306,7 +306,7 @@ static opd_status find_length(const struct loop *loop, struct value *const *tens
 }
 
 /* Turns the stack with this index to the axis and the direction that the node asks for. */
-static opd_status orient(struct loop *loop, struct value **stack, size_t index)
+static opd_status orient(struct loop *loop, struct value **stack, size_t index, const char *name)
 {
     opd_tensor view = heap_tensor(*stack);
     int64_t axis = list_item(loop->node, "scan_output_axes", index);
@@ -324,8 +324,7 @@ static opd_status orient(struct loop *loop, struct value **stack, size_t index)
     memmove(view.strides, view.strides + 1, (size_t)axis * sizeof *view.strides);
     view.shape[axis] = length;
     view.strides[axis] = stride;
-    return replace(loop, stack,
-                   heap_new_view(loop->heap, (*stack)->base.name, &view, *stack, loop->error));
+    return replace(loop, stack, heap_new_view(loop->heap, name, &view, *stack, loop->error));
 }
 
 static opd_status run_scan(struct loop *loop, struct value *const *arguments,
@@ -355,7 +354,7 @@ static opd_status run_scan(struct loop *loop, struct value *const *arguments,
     }
     status = status ? status : conclude(loop, 0, 0, states, outputs);
     for (size_t i = states; !status && i < node->base.output_count; i++) {
-        status = orient(loop, &outputs[i], i - states);
+        status = orient(loop, &outputs[i], i - states, node->base.outputs[i]->name);
     }
     return status;
 }

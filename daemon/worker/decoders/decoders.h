@@ -7,8 +7,18 @@
 
 #define DECODER_LIST(X)                                                                            \
     X(yolo)                                                                                        \
-    X(yolov5) X(yolov7) X(yolov8) X(yolov10) X(yolox) X(yolonas) X(detr) X(rtdetr) X(dfine)        \
-        X(rfdetr) X(frigate_rfdetr) X(torchvision)
+    X(yolov5)                                                                                      \
+    X(yolov7)                                                                                      \
+    X(yolov8)                                                                                      \
+    X(yolov10)                                                                                     \
+    X(yolox)                                                                                       \
+    X(yolonas)                                                                                     \
+    X(detr)                                                                                        \
+    X(rtdetr)                                                                                      \
+    X(dfine)                                                                                       \
+    X(rfdetr)                                                                                      \
+    X(frigate_rfdetr)                                                                              \
+    X(torchvision)
 
 #define X(name) extern const struct decoder decoder_##name;
 DECODER_LIST(X)

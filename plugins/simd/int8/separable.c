@@ -9,8 +9,8 @@
 #define SLICE INT8_DEPTHWISE_CHANNELS
 #define TAKES (ACTIVATION_ALL | QUANTIZED_TABLE)
 #define SLICED_HEIGHT 20 /* below this, threads divide the channels */
-#define FILTER_INPUTS 2  /* X, then each one's weights and bias; so those of the filter start here \
-                          */
+/* The inputs are X, then each layer's weights and bias, so those of the filter start here. */
+#define FILTER_INPUTS 2
 
 struct separable {
     struct conv expand;

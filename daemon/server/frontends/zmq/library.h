@@ -12,8 +12,19 @@
     X(ctx_new)                                                                                     \
     X(ctx_term)                                                                                    \
     X(getsockopt)                                                                                  \
-    X(msg_close) X(msg_data) X(msg_get) X(msg_init) X(msg_more) X(msg_recv) X(msg_size) X(recv)    \
-        X(send) X(setsockopt) X(socket) X(socket_monitor) X(strerror)
+    X(msg_close)                                                                                   \
+    X(msg_data)                                                                                    \
+    X(msg_get)                                                                                     \
+    X(msg_init)                                                                                    \
+    X(msg_more)                                                                                    \
+    X(msg_recv)                                                                                    \
+    X(msg_size)                                                                                    \
+    X(recv)                                                                                        \
+    X(send)                                                                                        \
+    X(setsockopt)                                                                                  \
+    X(socket)                                                                                      \
+    X(socket_monitor)                                                                              \
+    X(strerror)
 
 struct libzmq {
 #define X(name) __typeof__(zmq_##name) *name; /* NOLINT(bugprone-macro-parentheses) */

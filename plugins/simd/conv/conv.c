@@ -76,6 +76,22 @@ void conv_add_bias(const opd_call *call, int64_t first, int64_t count, float *to
     }
 }
 
+/* Points at `count` pixels that lie `step` elements apart. */
+static void index_run(const void **table, int64_t count, const element *first, int64_t step)
+{
+    typedef uintptr_t addresses __attribute__((vector_size(4 * sizeof(uintptr_t))));
+    uintptr_t bytes = (uintptr_t)step * sizeof *first;
+    addresses next = (uintptr_t)first + (addresses){0, bytes, 2 * bytes, 3 * bytes};
+    int64_t i = 0;
+
+    for (; i + 4 <= count; i += 4, next += 4 * bytes) {
+        memcpy((void *)(table + i), &next, sizeof next);
+    }
+    for (; i < count; i++) {
+        table[i] = first + i * step;
+    }
+}
+
 /* The same for `count` pixels of one row of the output. `step` is the table's pitch. */
 static void index_row(const struct window *window, const element *input, int64_t pitch,
                       const void *zeros, int64_t row, int64_t first, int64_t count,
@@ -98,9 +114,18 @@ static void index_row(const struct window *window, const element *input, int64_t
 
             for (int64_t kx = 0; kx < window->kernel[WIDTH]; kx++, table += step) {
                 int64_t x = tap_position(window, WIDTH, first, kx);
+                int64_t start = 0;
+                int64_t end = count;
 
-                for (int64_t i = 0; i < count; i++, x += stride) {
-                    table[i] = is_inside(x, size) ? input + (line * width + x) * pitch : zeros;
+                while (start < end && !is_inside(x + start * stride, size)) {
+                    table[start++] = zeros;
+                }
+                while (start < end && !is_inside(x + (end - 1) * stride, size)) {
+                    table[--end] = zeros;
+                }
+                if (start < end) {
+                    index_run(table + start, end - start,
+                              input + (line * width + x + start * stride) * pitch, stride * pitch);
                 }
             }
         }

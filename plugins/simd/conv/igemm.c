@@ -3,6 +3,7 @@
 #include "plugins/simd/core/partition.h"
 
 #define ITEMS_PER_THREAD 8 /* so that threads finish close together */
+#define INDEX_COST 0.25    /* nanoseconds for each pointer in a table */
 
 struct igemm {
     struct conv conv;
@@ -85,8 +86,10 @@ void igemm_estimate(const struct conv *conv, opd_estimate *estimate)
     /* A very low tile waits for its weights anyway, so its latency costs nothing more. */
     double each = gemm_cost(most(rows, 4), conv->taps, conv->group_inputs, conv->group_outputs) *
                   (double)least(rows, 4) / 4;
+    double indexing = conv_is_pointwise(conv) ? 0 : INDEX_COST * (double)(rows * conv->taps);
 
-    conv_estimate(conv, groups * each, groups * (double)igemm_group_size(conv), estimate);
+    conv_estimate(conv, groups * each + indexing, groups * (double)igemm_group_size(conv),
+                  estimate);
 }
 
 static void choose_blocks(struct igemm *igemm, int64_t cache_floats, double cost)

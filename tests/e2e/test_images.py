@@ -39,6 +39,7 @@ MODELS = {
     "same_bgr": (mirror(ANY_SIZE), "color = bgr\nbackground = 10, 20, 30"),
     "gray": (mirror(["N", 37, 45, 1]), ""),
     "large": (mirror(["N", 300, 400, 3]), "interpolation = bicubic"),
+    "third": (mirror(["N", 201, 300, 3]), "antialias = no"),
     "crop": (mirror(["N", 32, 32, 3]), "resize = 37\nfit = crop"),
     "crop_floor": (mirror(["N", 32, 32, 3]), "resize = 37\nfit = crop\nalign = center_floor"),
     "letterbox": (mirror(["N", 40, 48, 3]), "fit = letterbox\npad = 114, 0, 255"),
@@ -766,3 +767,22 @@ def test_a_large_jpeg_is_the_same_from_two_threads(serve):
         for part in (0.3, 0.95):
             with pytest.raises(OpdError, match="cut off"):
                 decoded(file[: int(len(file) * part)])
+
+
+def test_a_jpeg_that_is_resized_as_it_is_decoded_gives_the_samples_of_its_pixels(daemon):
+    models = [name for filter in FILTERS for name in (filter, f"{filter}_plain")]
+    models += ["large", "third", "gray", "crop", "letterbox"]
+    kinds = [("RGB", {}), ("RGB", {"progressive": True}), ("L", {}), ("CMYK", {})]
+    sizes = [(900, 603), (1001, 530), (150, 3600), (600, 901)]
+    for size, (mode, options) in zip(sizes, kinds, strict=True):
+        file = save(Image.fromarray(noise(*size)).convert(mode), "JPEG", quality=30, **options)
+        shown = pixels(as_pillow_shows(file))
+        for model in models:
+            assert np.array_equal(sample(daemon, model, file), sample(daemon, model, shown)), model
+        with pytest.raises(OpdError, match="cut off"):
+            sample(daemon, "crop", file[: int(len(file) * 0.97)])  # in rows that it does not use
+
+
+def test_a_whole_scale_takes_the_middle_pixels(daemon):
+    array = noise(900, 603)
+    assert np.array_equal(sample(daemon, "third", pixels(array)), array[1::3, 1::3])

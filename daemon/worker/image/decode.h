@@ -12,6 +12,27 @@
 opd_status decode_jpeg(const opd_host *host, const struct picture *picture, struct raster *raster,
                        opd_error *error);
 
+/* The rows of a JPEG file, as one thread decodes them from the top down. */
+struct jpeg_decoder;
+
+/* Takes a file's pixels without their ever being in memory all at once. */
+struct jpeg_sink {
+    opd_status (*start)(void *context, int64_t channels, opd_error *error);
+
+    /* Called on a thread for each band of rows. It may read rows of other bands, or not its own. */
+    opd_status (*take)(void *context, struct jpeg_decoder *decoder, int64_t first, int64_t end,
+                       opd_error *error);
+    void *context;
+};
+
+/* Fails for the same files as decode_jpeg(), whichever rows the sink reads. */
+opd_status decode_jpeg_into(const opd_host *host, const struct picture *picture,
+                            const struct jpeg_sink *sink, opd_error *error);
+
+/* `rows` lasts until the next call, whose `first` may not be smaller. */
+opd_status decode_jpeg_rows(struct jpeg_decoder *decoder, int64_t first, int64_t count,
+                            struct raster *rows, opd_error *error);
+
 /* `background` is the red, green and blue behind what is transparent. */
 opd_status decode_png(const struct picture *picture, const uint8_t *background,
                       struct raster *raster, opd_error *error);

@@ -16,6 +16,7 @@
 enum {
     COPIED_STRIP = 64,   /* pixels */
     DIRECT_STRIP = 1024, /* of rows that are read where they lie */
+    DECODED_STRIP = 32,  /* rows of the result, whose share of a file should stay in the cache */
 };
 
 typedef int32_t pixel_lanes __attribute__((vector_size(16)));
@@ -59,6 +60,10 @@ INLINE void blend_rows(const struct raster *to, const struct raster *from,
             const uint8_t *source =
                 from->data + taps[row].first * stride + run * from->channel_stride;
 
+            if (taps[row].count == 1) {
+                memcpy(target, source, (size_t)size);
+                continue;
+            }
             if (size < VECTOR) {
                 blend_vector(target, source, stride, &taps[row], (size_t)size);
                 continue;
@@ -129,6 +134,45 @@ INLINE bool resize_axis(struct raster to, struct raster from, const struct resiz
     return memory != NULL;
 }
 
+/* Across a dense picture, for taps of one or two pixels, which cost less than a transposition. */
+INLINE void blend_pairs(struct raster to, struct raster from, const struct resize_tap *taps)
+{
+    const int channels = 3;
+
+    for (int64_t y = 0; y < to.size[AXIS_Y]; y++) {
+        const uint8_t *row = from.data + y * from.stride[AXIS_Y];
+        uint8_t *target = to.data + y * to.stride[AXIS_Y];
+
+        for (int64_t x = 0; x < to.size[AXIS_X]; x++, target += channels) {
+            const uint8_t *left = row + (int64_t)taps[x].first * channels;
+
+            if (taps[x].count == 1) {
+                memcpy(target, left, (size_t)channels);
+                continue;
+            }
+            int32_t weights[] = {taps[x].weights[0], taps[x].weights[1]};
+
+            _Pragma("GCC unroll 3") for (int k = 0; k < channels; k++)
+            {
+                int32_t sum = left[k] * weights[0] + left[channels + k] * weights[1];
+
+                target[k] =
+                    (uint8_t)((sum + (1 << (TAPS_FRACTION_BITS - 1))) >> TAPS_FRACTION_BITS);
+            }
+        }
+    }
+}
+
+static bool has_pairs(const struct image_resize *resize)
+{
+    enum interpolation filter = resize->preprocess->interpolation;
+
+    return (filter == INTERPOLATION_NEAREST ||
+            (filter == INTERPOLATION_BILINEAR && !resize->preprocess->antialias)) &&
+           resize->to.channels == 3 && resize->to.stride[AXIS_X] == 3 &&
+           resize->to.channel_stride == 1;
+}
+
 /* Pixels are rounded between the passes, so with antialiasing the order is that of Pillow 13.
  * Without it, beginning with the axis that skips rows saves most of the work. */
 static int first_axis(const struct image_resize *resize)
@@ -151,8 +195,13 @@ INLINE bool resize_both(const struct image_resize *resize, struct raster from,
     size[!first] = from.size[!first];
     struct raster between = raster_dense(NULL, size, from.channels);
     between.data = malloc(raster_bytes(between));
-    bool done = between.data && resize_axis(between, from, taps, first) &&
-                resize_axis(resize->to, between, taps, !first);
+    bool done = between.data && resize_axis(between, from, taps, first);
+
+    if (done && first == AXIS_Y && has_pairs(resize)) {
+        blend_pairs(resize->to, between, taps[AXIS_X].items);
+    } else if (done) {
+        done = resize_axis(resize->to, between, taps, !first);
+    }
     free(between.data);
     return done;
 }
@@ -257,20 +306,15 @@ TARGET_AVX2 static bool apply_avx2(const struct image_resize *resize, struct ras
     return apply(resize, from, taps);
 }
 
-opd_status resize_run(const struct image_resize *resize, opd_error *error)
+/* `from` has just the pixels that the taps read. */
+static opd_status resize_strip(const struct image_resize *resize, struct raster from,
+                               const struct resize_taps *taps, opd_error *error)
 {
-    struct raster from = resize->from;
-    struct resize_taps taps[2] = {{0}};
     uint8_t *converted = NULL;
     uint8_t *gray = NULL;
     opd_status status = OPD_OK;
 
-    for (int axis = 0; !status && axis < 2; axis++) {
-        status = taps_init(&taps[axis], resize->preprocess, from.size[axis], resize->size[axis],
-                           resize->start[axis], resize->to.size[axis], error);
-        from = status ? from : raster_slice(from, axis, taps[axis].start, taps[axis].size);
-    }
-    if (!status && resize->frame) {
+    if (resize->frame) {
         converted = malloc(yuv_converted_bytes(from));
         status = converted ? OPD_OK : FAIL_NO_MEMORY(error);
         from = converted ? yuv_convert(resize->frame, from, converted, taps[AXIS_Y].items,
@@ -288,7 +332,49 @@ opd_status resize_run(const struct image_resize *resize, opd_error *error)
     }
     free(gray);
     free(converted);
+    return status;
+}
+
+static opd_status find_taps(struct resize_taps *taps, const struct image_resize *resize, int axis,
+                            opd_error *error)
+{
+    return taps_init(&taps[axis], resize->preprocess, resize->from.size[axis], resize->size[axis],
+                     resize->start[axis], resize->to.size[axis], error);
+}
+
+static opd_status find_rows(const struct image_resize *resize, const struct resize_taps *down,
+                            struct raster *rows, opd_error *error)
+{
+    if (resize->decoder) {
+        return decode_jpeg_rows(resize->decoder, down->start, down->size, rows, error);
+    }
+    *rows = raster_slice(resize->from, AXIS_Y, down->start, down->size);
+    return OPD_OK;
+}
+
+opd_status resize_run(const struct image_resize *resize, opd_error *error)
+{
+    int64_t height = resize->to.size[AXIS_Y];
+    /* With antialiasing, neighbouring strips both resize the rows that they share. */
+    int64_t least = resize->preprocess->antialias ? 2 * DECODED_STRIP : DECODED_STRIP;
+    int64_t strips = resize->decoder && height > least ? height / least : 1;
+    struct resize_taps taps[2] = {{0}};
+    opd_status status = find_taps(taps, resize, AXIS_X, error);
+
+    for (int64_t i = 0; !status && i < strips; i++) {
+        int64_t first = height * i / strips;
+        struct image_resize strip = *resize;
+        struct raster from;
+
+        strip.start[AXIS_Y] += first;
+        strip.to = raster_slice(resize->to, AXIS_Y, first, height * (i + 1) / strips - first);
+        if (!(status = find_taps(taps, &strip, AXIS_Y, error)) &&
+            !(status = find_rows(resize, &taps[AXIS_Y], &from, error))) {
+            from = raster_slice(from, AXIS_X, taps[AXIS_X].start, taps[AXIS_X].size);
+            status = resize_strip(&strip, from, taps, error);
+        }
+        taps_fini(&taps[AXIS_Y]);
+    }
     taps_fini(&taps[AXIS_X]);
-    taps_fini(&taps[AXIS_Y]);
     return status;
 }

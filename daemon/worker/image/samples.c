@@ -10,10 +10,11 @@
 #include "daemon/worker/image/yuv.h"
 
 enum {
-    FILES_PER_THREAD = 4,    /* in one group, so that files of uneven sizes keep all busy */
-    LEAST_BAND = 128 * 1024, /* pixels that are worth a thread */
-    MOST_BAND = 2048 * 1024, /* between checkpoints */
-    LEAST_BAND_ROWS = 16,    /* neighbouring bands read some rows twice */
+    FILES_PER_THREAD = 4,        /* in one group, so that files of uneven sizes keep all busy */
+    LEAST_BAND = 128 * 1024,     /* pixels that are worth a thread */
+    MOST_BAND = 2048 * 1024,     /* between checkpoints */
+    LEAST_STREAMED = 512 * 1024, /* pixels that do not fit the cache */
+    LEAST_BAND_ROWS = 16,        /* neighbouring bands read some rows twice */
 };
 
 /* Pictures that are decoded, and then resized, together. */
@@ -90,55 +91,125 @@ static opd_status decode(const opd_host *host, struct image_samples *samples, op
         samples->picture, background, &samples->decoded, error);
 }
 
-/* `host` is as for decode_jpeg(). */
-static void open_picture(const opd_host *host, struct image_samples *samples)
+static opd_status allocate_slots(struct image_samples *samples, int64_t channels, bool backwards,
+                                 opd_error *error)
 {
     enum color color = samples->preprocess->color;
-
-    if (samples->error.status || (samples->picture->file && !is_raw_frame(samples) &&
-                                  decode(host, samples, &samples->error))) {
-        return;
-    }
-    struct raster from = source(samples, 0);
     int64_t size[2];
 
     (void)preprocess_largest(samples->preprocess, samples->picture, size);
     /* Channels are resized in the order that they lie in, which is the fast one. */
-    samples->channels = color == COLOR_GRAY ? 1 : from.channels;
-    samples->reversed = (from.channel_stride < 0) != (color == COLOR_BGR);
+    samples->channels = color == COLOR_GRAY ? 1 : channels;
+    samples->reversed = backwards != (color == COLOR_BGR);
     samples->slot_bytes = (size_t)(size[AXIS_X] * size[AXIS_Y] * samples->channels);
     samples->resized =
         memory_allocate(size_multiply(samples->slot_bytes, (size_t)samples->picture->samples));
-    if (!samples->resized) {
-        (void)FAIL_NO_MEMORY(&samples->error);
+    return samples->resized ? OPD_OK : FAIL_NO_MEMORY(error);
+}
+
+/* All but the source, for the rows of a sample's slot from `first` to `end`. */
+static struct image_resize plan_resize(const opd_host *host, const struct image_samples *samples,
+                                       int64_t sample, int64_t first, int64_t end)
+{
+    struct fitting fitting = place(samples, sample);
+    struct rectangle part = fitting_covered(&fitting);
+
+    return (struct image_resize){
+        .preprocess = samples->preprocess,
+        .cpu_features = host->cpu_features,
+        .size = {fitting.resized[AXIS_X], fitting.resized[AXIS_Y]},
+        .start = {part.start[AXIS_X] - fitting.start[AXIS_X],
+                  part.start[AXIS_Y] - fitting.start[AXIS_Y] + first},
+        .to = raster_slice(slot(samples, sample, part), AXIS_Y, first, end - first),
+    };
+}
+
+/* Whether a file is resized while it is decoded, so that its pixels never leave the cache. At most
+ * two threads share that work, so it is not done where more would have much to do. */
+static bool is_streamed(const struct decode_group *group, const struct image_samples *samples)
+{
+    const struct picture *picture = samples->picture;
+
+    return picture->file && picture->header.format == IMAGE_JPEG && !picture->regions &&
+           picture->header.orientation <= 1 && !samples->keeps_source &&
+           picture->size[AXIS_X] * picture->size[AXIS_Y] >= LEAST_STREAMED &&
+           place(samples, 0).resized[AXIS_Y] <= picture->size[AXIS_Y] &&
+           (!samples->preprocess->antialias || group->host->threads <= size_max(group->count, 2));
+}
+
+struct stream {
+    const opd_host *host;
+    struct image_samples *samples;
+};
+
+static opd_status start_stream(void *context, int64_t channels, opd_error *error)
+{
+    return allocate_slots(((struct stream *)context)->samples, channels, false, error);
+}
+
+/* The row of the slot that a row of the file comes to. */
+static int64_t slot_row(const struct image_samples *samples, int64_t row)
+{
+    struct fitting fitting = place(samples, 0);
+    struct rectangle part = fitting_covered(&fitting);
+    int64_t at = row * fitting.resized[AXIS_Y] / samples->picture->size[AXIS_Y] +
+                 fitting.start[AXIS_Y] - part.start[AXIS_Y];
+
+    return at < 0 ? 0 : at < part.size[AXIS_Y] ? at : part.size[AXIS_Y];
+}
+
+static opd_status resize_stream(void *context, struct jpeg_decoder *decoder, int64_t first,
+                                int64_t end, opd_error *error)
+{
+    const struct stream *stream = context;
+    const struct image_samples *samples = stream->samples;
+    struct image_resize resize =
+        plan_resize(stream->host, samples, 0, slot_row(samples, first), slot_row(samples, end));
+
+    resize.from = raster_dense(NULL, samples->picture->size, samples->channels);
+    resize.decoder = decoder;
+    return resize.to.size[AXIS_Y] > 0 ? resize_run(&resize, error) : OPD_OK;
+}
+
+/* `host` is as for decode_jpeg(). */
+static void open_picture(const struct decode_group *group, const opd_host *host,
+                         struct image_samples *samples)
+{
+    if (samples->error.status) {
+        return;
+    }
+    if (is_streamed(group, samples)) {
+        struct jpeg_sink sink = {start_stream, resize_stream,
+                                 &(struct stream){group->host, samples}};
+
+        (void)decode_jpeg_into(host, samples->picture, &sink, &samples->error);
+    } else if (!samples->picture->file || is_raw_frame(samples) ||
+               !decode(host, samples, &samples->error)) {
+        struct raster from = source(samples, 0);
+
+        (void)allocate_slots(samples, from.channels, from.channel_stride < 0, &samples->error);
     }
 }
 
 static void open_task(void *context, size_t index)
 {
-    open_picture(NULL, ((const struct decode_group *)context)->all[index]);
+    const struct decode_group *group = context;
+
+    open_picture(group, NULL, group->all[index]);
 }
 
 static void resize_band(const struct decode_group *group, struct image_samples *samples,
                         int64_t sample, int64_t band)
 {
     struct fitting fitting = place(samples, sample);
-    struct rectangle part = fitting_covered(&fitting);
-    int64_t first = part.size[AXIS_Y] * band / (int64_t)group->bands;
-    int64_t end = part.size[AXIS_Y] * (band + 1) / (int64_t)group->bands;
-    struct image_resize resize = {
-        .preprocess = samples->preprocess,
-        .cpu_features = group->host->cpu_features,
-        .from = raster_crop(source(samples, sample), picture_region(samples->picture, sample)),
-        .frame = is_raw_frame(samples) ? samples->picture : NULL,
-        .size = {fitting.resized[AXIS_X], fitting.resized[AXIS_Y]},
-        .start = {part.start[AXIS_X] - fitting.start[AXIS_X],
-                  part.start[AXIS_Y] - fitting.start[AXIS_Y] + first},
-        .to = raster_slice(slot(samples, sample, part), AXIS_Y, first, end - first),
-    };
-
+    int64_t rows = fitting_covered(&fitting).size[AXIS_Y];
+    int64_t first = rows * band / (int64_t)group->bands;
+    int64_t end = rows * (band + 1) / (int64_t)group->bands;
+    struct image_resize resize = plan_resize(group->host, samples, sample, first, end);
     opd_error error; /* the bands share `samples`, so run_group() sets its error */
 
+    resize.from = raster_crop(source(samples, sample), picture_region(samples->picture, sample));
+    resize.frame = is_raw_frame(samples) ? samples->picture : NULL;
     if (samples->channels == 3 && resize.from.channel_stride < 0) {
         resize.from = raster_flip_channels(resize.from);
     }
@@ -147,9 +218,11 @@ static void resize_band(const struct decode_group *group, struct image_samples *
     }
 }
 
-static size_t count_samples(const struct image_samples *samples)
+/* Those that are left to resize. */
+static size_t count_samples(const struct decode_group *group, const struct image_samples *samples)
 {
-    return samples->error.status ? 0 : (size_t)samples->picture->samples;
+    return samples->error.status || is_streamed(group, samples) ? 0
+                                                                : (size_t)samples->picture->samples;
 }
 
 static void resize_task(void *context, size_t index)
@@ -159,8 +232,8 @@ static void resize_task(void *context, size_t index)
     size_t sample = index / group->bands;
 
     (void)group->host->checkpoint(group->host);
-    while (sample >= count_samples(*samples)) {
-        sample -= count_samples(*samples++);
+    while (sample >= count_samples(group, *samples)) {
+        sample -= count_samples(group, *samples++);
     }
     resize_band(group, *samples, (int64_t)sample, (int64_t)(index % group->bands));
 }
@@ -185,7 +258,7 @@ static void run_group(struct decode_group *group)
     size_t rows = 0;
 
     if (group->count == 1) {
-        open_picture(group->host, group->all[0]);
+        open_picture(group, group->host, group->all[0]);
     } else {
         group->host->parallel(group->host, group->count, open_task, group);
     }
@@ -193,7 +266,7 @@ static void run_group(struct decode_group *group)
         const struct image_samples *samples = group->all[i];
         struct fitting fitting = place(samples, 0);
 
-        total += count_samples(samples);
+        total += count_samples(group, samples);
         pixels = size_max(pixels, count_pixels(picture_region(samples->picture, 0).size) +
                                       count_pixels(fitting.size));
         rows = size_max(rows, (size_t)fitting.size[AXIS_Y]);

@@ -169,6 +169,18 @@ static void weigh_all(struct resize_taps *taps, const struct preprocess *preproc
     }
 }
 
+/* A whole scale, such as 3, puts every output pixel right on an input pixel. */
+static void drop_zeros(struct resize_tap *tap)
+{
+    for (; tap->count > 1 && tap->weights[0] == 0; tap->count--) {
+        tap->first++;
+        tap->weights++;
+    }
+    while (tap->count > 1 && tap->weights[tap->count - 1] == 0) {
+        tap->count--;
+    }
+}
+
 opd_status taps_init(struct resize_taps *taps, const struct preprocess *preprocess, int64_t from,
                      int64_t to, int64_t start, int64_t count, opd_error *error)
 {
@@ -196,6 +208,7 @@ opd_status taps_init(struct resize_taps *taps, const struct preprocess *preproce
     for (struct resize_tap *tap = taps->items; made && tap < taps->items + count; tap++) {
         tap->first -= (int32_t)taps->start;
         taps->size = tap->first + tap->count > taps->size ? tap->first + tap->count : taps->size;
+        drop_zeros(tap);
     }
     free(axis.weights);
     return made ? OPD_OK : FAIL_NO_MEMORY(error);

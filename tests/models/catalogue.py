@@ -111,7 +111,8 @@ class Network:
             return architectures.Detr(self.name).eval()
         if "/" in self.name:
             return load_model(self.name).module
-        return (detectors if self.whole_detector else seeding).build(self.name, self.shape)
+        build = detectors.build if self.whole_detector else seeding.build
+        return build(self.name, self.shape)
 
     @property
     def whole_detector(self) -> bool:

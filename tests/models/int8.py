@@ -21,14 +21,14 @@ from PIL import Image
 
 from models.agreement import LEAST_SHARE, MOST_DRAWS, draw_crop, export, open_photographs
 from support.client import Array
-from support.daemon import Daemon, opctl, prefix
+from support.daemon import Daemon, ModelSource, opctl, prefix
 from support.images import mirror, save
 
 # Its default is every operator that it can, norms and Softmax among them, which loses more.
 ONNXRUNTIME_OPERATORS = ["Conv", "Gemm", "MatMul", "Relu", "Clip"]
 
 
-class Feed(quantization.CalibrationDataReader):
+class Feed(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, name: str, tensors: Sequence[Array]) -> None:
         self.feeds = iter([{name: tensor} for tensor in tensors])
 
@@ -71,7 +71,7 @@ def count_agreement(model: Path, folder: Path, arguments: argparse.Namespace) ->
     (port,) = json.loads(opctl("--json", "check-model", model).stdout)["inputs"]
     name, shape = port["name"], ["N", *port["shape"][1:]]
     preprocessing = model.with_suffix(".ini").read_bytes().split(b"[output]")[0]
-    models = {
+    models: dict[str, ModelSource] = {
         "float": model,
         "int8": folder / "int8.onnx",
         "tensor": mirror(shape, np.float32),

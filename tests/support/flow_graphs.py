@@ -6,6 +6,7 @@ have as many rows, so they can be combined. Conditions test whole numbers that n
 
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import numpy as np
 import onnx
@@ -50,7 +51,7 @@ class Scope:
 
     def constant(self, value: object, dtype: type = np.int64) -> str:
         """It is an initializer of the model, or a Constant node here."""
-        array = np.array(value, dtype)
+        array: Array = np.array(value, dtype)
         if self.dice.random() < 0.5:
             return self.add("Constant", value=array)
         self.constants[name := self.fresh()] = array
@@ -76,7 +77,7 @@ class Scope:
         numbers = [*self.numbers, number] if number else self.numbers
         seen = [*self.tensors, *tensors]
         scope = Scope(self.dice, self.serials, self.constants, seen, numbers, self.depth + 1)
-        scope.grow(self.dice.integers(0, 4))
+        scope.grow(int(self.dice.integers(0, 4)))
         return scope
 
     def graph(self, inputs: list[onnx.ValueInfoProto], *outputs: str) -> onnx.GraphProto:
@@ -191,7 +192,7 @@ class Scope:
 def random_model(seed: int) -> onnx.ModelProto:
     """Its inputs are `x`, and `k`, a whole number that is not negative."""
     scope = Scope(np.random.default_rng(seed), count(), {}, [Tensor("x", "N")], ["k"])
-    scope.grow(scope.dice.integers(1, 7))
+    scope.grow(int(scope.dice.integers(1, 7)))
     outputs = {scope.add("Identity", t.name): (np.float32, None) for t in scope.tensors[-2:]}
-    inputs = {"x": ["N", CHANNELS, SIDE, SIDE], "k": (np.int64, [])}
+    inputs: dict[str, Any] = {"x": ["N", CHANNELS, SIDE, SIDE], "k": (np.int64, [])}
     return make_model(scope.nodes, inputs, outputs, scope.constants)

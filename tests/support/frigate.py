@@ -31,7 +31,8 @@ class Frigate:
 
     def __init__(self, endpoint: str) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)
-        self.socket.rcvtimeo, self.socket.linger, self.socket.reconnect_ivl = 60_000, 0, 10
+        for option, value in (zmq.RCVTIMEO, 60_000), (zmq.LINGER, 0), (zmq.RECONNECT_IVL, 10):
+            self.socket.setsockopt(option, value)
         self.socket.connect(endpoint)
 
     def __enter__(self) -> Self:

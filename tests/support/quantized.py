@@ -39,7 +39,7 @@ class Builder:
     def steps(self) -> tuple[str, str]:
         """A scale and a zero point."""
         signed = self.draw.random() < 0.5 if self.signed is None else self.signed
-        zero_point = self.draw.choice([0, 128, self.draw.integers(256)]) - 128 * signed
+        zero_point = self.draw.choice([0, 128, int(self.draw.integers(256))]) - 128 * signed
         scale = self.constant(2.0 ** self.draw.integers(-6, -3))
         return scale, self.constant(zero_point, np.int8 if signed else np.uint8)
 
@@ -127,7 +127,7 @@ def random_model(seed: int) -> onnx.ModelProto:
     rounded, floats = [b.round("x")], []
     for _ in range(6):
         layers = _layers(b, rounded[-1 - b.draw.integers(2) % len(rounded)], b.draw.choice(rounded))
-        floats.append(layers[b.draw.integers(len(layers))]())
+        floats.append(layers[int(b.draw.integers(len(layers)))]())
         rounded.append(b.round(floats[-1], usual if b.draw.random() < 0.4 else None))
     integers = [n.output[0] for n in b.nodes if n.op_type == "QuantizeLinear"]
     others = b.draw.choice([*rounded, *floats, *integers], b.draw.integers(3))
@@ -184,7 +184,7 @@ def quantize(
 
     left = iter(feeds or ({"x": random(4, 3, 12, 12, seed=seed)} for seed in range(3)))
 
-    class Samples(quantization.CalibrationDataReader):
+    class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> dict[str, Array] | None:
             return next(left, None)
 

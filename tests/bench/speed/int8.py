@@ -79,7 +79,7 @@ def levels(options: Options) -> Report:
         row: list[object] = [case.name, case.batch]
         with quantized(case) as path:
             for mask in masks.values():
-                words = ["--threads", options.threads, "--cpu-mask", mask]
+                words = ["--threads", str(options.threads), "--cpu-mask", mask]
                 with (
                     Daemon({"model": case.network.export()}, words) as wide,
                     Daemon({"model": path}, words) as narrow,

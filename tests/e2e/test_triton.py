@@ -1,6 +1,7 @@
 """opd in Triton's place: all of config.pbtxt, explicit model control and --check-config."""
 
 import ast
+import re
 import subprocess
 
 import numpy as np
@@ -13,6 +14,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
 from support import rpc
+from support.client import Client
 from support.daemon import Daemon, prefix, wait_until
 from support.faults import Faults
 from support.folder import X, adder, answer, listed, put
@@ -226,6 +228,16 @@ def test_loading_needs_the_switch_and_still_needs_a_token(serve, tmp_path):
     assert answer(closed, "m") == "not_found"
     with connect(guarded, over_grpc) as client:
         client.load_model("m", headers={"authorization": f"Bearer {token}"})
+
+
+def test_a_client_that_may_load_sees_no_paths(serve):
+    files = {"m/1/model.onnx": adder(1), "m/2/model.onnx": adder(2), "m/3/model.onnx": b"broken"}
+    daemon = serve(files, ["--allow-load", "--listen", "tcp://127.0.0.1:0"])
+    assert str(daemon.models) in listed(daemon, "m")[3]["error"]
+    with Client(re.search(r"listening on (tcp://\S+)", daemon.log)[1]) as client:
+        for method in ("unload", "load"):
+            reply = str(client.call(method, model="m", version=1))
+            assert "model.onnx" in reply and str(daemon.models) not in reply
 
 
 def test_check_config_tells_what_will_serve_and_what_differs(tmp_path):

@@ -299,9 +299,10 @@ static bool needs_redaction(const struct rpc_call *call, opd_status status,
                             const struct rpc_reply *reply)
 {
     enum method method = call->request.method;
+    bool lists_models = method == METHOD_LIST_MODELS || method == METHOD_STATS ||
+                        method == METHOD_LOAD || method == METHOD_UNLOAD;
 
-    return !call->admin &&
-           (status != OPD_OK || method == METHOD_LIST_MODELS || method == METHOD_STATS) &&
+    return !call->admin && (status != OPD_OK || lists_models) &&
            memchr(reply->data, '/', reply->size);
 }
 

@@ -166,6 +166,22 @@ def test_streams_and_headers_have_limits(daemon, stub):
     assert echoes(stub)
 
 
+def test_a_connection_without_a_token_has_few_calls_open(serve, tmp_path):
+    token = "a-token-for-this-test-alone"
+    (tmp_path / "tokens").write_text(token)
+    daemon = serve({}, [*FLAGS, "--token-file", tmp_path / "tokens"])
+    with grpc.insecure_channel(address_of(daemon)) as channel:
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watches = [watch(b"") for _ in range(32)]
+        assert all(next(each) == b"\x08\x01" for each in watches)
+        with pytest.raises(grpc.RpcError, match="shown no token"):
+            next(watch(b""))
+        service_pb2_grpc.GRPCInferenceServiceStub(channel).ServerMetadata(
+            service_pb2.ServerMetadataRequest(), metadata=[("authorization", f"Bearer {token}")]
+        )
+        assert next(watch(b"")) == b"\x08\x01"
+
+
 def resets():
     message = prefixed(request("echo", x=image()).SerializeToString())
     for stream in range(1, 40000, 2):

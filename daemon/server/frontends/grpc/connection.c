@@ -366,12 +366,13 @@ static void watch_for_stall(struct grpc_connection *connection)
 static void on_watches(uv_timer_t *timer)
 {
     struct grpc *grpc = timer->data;
+    bool is_warm = api_health(grpc->base.api).all_warm;
     bool found = false;
 
     FOR_EACH_IN_LIST (connection, &grpc->connections, link) {
         struct grpc_session *session = &connection->session;
 
-        session->watched = session->watched && streams_repeat_watches(session);
+        session->watched = session->watched && streams_repeat_watches(session, is_warm);
         found |= session->watched;
     }
     if (!found) {

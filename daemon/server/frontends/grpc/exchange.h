@@ -88,6 +88,7 @@ struct grpc_exchange {
     int64_t version;
     struct inference *inference;
     const char *reported; /* the last status that a watch sent */
+    bool saw_warm;        /* the daemon's health when it last looked */
     struct rpc_reply reply;
     msgpack_unpacked unpacked; /* of the reply */
     struct body_buffer classes;

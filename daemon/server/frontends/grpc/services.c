@@ -58,10 +58,10 @@ static opd_status serve_health(struct grpc_exchange *exchange, opd_error *error)
 {
     const char *service = ((const Oip__HealthRequest *)exchange->request)->service;
     bool is_known = !service[0] || strcmp(service, INFERENCE_SERVICE) == 0;
-    const char *status = !is_known                            ? "SERVICE_UNKNOWN"
-                         : api_health(exchange->api).all_warm ? "SERVING"
-                                                              : "NOT_SERVING";
+    bool is_warm = api_health(exchange->api).all_warm;
+    const char *status = !is_known ? "SERVICE_UNKNOWN" : is_warm ? "SERVING" : "NOT_SERVING";
 
+    exchange->saw_warm = is_warm;
     if (!is_known && exchange->headers.method->kind != GRPC_WATCHING) {
         return OPD_FAIL(error, OPD_NOT_FOUND,
                         "no service \"%s\"; ask for " INFERENCE_SERVICE ", or name none", service);

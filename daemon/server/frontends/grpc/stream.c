@@ -14,6 +14,8 @@
 
 enum {
     HEADER_OVERHEAD = 32, /* that HTTP/2 counts for each */
+    /* Of a connection that owes a token. They take no memory from the budget, and may last. */
+    MOST_ANONYMOUS_STREAMS = 32,
 };
 
 struct grpc_stream {
@@ -127,6 +129,7 @@ struct grpc_stream *stream_new(struct grpc_session *session, int32_t id)
         stream->id = id;
         TAILQ_INIT(&stream->exchanges);
         LIST_INSERT_HEAD(&session->streams, stream, link);
+        session->stream_count++;
         touch(stream);
     }
     return stream;
@@ -160,6 +163,7 @@ void stream_free(struct grpc_stream *stream)
         uv_close((uv_handle_t *)stream->deadline, free_handle);
     }
     session->awaited -= stream->awaited;
+    session->stream_count--;
     LIST_REMOVE(stream, link);
     buffer_free(&stream->backlog);
     free(stream->headers.token);
@@ -243,6 +247,11 @@ static void check_caller(struct grpc_stream *stream)
     opd_error error;
 
     if (headers->method->right == RIGHT_NONE) {
+        if (api->access->needs_token && !caller->authorized &&
+            stream->session->stream_count > MOST_ANONYMOUS_STREAMS) {
+            end_as(stream, OPD_OVERLOADED,
+                   "this connection has too many calls open for one that has shown no token");
+        }
         return;
     }
     if (access_check(api->access, headers->method->right, headers->token, caller->admin, &error) ==
@@ -635,7 +644,7 @@ void streams_touch(struct grpc_session *session)
     }
 }
 
-bool streams_repeat_watches(struct grpc_session *session)
+bool streams_repeat_watches(struct grpc_session *session, bool is_warm)
 {
     bool found = false;
 
@@ -644,7 +653,9 @@ bool streams_repeat_watches(struct grpc_session *session)
 
         if (first && first->state == GRPC_UNCHANGED) {
             found = true;
-            grpc_exchange_repeat(first);
+            if (first->saw_warm != is_warm) {
+                grpc_exchange_repeat(first);
+            }
         }
     }
     return found;

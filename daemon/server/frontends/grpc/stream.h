@@ -22,6 +22,7 @@ struct grpc_session {
     void (*wake)(struct grpc_session *session); /* has streams_update() called soon */
 
     LIST_HEAD(, grpc_stream) streams;
+    size_t stream_count;
     TAILQ_HEAD(, grpc_stream) changed;
     size_t awaited;  /* streams that wait for the client to send or to read */
     size_t progress; /* bytes of messages, both ways; the connection clears it */
@@ -49,7 +50,7 @@ void streams_free(struct grpc_session *session);
 /* Has all look again at the daemon's phase. */
 void streams_touch(struct grpc_session *session);
 
-/* Serves each watch again. False if there is none. */
-bool streams_repeat_watches(struct grpc_session *session);
+/* Serves each watch again that last saw another health. False if there is no watch. */
+bool streams_repeat_watches(struct grpc_session *session, bool is_warm);
 
 #endif

@@ -1,6 +1,7 @@
 """Triton's ensembles, over every protocol."""
 
 import random as rules
+import re
 
 import numpy as np
 import pytest
@@ -39,6 +40,11 @@ def ensemble(inputs, outputs, *steps, batch=4, dims="3", dtype="FP32", more=""):
     return f"{text}}}".encode()
 
 
+def of_files(text):
+    """Makes its first input a TYPE_STRING."""
+    return re.sub(rb"TYPE_FP32 dims: \[.*?\]", b"TYPE_STRING dims: [1]", text, count=1)
+
+
 def times(factor, shape=ROW):
     constants = {"k": np.array(factor, np.float32)}
     return make_model([node("Mul", "x k", "y")], {"x": shape}, {"y": shape}, constants)
@@ -57,6 +63,7 @@ MEMBERS = {
     "wide": times(3, IMAGE),
     "wide.ini": b"[input]",
     "bytes": mirror(ROW),
+    "large": times(2, ["N", 3, "H", "W"]),
 }
 DOUBLE = ("times:1", "x=IN", "y=OUT")
 GOOD = {
@@ -71,7 +78,12 @@ GOOD = {
     "images": ensemble(
         "IN", "OUT", ("wide", "x=IN", "y=T"), ("wide", "x=T", "y=OUT"), dims="3, 4, 5"
     ),
+    "both": ensemble(
+        "IN", "A B", ("large", "x=IN", "y=A"), ("large", "x=A", "y=B"), dims="3, -1, -1"
+    ),
 }
+GOOD["files"] = of_files(GOOD["images"])
+GOOD["nested"] = of_files(ensemble("IN", "OUT", ("files", "IN=IN", "OUT=OUT"), dims="3, 4, 5"))
 BAD = {
     ensemble("IN", "OUT", ("mix", "a=IN b=T", "less=OUT"), ("times", "x=OUT", "y=T")): "a cycle",
     ensemble("IN", "OUT", ("bad1", "IN=IN", "OUT=OUT")): 'leads back to "bad1"',
@@ -87,7 +99,9 @@ BAD = {
     ensemble("IN", "OUT", ("mix", "a=IN", "less=OUT")): "needs a key for each",
     ensemble("IN", "OUT", ("bytes", "x=IN", "y=OUT")): "given as uint8, and taken as float32",
     ensemble("IN", "OUT", DOUBLE, dims="4"): "given with the shape [-1,3], and taken with [-1,4]",
-    ensemble("IN", "OUT", DOUBLE, dtype="STRING"): "TYPE_STRING is not supported",
+    ensemble("IN", "OUT", DOUBLE, dtype="STRING"): "an output cannot be TYPE_STRING",
+    of_files(ensemble("IN", "OUT", DOUBLE)): 'an [input] section in the settings of model "times"',
+    of_files(ensemble("FILE IN", "OUT", DOUBLE)): 'no step\'s input_map takes "FILE"',
     ensemble("IN", "OUT", DOUBLE).replace(b"model_version", b"version"): 'unknown field "version"',
     b'platform: "ensemble"': "needs ensemble_scheduling",
 }
@@ -192,6 +206,45 @@ def test_http_and_grpc(daemon):
         assert client.get_model_metadata("single").outputs[0].shape == [3]
         step = client.get_model_config("graph").config.ensemble_scheduling.step[0]
         assert (step.model_version, dict(step.input_map)) == (-1, {"a": "IN", "b": "TWICE"})
+
+
+@pytest.mark.parametrize("name", ["files", "nested"])
+def test_an_input_of_strings_takes_pictures(daemon, name):
+    files = [save(noise(9, 7, seed=seed)) for seed in range(5)]
+    expected = daemon.client.infer("wide", {"x": {"image": files}}).output * 3
+    assert web.Web(daemon).get(f"/v2/models/{name}").json["inputs"] == [
+        {"name": "IN", "datatype": "BYTES", "shape": [-1, 1]}
+    ]
+    with triton.InferenceServerClient(rpc.address_of(daemon)) as client:
+
+        def infer(count):
+            given = triton.InferInput("IN", [count, 1], "BYTES")
+            given.set_data_from_numpy(np.array(files[:count], object)[:, None])
+            return client.infer(name, [given]).as_numpy("OUT")
+
+        (port,) = client.get_model_config(name, as_json=True)["config"]["input"]
+        assert (port["data_type"], port["dims"]) == ("TYPE_STRING", ["1"])
+        for count in (1, 4):
+            assert np.array_equal(infer(count), expected[:count])
+        with pytest.raises(triton.InferenceServerException, match="the limit is 4"):
+            infer(5)
+
+
+def test_large_outputs_whether_or_not_their_client_waits(daemon):
+    x = random(2, 3, 300, 400)
+    for format in ("contiguous", "column_major"):
+        result = daemon.client.infer("both", {"IN": x}, format=format)
+        assert np.array_equal(result.outputs["A"], 2 * x)
+        assert np.array_equal(result.outputs["B"], 4 * x)
+    for timeout_ms in range(1, 30):  # some pass while the outputs are copied
+        try:
+            result = daemon.client.infer(
+                "both", {"IN": x}, format="column_major", timeout_ms=timeout_ms
+            )
+        except OpdError as error:
+            assert "deadline_exceeded" in str(error)
+        else:
+            assert np.array_equal(result.outputs["B"], 4 * x)
 
 
 def test_faults_are_named(daemon):

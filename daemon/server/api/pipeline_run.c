@@ -1,6 +1,7 @@
 /* A run lasts as long as its call is open, and that call stays in the pipeline's queue meanwhile.
  * Replies only mark their run as due, since they arrive while the scheduler walks its lists. All
- * else happens in advance(), which ends by answering the call or by leaving a request open. */
+ * else happens in advance(), which ends by answering the call, by leaving a request open, or by
+ * leaving the reply to be filled. */
 #include "daemon/server/api/pipeline_run.h"
 
 #include <stdlib.h>
@@ -9,6 +10,7 @@
 #include "daemon/base/size.h"
 #include "daemon/server/api/admission.h"
 #include "daemon/server/api/crop_steps.h"
+#include "daemon/server/api/pipeline_reply.h"
 #include "daemon/server/api/tensor_steps.h"
 #include "proto/messages/request_check.h"
 #include "proto/util/text.h"
@@ -256,35 +258,17 @@ static void write_reply(const struct pipeline_run *run, struct pack *pack)
     pack_end(pack);
 }
 
-/* The steps' replies are about to go, so their memory counts as free. */
-static opd_status make_reply(const struct pipeline_run *run, struct rpc_reply *reply,
-                             opd_error *error)
+static opd_status make_reply(struct pipeline_run *run, opd_error *error)
 {
-    struct memory_budget *memory = run->api->memory;
-    size_t limit = memory->config->max_message_bytes;
     struct pack pack;
 
     pack_init_fixed(&pack, NULL, 0);
     write_reply(run, &pack);
-    size_t size = pack.size;
-    if (size > limit) {
-        return OPD_FAIL(error, OPD_TOO_LARGE,
-                        "the reply would have %zu bytes; the limit is %zu (--max-message-bytes)",
-                        size, limit);
+    if (pipeline_reply_new(run, pack.size, &pack, error)) {
+        return error->status;
     }
-    struct shm_block *block = memory_fits(size) ? shm_block_new(&memory->replies, size) : NULL;
-    if (!block) {
-        return budget_exhausted(memory, error);
-    }
-    shm_block_charge(block, &run->call->caller->usage.replies);
-    pack_init_fixed(&pack, block->data, size);
     write_reply(run, &pack);
-    if (pack.failed) {
-        shm_block_free(block);
-        return FAIL_NO_MEMORY(error);
-    }
-    *reply = (struct rpc_reply){.data = block->data, .size = pack.size, .block = block};
-    return OPD_OK;
+    return pack.failed ? FAIL_NO_MEMORY(error) : OPD_OK;
 }
 
 static void count_run(const struct pipeline_run *run)
@@ -299,19 +283,27 @@ static void count_run(const struct pipeline_run *run)
     count_runs(counters, 1, sum.batch, sum.compute_us);
 }
 
+static void answer(struct pipeline_run *run, struct rpc_reply reply, const opd_error *error)
+{
+    if (error->status) {
+        call_fail(run->call, error);
+    } else {
+        count_run(run);
+        call_answer(run->call, OPD_OK, reply);
+    }
+}
+
 /* The run may be gone afterwards. */
 /* NOLINTNEXTLINE(misc-no-recursion): as issue() */
 static void advance(struct pipeline_run *run)
 {
-    struct rpc_reply reply = {0};
     opd_error error;
 
     if (read_replies(run, &error) || tend_steps(run, &error) ||
-        (run->done == run->wanted && make_reply(run, &reply, &error))) {
+        (run->done == run->wanted && make_reply(run, &error))) {
         call_fail(run->call, &error);
     } else if (run->done == run->wanted) {
-        count_run(run);
-        call_answer(run->call, OPD_OK, reply);
+        pipeline_reply_fill(run, answer);
     }
 }
 
@@ -355,6 +347,7 @@ static void on_end(struct call_group *group)
     struct pipeline_run *run = (struct pipeline_run *)group;
 
     set_due(run, false);
+    pipeline_reply_drop(run);
     release(&run->arrived);
     for (size_t i = 0; i < run->pipeline->step_count; i++) {
         release(&run->steps[i].read);

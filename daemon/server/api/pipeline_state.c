@@ -10,7 +10,7 @@ static bool contains(const struct shm_block *block, const void *bytes, size_t si
 }
 
 /* The run's own request may refer to other blocks, if it is a step of an outer pipeline. */
-static struct shm_block *find_block(const struct pipeline_run *run, const void *bytes, size_t size)
+struct shm_block *run_find_block(const struct pipeline_run *run, const void *bytes, size_t size)
 {
     const struct call_child *child = run->call->child;
 
@@ -37,7 +37,7 @@ void step_message_bytes(struct step_message *message, const char *key, const voi
                         size_t size)
 {
     struct pipeline_run *run = message->run;
-    struct shm_block *block = size > 0 ? find_block(run, bytes, size) : NULL;
+    struct shm_block *block = size > 0 ? run_find_block(run, bytes, size) : NULL;
     size_t count = message->block_count;
 
     if (!block) {

@@ -80,10 +80,14 @@ struct pipeline_run {
     uint64_t done;
 
     struct step_requests arrived; /* whose replies have yet to be read */
+    struct pipeline_reply *reply; /* its own, while that is written */
     bool is_due;
     TAILQ_ENTRY(pipeline_run) link;
     struct step_state steps[];
 };
+
+/* The block of the run's request or of a step's reply in which these bytes lie, or NULL. */
+struct shm_block *run_find_block(const struct pipeline_run *run, const void *bytes, size_t size);
 
 /* Adds an item of the run's request or of a step's reply. Its bins become references. */
 void step_message_forward(struct step_message *message, const char *key,

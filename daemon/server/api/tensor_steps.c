@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/base/memory.h"
+#include "daemon/server/api/pipeline_reply.h"
 #include "proto/messages/request_check.h"
 #include "proto/util/text.h"
 
@@ -218,11 +219,11 @@ static opd_status read_reply(struct pipeline_run *run, const struct step_request
     return OPD_OK;
 }
 
-static void write_tensor(const struct request *request, const struct port *port,
+static void write_tensor(const struct pipeline_run *run, const struct port *port,
                          const opd_tensor *tensor, struct pack *pack)
 {
     opd_tensor from = with_rank(*tensor, port->rank);
-    opd_format format = request_output_format(request, from.rank);
+    opd_format format = request_output_format(&run->call->request, from.rank);
     opd_tensor to;
     opd_error error;
 
@@ -232,7 +233,7 @@ static void write_tensor(const struct request *request, const struct port *port,
         return;
     }
     to.data = pack_dense_tensor(pack, port->name, &to);
-    pack->failed |= to.data && opd_tensor_copy(&to, &from, &error);
+    pack->failed |= to.data && opd_tensor_bytes(&to) > 0 && !pipeline_reply_copy(run, &to, &from);
 }
 
 /* With the ensemble's labels, which may differ from its member's. */
@@ -272,7 +273,7 @@ static void write_results(const struct pipeline_run *run, struct pack *pack)
     pack_map(pack, "outputs");
     for (size_t i = 0; i < run->pipeline->output_count; i++) {
         if (results[i].is_result) {
-            write_tensor(request, &ports[i], &results[i].tensor, pack);
+            write_tensor(run, &ports[i], &results[i].tensor, pack);
         }
     }
     pack_end(pack);

@@ -118,6 +118,7 @@ static opd_status add_tensor(struct reading *reading, const char *name)
                : FAIL_NO_MEMORY(reading->error);
 }
 
+/* An input of TYPE_STRING has none. */
 static opd_status read_dtype(struct reading *reading, const struct textproto_field *message,
                              opd_dtype *dtype)
 {
@@ -127,13 +128,14 @@ static opd_status read_dtype(struct reading *reading, const struct textproto_fie
         return mismatch(reading, message, "given a data_type");
     }
     *dtype = triton_dtype(field->text);
-    if (*dtype != OPD_DTYPE_NONE) {
+    bool is_string = strcmp(field->text, TRITON_STRING) == 0;
+    if (*dtype != OPD_DTYPE_NONE || (is_string && strcmp(message->name, "input") == 0)) {
         return OPD_OK;
     }
-    if (strcmp(field->text, "TYPE_STRING") == 0) {
+    if (is_string) {
         reading->line = field->line;
         return OPD_FAIL(reading->error, OPD_UNSUPPORTED,
-                        "TYPE_STRING is not supported, since no model here takes or gives strings");
+                        "an output cannot be " TRITON_STRING ", since no model here gives strings");
     }
     return mismatch(reading, field, "a type such as TYPE_FP32");
 }
@@ -263,6 +265,18 @@ static opd_status read_step(struct reading *reading, const struct textproto_fiel
     return step->outputs.count > 0 ? OPD_OK : mismatch(reading, message, "given an output_map");
 }
 
+static bool is_taken(const struct pipeline *pipeline, size_t tensor)
+{
+    bool taken = false;
+
+    for (size_t i = 0; i < pipeline->step_count; i++) {
+        for (size_t input = 0; input < pipeline->steps[i].inputs.count; input++) {
+            taken |= pipeline->steps[i].inputs.items[input].tensor == tensor;
+        }
+    }
+    return taken;
+}
+
 /* The data's flow sets the order. */
 static opd_status link_steps(struct reading *reading)
 {
@@ -273,6 +287,12 @@ static opd_status link_steps(struct reading *reading)
             return OPD_FAIL(reading->error, OPD_INVALID_ARGUMENT,
                             "\"%.100s\" is no input, and no step's output_map gives it",
                             pipeline->tensors[i].name);
+        }
+    }
+    for (size_t i = 0; i < pipeline->input_count; i++) {
+        if (!pipeline->inputs[i].dtype && !is_taken(pipeline, i)) {
+            return OPD_FAIL(reading->error, OPD_INVALID_ARGUMENT,
+                            "no step's input_map takes \"%.100s\"", pipeline->inputs[i].name);
         }
     }
     for (size_t i = 0; i < pipeline->step_count; i++) {

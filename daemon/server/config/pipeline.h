@@ -73,7 +73,7 @@ struct pipeline {
     /* The rest is an ensemble's. Its first tensors are its inputs, and then its outputs. */
     bool is_ensemble;
     int64_t max_batch_size; /* unless it is 0, the ports have a batch axis */
-    struct port *inputs;
+    struct port *inputs;    /* one without a dtype takes pictures' files */
     size_t input_count;
     struct port *outputs;
     size_t output_count;

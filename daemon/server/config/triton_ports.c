@@ -91,6 +91,7 @@ static opd_status read_port(const struct triton_ports *ports, struct triton_port
     const struct textproto_field *reshape = textproto_find(fields, "reshape");
 
     port->name = triton_text(fields, "name");
+    port->is_string = strcmp(triton_text(fields, "data_type"), TRITON_STRING) == 0;
     port->has_shape = reshape || textproto_find(fields, "dims");
     if (!port->name[0] ||
         triton_ports_find(ports, port->is_input, port->name, strlen(port->name))) {
@@ -203,6 +204,9 @@ void triton_ports_declare(const struct triton_ports *ports, bool is_input, struc
     const struct triton_port *declared =
         triton_ports_find(ports, is_input, port->name, strlen(port->name));
 
+    if (declared && declared->is_string) {
+        port->dtype = OPD_DTYPE_NONE;
+    }
     if (declared && declared->has_shape) {
         port->rank = declared->client.rank;
         memcpy(port->shape, declared->client.sizes, sizeof port->shape);

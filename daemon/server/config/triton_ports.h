@@ -6,6 +6,7 @@
 #include "daemon/server/config/triton_schema.h"
 #include "proto/messages/interface.h"
 
+#define TRITON_STRING "TYPE_STRING" /* which an ensemble takes pictures' files as */
 #define TRITON_RESHAPE_NEEDS "config.pbtxt reshapes it, so it must have the default layout"
 
 /* With the batch axis, if there is one. */
@@ -20,6 +21,7 @@ struct triton_port {
     const struct textproto_field *message;
     bool has_shape; /* or else the ONNX file's holds */
     bool is_reshaped;
+    bool is_string;
     struct triton_shape client; /* `dims` */
     struct triton_shape model;  /* `reshape`, or else the same */
 };
@@ -58,7 +60,8 @@ static inline bool triton_ports_batch(const struct triton_ports *ports,
     return ports->max_batch_size < 0 ? interface->batchable : ports->max_batch_size > 0;
 }
 
-/* Gives one of the ONNX file's ports the shape that clients see. */
+/* Gives one of the ONNX file's ports the shape that clients see, and no dtype if that is
+ * TYPE_STRING. */
 void triton_ports_declare(const struct triton_ports *ports, bool is_input, struct port *port);
 
 /* The same for a whole interface, whose copy lives in `pool`. NULL if out of memory. */

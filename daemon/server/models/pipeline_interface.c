@@ -212,6 +212,11 @@ static opd_status check_outputs(const struct pipeline *pipeline,
     return OPD_OK;
 }
 
+static bool takes_files(const struct pipeline *pipeline, size_t tensor)
+{
+    return tensor < pipeline->input_count && !pipeline->inputs[tensor].dtype;
+}
+
 static opd_status check_inputs(const struct pipeline *pipeline,
                                const struct interface *const *members, size_t index,
                                opd_error *error)
@@ -223,11 +228,20 @@ static opd_status check_inputs(const struct pipeline *pipeline,
         const struct pipeline_binding *binding = &step->inputs.items[i];
 
         if (check_port(step->model, "input", member->inputs, member->input_count, binding->port,
-                       error) ||
-            check_agreement(binding->name, port_of(pipeline, members, binding->tensor),
-                            ports_find(member->inputs, member->input_count, binding->port),
-                            error)) {
+                       error)) {
             return error->status;
+        }
+        const struct port *taker = ports_find(member->inputs, member->input_count, binding->port);
+        if (!takes_files(pipeline, binding->tensor)) {
+            if (check_agreement(binding->name, port_of(pipeline, members, binding->tensor), taker,
+                                error)) {
+                return error->status;
+            }
+        } else if (!taker->preprocess) {
+            return OPD_FAIL(error, OPD_UNSUPPORTED,
+                            "\"%.100s\" is " TRITON_STRING ", which holds pictures' files here; an "
+                            "[input] section in the settings of model \"%s\" makes it take those",
+                            binding->name, step->model);
         }
     }
     if (step->inputs.count < member->input_count) {
@@ -238,7 +252,7 @@ static opd_status check_inputs(const struct pipeline *pipeline,
 }
 
 /* An input has the formats of the first model that takes it, and takes pictures if all of those do.
- */
+ * One for files stands for the tensor that this model makes of them, with any number of samples. */
 static void inherit_input(const struct pipeline *pipeline, const struct interface *const *members,
                           size_t tensor, struct port *port)
 {
@@ -253,7 +267,11 @@ static void inherit_input(const struct pipeline *pipeline, const struct interfac
             }
             const struct port *taker = ports_find(
                 members[index]->inputs, members[index]->input_count, inputs->items[i].port);
-            if (is_first && taker->rank == port->rank) {
+            if (is_first && takes_files(pipeline, tensor)) {
+                *port = *taker;
+                port->name = pipeline->inputs[tensor].name;
+                port->shape[0] = members[index]->any_batch ? PORT_FREE : port->shape[0];
+            } else if (is_first && taker->rank == port->rank) {
                 port->accepts = taker->accepts;
                 port->prefers = taker->prefers;
                 port->preprocess = taker->preprocess;

@@ -61,7 +61,7 @@ static void pack_tensors(struct pack *pack, const struct served_model *model, bo
 
         pack_map(pack, NULL);
         pack_string(pack, "name", port.name);
-        pack_string(pack, "datatype", datatype_name(port.dtype));
+        pack_string(pack, "datatype", inputs && !port.dtype ? "BYTES" : datatype_name(port.dtype));
         pack_ints(pack, "shape", (size_t)port.rank, port.shape);
         pack_end(pack);
     }

@@ -33,7 +33,7 @@ static void pack_port(struct pack *pack, const struct port *port, bool is_input,
     (void)snprintf(type, sizeof type, "TYPE_%s", datatype_name(port->dtype));
     pack_map(pack, NULL);
     pack_string(pack, "name", port->name);
-    pack_string(pack, "data_type", type);
+    pack_string(pack, "data_type", declared && declared->is_string ? TRITON_STRING : type);
     pack_ints(pack, "dims", (size_t)(port->rank - skipped), port->shape + skipped);
     if (declared && textproto_find(fields, "reshape")) {
         pack_map(pack, "reshape");

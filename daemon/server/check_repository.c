@@ -55,7 +55,7 @@ static void print_differences(const struct config *config, const struct served_m
         print_line("  Its requests are not merged into batches: %s.", model->interface.why_not);
     }
     if (triton->ports.max_batch_size < 0 && textproto_find(triton->fields, "model_warmup")) {
-        print_line("  Its model_warmup is passed over, since it has no max_batch_size or dims.");
+        print_line("  Its model_warmup is passed over, since it has no max_batch_size.");
     }
     if (triton->passed_over.text[0]) {
         print_line("  These only tune Triton, and are passed over: %s.", triton->passed_over.text);

@@ -197,6 +197,26 @@ def test_each_priority_level_has_its_own_time_out(serve, tmp_path):
         assert wait_until(lambda: results)[0]["result"].as_numpy("y")[0, 0] == 1
 
 
+def test_a_file_without_its_inputs_or_outputs_leaves_the_batch_axis_to_the_model(serve):
+    texts = {
+        "outputs": 'output { name: "y" data_type: TYPE_FP32 dims: 3 }',
+        "inputs": 'input { name: "x" data_type: TYPE_FP32 dims: 3 }',
+        "whole": 'input { name: "x" data_type: TYPE_FP32 dims: [-1, 3] }',
+    }
+    files = {}
+    for name, text in texts.items():
+        files |= entry(name, negate(), text)
+    x = random(2, 3)
+    with connect(serve(files, FLAGS), over_grpc) as client:
+        for name in texts:
+            config = config_of(client, name)
+            (port,) = config.output if name == "outputs" else config.input
+            assert config.max_batch_size > 0 and port.dims == [3]
+            assert np.array_equal(infer(client, name, x), -x)
+        with pytest.raises(InferenceServerException, match=r"config.pbtxt's \[-1,3\]"):
+            infer(client, "inputs", random(2, 4))
+
+
 def test_explicit_control_loads_only_what_is_asked_for(serve):
     daemon = serve(repository(), [*FLAGS, "--load-model", "chain", "--allow-load"])
     for library in (over_http, over_grpc):
@@ -255,7 +275,7 @@ def test_check_config_tells_what_will_serve_and_what_differs(tmp_path):
     assert "aged, version 1: will serve\n  Its older versions stay available" in text
     assert "passed over: dynamic_batching.preferred_batch_size" in text
     assert "script, version 1: will not serve: " in text and "another back end" in text
-    put(tmp_path / "narrow/config.pbtxt", b'input { name: "x" dims: 3 }')
+    put(tmp_path / "narrow/config.pbtxt", b'max_batch_size: 0 input { name: "x" dims: 3 }')
     status, text = check("--load-model", "absent")
     assert status == 1 and 'has no model "absent"' in text
     assert 'narrow, version 1: will not serve: config.pbtxt:1: input "x" has the shape [3]' in text

@@ -118,7 +118,8 @@ static opd_status read_port(const struct triton_ports *ports, struct triton_port
 opd_status triton_ports_read(struct triton_ports *ports, const struct textproto_field *fields,
                              struct pool *pool, opd_error *error)
 {
-    bool is_settled = textproto_find(fields, "max_batch_size");
+    bool has_side[2] = {false, false};
+    bool has_shape = false;
 
     *ports = (struct triton_ports){.max_batch_size = triton_integer(fields, "max_batch_size")};
     for (const struct textproto_field *field = fields; field; field = field->next) {
@@ -133,9 +134,13 @@ opd_status triton_ports_read(struct triton_ports *ports, const struct textproto_
         if (!POOL_APPEND(pool, ports->items, ports->count, port)) {
             return FAIL_NO_MEMORY(error);
         }
-        is_settled |= port.has_shape;
+        has_side[port.is_input] = true;
+        has_shape |= port.has_shape;
         ports->has_reshape |= port.is_reshaped;
     }
+    /* Triton completes a file that lacks its inputs or its outputs, and may so add a batch axis. */
+    bool is_settled = textproto_find(fields, "max_batch_size") || ports->has_reshape ||
+                      (has_shape && has_side[false] && has_side[true]);
     ports->max_batch_size = is_settled ? ports->max_batch_size : -1;
     return OPD_OK;
 }
@@ -153,12 +158,23 @@ static bool shapes_agree(const struct triton_shape *shape, int rank, const int64
     return agree;
 }
 
-static opd_status fit_port(const struct triton_port *declared, const struct port *ports,
-                           size_t count, opd_error *error)
+/* Where the ONNX file decides on the batch axis, a shape that is one axis short gets it. */
+static struct triton_shape completed(const struct triton_ports *ports, struct triton_shape shape,
+                                     int rank)
+{
+    if (ports->max_batch_size < 0 && shape.rank == rank - 1) {
+        memmove(shape.sizes + 1, shape.sizes, (size_t)shape.rank * sizeof *shape.sizes);
+        shape.rank = rank;
+        shape.sizes[0] = PORT_FREE;
+    }
+    return shape;
+}
+
+static opd_status fit_port(const struct triton_ports *all, const struct triton_port *declared,
+                           const struct port *ports, size_t count, opd_error *error)
 {
     const struct port *port = ports_find(ports, count, declared->name);
     const char *type = triton_text(declared->message->fields, "data_type");
-    const struct triton_shape *shape = &declared->model;
     const char *kind = declared->message->name;
 
     if (!port && triton_flag(declared->message->fields, "optional")) {
@@ -174,12 +190,13 @@ static opd_status fit_port(const struct triton_port *declared, const struct port
                         "%s \"%.200s\" is %s here, but %s in the ONNX file", kind, port->name, type,
                         opd_dtype_name(port->dtype));
     }
+    struct triton_shape shape = completed(all, declared->model, port->rank);
     if (declared->has_shape && port->rank != PORT_FREE &&
-        !shapes_agree(shape, port->rank, port->shape)) {
+        !shapes_agree(&shape, port->rank, port->shape)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,
                         "%s \"%.200s\" has the shape %s here, but %s in the ONNX file; dims leave "
                         "out the batch axis only if max_batch_size is above 0",
-                        kind, port->name, list_text(shape->rank, shape->sizes).text,
+                        kind, port->name, list_text(shape.rank, shape.sizes).text,
                         list_text(port->rank, port->shape).text);
     }
     return OPD_OK;
@@ -191,8 +208,9 @@ opd_status triton_ports_fit(const struct triton_ports *ports, const struct inter
     for (size_t i = 0; i < ports->count; i++) {
         const struct triton_port *port = &ports->items[i];
 
-        if (port->is_input ? fit_port(port, interface->inputs, interface->input_count, error)
-                           : fit_port(port, interface->outputs, interface->output_count, error)) {
+        if (port->is_input
+                ? fit_port(ports, port, interface->inputs, interface->input_count, error)
+                : fit_port(ports, port, interface->outputs, interface->output_count, error)) {
             return error_prefix(error, "config.pbtxt:%d: ", port->message->line);
         }
     }
@@ -208,8 +226,10 @@ void triton_ports_declare(const struct triton_ports *ports, bool is_input, struc
         port->dtype = OPD_DTYPE_NONE;
     }
     if (declared && declared->has_shape) {
-        port->rank = declared->client.rank;
-        memcpy(port->shape, declared->client.sizes, sizeof port->shape);
+        struct triton_shape shape = completed(ports, declared->client, port->rank);
+
+        port->rank = shape.rank;
+        memcpy(port->shape, shape.sizes, sizeof port->shape);
     }
 }
 
@@ -271,8 +291,12 @@ opd_status triton_ports_take(const struct triton_ports *ports, const char *name,
 {
     const struct triton_port *port = triton_ports_find(ports, true, name, strlen(name));
 
-    if (port && port->has_shape && check_shape(tensor, &port->client, error)) {
-        return error->status;
+    if (port && port->has_shape) {
+        struct triton_shape shape = completed(ports, port->client, tensor->rank);
+
+        if (check_shape(tensor, &shape, error)) {
+            return error->status;
+        }
     }
     if (ports->max_batch_size > 0 && tensor->rank > 0 && tensor->shape[0] > ports->max_batch_size) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT,

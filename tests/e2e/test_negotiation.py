@@ -214,6 +214,31 @@ def test_producers_write_straight_into_concat(daemon):
     assert kernels == [("Concat", "in_place"), ("Concat", "in_place"), ("Slice", "view")]
 
 
+def test_a_split_lies_in_the_concat_that_takes_its_parts_in_order(serve):
+    def model(parts, split_axis, concat_axis):
+        nodes = [
+            conv("x", "u", "t"),
+            node("Split", "t halves", "a b", axis=split_axis),
+            node("Sigmoid", "b", "c"),
+            node("Concat", parts, "joined", axis=concat_axis),
+            node("Neg", "joined", "y"),
+        ]
+        halves = np.array([[16, 16], [6, 6]][split_axis - 1])
+        return make_model(nodes, IMAGE, constants={"u": WEIGHTS["u"], "halves": halves})
+
+    cases = [("a b c", 1, 1), ("c a b", 1, 1), ("b a c", 1, 1), ("a c b", 1, 1), ("c b a", 1, 1)]
+    cases += [("a b c a b", 1, 1), ("a b c", 1, 2), ("a b c", 2, 1), ("a b c", 2, 2)]
+    models = {f"m{i}": model(*case) for i, case in enumerate(cases)}
+    client = serve(models).client
+    x = random(2, 32, 12, 10)
+    for name, graph in models.items():
+        result = client.infer(name, {"x": channels_last(x)})
+        assert_close(result.output, run_onnxruntime(graph, {"x": x})["y"], 1e-4)
+    for name, kernel in {"m0": "in_place", "m1": "in_place", "m2": "copy"}.items():
+        plan = client.explain(name, {"x": outline([2, 32, 12, 10], "channels_last")})
+        assert [step["kernel"] for step in plan["steps"] if step["op"] == "Concat"] == [kernel]
+
+
 def test_a_model_from_tensorflow_pays_nothing_for_its_transposes(daemon):
     x = random(2, 12, 10, 32)
     result = daemon.client.infer("tensorflow", {"x": x}, strict=True)

@@ -167,7 +167,8 @@ static int64_t block_row(const struct igemm *igemm, int64_t block)
     return least(igemm->rows, part_start(tiles, igemm->row_blocks, block) * TILE_ROWS);
 }
 
-/* Weights lie in the order of their blocks, so the next block starts where this one ends. */
+/* Weights lie in the order of their blocks, so the next block starts where this one ends. If there
+ * is only one, it stays in the cache, and what has yet to come is the output. */
 static void look_ahead(struct gemm *gemm, const struct igemm *igemm, const float *packing,
                        int64_t row_block)
 {
@@ -185,6 +186,8 @@ static void look_ahead(struct gemm *gemm, const struct igemm *igemm, const float
     } else if (igemm->column_blocks > 1) {
         gemm->ahead_count = count > 0 ? count : igemm->column_step * depth;
         gemm->ahead = count > 0 ? next : packing;
+    } else if (row_block + 1 < igemm->row_blocks) {
+        igemm_fetch_next_output(gemm);
     }
 }
 

@@ -19,6 +19,19 @@ static inline int64_t igemm_group_size(const struct conv *conv)
     return panels_size(1 + igemm_depth(conv), conv->group_outputs);
 }
 
+/* Has a GEMM fetch as many rows of the output as its own, from after them. An activation stores its
+ * rows in a burst, with no arithmetic to hide the misses behind. */
+static inline void igemm_fetch_next_output(struct gemm *gemm)
+{
+    const struct epilogue_target *target = &gemm->target;
+
+    if (!epilogue_is_simple(gemm->epilogue) && target->pitch <= 2 * gemm->columns) {
+        gemm->ahead = target_at(target, gemm->rows, 0).output;
+        gemm->ahead_count =
+            gemm->rows * target->pitch * size_as(target->narrow) / (int64_t)sizeof(float);
+    }
+}
+
 /* Packs the weights and the bias of a Conv, which may be NULL, into zeroed memory. */
 #define igemm_pack LEVEL(igemm_pack)
 void igemm_pack(const opd_host *host, const struct conv *conv, const float *weights,

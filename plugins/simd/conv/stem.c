@@ -273,6 +273,9 @@ static void convolve(const opd_call *call, const struct scratch *scratch, int64_
             .cache_bytes = call->host->cache_bytes[1],
         };
 
+        if (!stem->pools) {
+            igemm_fetch_next_output(&gemm);
+        }
         gemm_run(&gemm);
     }
 }

@@ -234,7 +234,9 @@ static void cut(struct winograd *winograd, const opd_host *host)
     if (winograd->one_block) {
         parts = round_up(most(parts, 4 * winograd->threads), winograd->threads);
     }
-    winograd->column_step = divide_up(panels, parts) * PANEL;
+    /* It is also the pitch of the sums, where gaps would leave sets of the cache unused. */
+    winograd->column_step =
+        least(divide_up(panels, parts) * PANEL, round_up(window->output_channels, LINE_FLOATS));
 }
 
 static opd_status bind(opd_call *call, opd_error *error)

@@ -206,6 +206,26 @@ static void output_clamped(int64_t size, const float *from, int64_t plane, int64
     }
 }
 
+/* Fetches the output and the residual of the tile to the right. */
+INLINE void fetch_next(int64_t size, int64_t channels, const struct output_tile *tile)
+{
+    const struct epilogue_target *target = &tile->target;
+    int64_t bytes = size_as(target_is_narrow(target));
+
+    for (int64_t y = 0; y < size; y++) {
+        for (int64_t x = size; x < 2 * size; x++) {
+            for (int64_t i = 0; i < channels; i += OPD_ALIGNMENT / sizeof(float)) {
+                prefetch_far((const char *)target->output,
+                             (y * tile->row_pitch + x * target->pitch + i) * bytes);
+                if (target->residual) {
+                    prefetch_far((const element *)target->residual,
+                                 y * tile->residual_row_pitch + x * target->residual_pitch + i);
+                }
+            }
+        }
+    }
+}
+
 void transform_output(int64_t size, const float *from, int64_t plane, int64_t channels,
                       const struct epilogue *epilogue, const struct output_tile *tile)
 {
@@ -222,6 +242,7 @@ void transform_output(int64_t size, const float *from, int64_t plane, int64_t ch
         .width = tile->width,
     };
 
+    fetch_next(size, channels, tile);
     output_clamped(size, from, plane, channels, -INFINITY, INFINITY, &plain);
     tile_finish(sums, channels, epilogue, tile);
 }

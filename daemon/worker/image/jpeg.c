@@ -250,7 +250,7 @@ opd_status decode_jpeg_rows(struct jpeg_decoder *decoder, int64_t first, int64_t
     if (!window) {
         return FAIL_NO_MEMORY(error);
     }
-    if (kept > 0) {
+    if (decoder->window && kept > 0) {
         memmove(window, decoder->window + (size_t)(decoder->held_rows - kept) * pitch,
                 (size_t)kept * pitch);
     }

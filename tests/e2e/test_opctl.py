@@ -20,12 +20,17 @@ COMMANDS = {
     "unload": ["net"],
     "describe": ["net"],
     "classify": ["net", "cat.jpg"],
+    "detect": ["net", "cat.jpg"],
+    "segment": ["net", "cat.jpg", "-o", "out"],
+    "embed": ["net", "cat.jpg"],
+    "render": ["net", "cat.jpg", "-o", "out"],
     "infer": ["net"],
     "run-op": ["Relu"],
     "explain": ["net"],
     "profile": ["net"],
     "bench": ["net"],
     "compare": ["net", "x.npy"],
+    "quantize": ["absent.onnx", "cat.jpg", "-o", "int8.onnx"],
     "tune": ["net"],
     "list-ops": [],
     "status": [],
@@ -33,6 +38,7 @@ COMMANDS = {
     "check-model": ["absent.onnx"],
     "check-plugin": ["absent.so"],
 }
+OFFLINE_COMMANDS = {"quantize", "check-model", "check-plugin"}
 FORMATS = ["contiguous", "channels_last", "channels_last_1d", "channels_last_3d", "column_major"]
 ODD_NAME = '猫\x1b[2J"\\'
 
@@ -134,7 +140,7 @@ def test_mistakes_in_the_command_line(daemon, arguments, words):
     assert words in refusal(daemon, *arguments, status=2)["message"]
 
 
-@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"check-model", "check-plugin"}))
+@pytest.mark.parametrize("command", sorted(set(COMMANDS) - OFFLINE_COMMANDS))
 def test_without_a_daemon_it_says_how_to_start_one(command):
     error = failure(command, *COMMANDS[command], "--url", "ipc://absent")
     assert error["code"] == "unavailable"

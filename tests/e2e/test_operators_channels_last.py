@@ -32,6 +32,7 @@ def recipes(x):
     window = {"kernel_shape": [2] * spatial}
     planar = {
         "Attention": ([x, x, x], {}),
+        "CropAndResize": ([x, np.float32([[0, 0, 1, 1]]), np.int32([1]), np.int32([2, 2])], {}),
         "DeformConv": ([x, sample(4, 8, 1, 1), x[:, :2]], {}),
         "DepthToSpace": ([x], {"blocksize": 2}),
         "MaxRoiPool": ([x, np.float32([[1, 0, 0, 3, 3]])], {"pooled_shape": [2, 2]}),
@@ -75,6 +76,8 @@ def recipes(x):
         "Pad": ([x, ints(0, 0, *[1] * spatial, 0, 0, *[2] * spatial)], {}),
         "QuantizeLinear": ([x, abs(channels)], {}),
         "RMSNormalization": ([x, width], {}),
+        "RandomNormalLike": ([x], {"seed": 1.0}),
+        "RandomUniformLike": ([x], {"seed": 1.0}),
         "Reshape": ([x, ints(0, 0, -1, *[1] * (spatial - 1))], {}),
         "Resize": ([x, None, scales], {}),
         "ReverseSequence": ([x, ints(3, 8)], {"batch_axis": 0, "time_axis": 1}),

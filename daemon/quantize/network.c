@@ -1,6 +1,5 @@
 #include "daemon/quantize/network.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "daemon/engine/onnx/onnx.h"
@@ -85,8 +84,8 @@ static bool follows_softmax(const struct network *network, const struct value *v
 
 static bool find_last_layers(struct network *network)
 {
-    const struct graph *graph = &network->graph;
-    bool *feeds_layer = calloc(graph->value_count, sizeof *feeds_layer);
+    struct graph *graph = &network->graph;
+    bool *feeds_layer = pool_allocate(&graph->pool, graph->value_count, sizeof *feeds_layer);
 
     for (size_t i = graph->node_count; feeds_layer && i-- > 0;) {
         const struct node *node = graph->nodes[i];
@@ -109,9 +108,7 @@ static bool find_last_layers(struct network *network)
             }
         }
     }
-    bool found = feeds_layer != NULL;
-    free(feeds_layer);
-    return found;
+    return feeds_layer != NULL;
 }
 
 /* ---- The other nodes ---- */

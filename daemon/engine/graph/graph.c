@@ -113,11 +113,6 @@ opd_status node_prefix_error(const struct node *node, opd_error *error)
     return error_prefix(error, "%s \"%.200s\": ", node->base.op, node->base.name);
 }
 
-bool node_has_op(const struct node *node, const char *op)
-{
-    return node && !node->base.domain[0] && strcmp(node->base.op, op) == 0;
-}
-
 static void mark_used(bool *used, const struct value *value)
 {
     if (value) {

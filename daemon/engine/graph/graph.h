@@ -6,6 +6,8 @@
 #ifndef ENGINE_GRAPH_GRAPH_H
 #define ENGINE_GRAPH_GRAPH_H
 
+#include <string.h>
+
 #include "daemon/engine/graph/constant.h"
 #include "daemon/registry/registry.h"
 
@@ -162,7 +164,10 @@ bool node_is_empty(const struct node *node);
 int64_t place_offset(const struct node *node, size_t input, const int64_t *strides);
 
 /* Whether `node`, which may be NULL, is this ONNX operator. */
-bool node_has_op(const struct node *node, const char *op);
+static inline bool node_has_op(const struct node *node, const char *op)
+{
+    return node && !node->base.domain[0] && strcmp(node->base.op, op) == 0;
+}
 
 /* NULL when absent. */
 const opd_attribute *node_find_attribute(const struct node *node, const char *name);

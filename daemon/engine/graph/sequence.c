@@ -42,8 +42,10 @@ opd_status axis_normalize(int64_t *axis, int rank, opd_error *error)
 static opd_status read_numbers(const struct value_backend *backend, struct value *value,
                                opd_dtype dtype, opd_tensor *tensor, opd_error *error)
 {
-    if (value_check_kind(value, VALUE_TENSOR, error)) {
-        return error->status;
+    opd_status status = value_check_kind(value, VALUE_TENSOR, error);
+
+    if (status) {
+        return status;
     }
     if (value->base.dtype != dtype && (dtype == OPD_BOOL || value->base.dtype != OPD_INT32)) {
         return OPD_FAIL(error, OPD_INVALID_ARGUMENT, "\"%.200s\" is %s; expected %s",
@@ -171,8 +173,9 @@ static struct value *splice(const struct sequence_call *call, const struct value
             return NULL;
         }
     }
-    struct value *sequence = new_sequence(call, old->item_count - removed + count);
-    for (size_t i = 0; sequence && i < sequence->item_count; i++) {
+    size_t length = old->item_count - removed + count;
+    struct value *sequence = new_sequence(call, length);
+    for (size_t i = 0; sequence && i < length; i++) {
         sequence->items[i] = value_retain(i < position           ? old->items[i]
                                           : i < position + count ? added[i - position]
                                                                  : old->items[i - count + removed]);
@@ -180,19 +183,20 @@ static struct value *splice(const struct sequence_call *call, const struct value
     return sequence;
 }
 
-/* Gives the last of the `places` positions if the input is absent. */
-static opd_status read_position(const struct sequence_call *call, size_t input, size_t places,
+/* Gives the last position if the input is absent. To insert, there is one after the last item. */
+static opd_status read_position(const struct sequence_call *call, size_t input, bool inserts,
                                 size_t *position)
 {
     struct value *given = optional_input(call, input);
     int64_t length = (int64_t)call->inputs[0]->item_count;
-    int64_t number = (int64_t)places - 1;
+    int64_t places = length + inserts;
+    int64_t number = places - 1;
 
     if (value_check_kind(call->inputs[0], VALUE_SEQUENCE, call->error) ||
         (given && value_read_scalar(call->backend, given, OPD_INT64, &number, call->error))) {
         return call->error->status;
     }
-    if (number < -length || number >= (int64_t)places) {
+    if (number < -length || number >= places) {
         return OPD_FAIL(call->error, OPD_INVALID_ARGUMENT,
                         "position %" PRId64 " is out of range for a sequence of %" PRId64
                         " tensors",
@@ -308,35 +312,33 @@ static struct value *compute(const struct sequence_call *call)
 {
     static const struct value empty = {.kind = VALUE_SEQUENCE};
     static struct value absent = {.base.name = "optional", .kind = VALUE_ABSENT};
-    struct value *first = optional_input(call, 0);
-    size_t length = first ? first->item_count : 0;
     size_t at = 0;
 
     switch (node_flow_op(call->node)) {
     case FLOW_SEQUENCE_INSERT:
-        return read_position(call, 2, length + 1, &at)
+        return read_position(call, 2, true, &at)
                    ? NULL
                    : splice(call, call->inputs[0], at, 0, call->inputs + 1, 1);
     case FLOW_SEQUENCE_ERASE:
-        return read_position(call, 1, length, &at) ? NULL
-                                                   : splice(call, call->inputs[0], at, 1, NULL, 0);
+        return read_position(call, 1, false, &at) ? NULL
+                                                  : splice(call, call->inputs[0], at, 1, NULL, 0);
     case FLOW_SEQUENCE_AT:
-        return read_position(call, 1, length, &at) ? NULL
-                                                   : value_retain(call->inputs[0]->items[at]);
+        return read_position(call, 1, false, &at) ? NULL : value_retain(call->inputs[0]->items[at]);
     case FLOW_SEQUENCE_LENGTH:
         return value_check_kind(call->inputs[0], VALUE_SEQUENCE, call->error)
                    ? NULL
-                   : value_new_scalar(call->backend, call->name, OPD_INT64, 0, (int64_t)length,
-                                      call->error);
+                   : value_new_scalar(call->backend, call->name, OPD_INT64, 0,
+                                      (int64_t)call->inputs[0]->item_count, call->error);
     case FLOW_SPLIT_TO_SEQUENCE:
         return split(call);
     case FLOW_CONCAT_FROM_SEQUENCE:
         return concatenate(call);
     case FLOW_OPTIONAL:
-        return first ? value_retain(first) : &absent;
+        return optional_input(call, 0) ? value_retain(call->inputs[0]) : &absent;
     case FLOW_OPTIONAL_HAS_ELEMENT:
         return value_new_scalar(call->backend, call->name, OPD_BOOL, 0,
-                                first && first->kind != VALUE_ABSENT, call->error);
+                                optional_input(call, 0) && call->inputs[0]->kind != VALUE_ABSENT,
+                                call->error);
     case FLOW_OPTIONAL_GET_ELEMENT:
         if (call->inputs[0]->kind == VALUE_ABSENT) {
             opd_error_set(call->error, OPD_INVALID_ARGUMENT, "the optional value is empty");

@@ -1,5 +1,7 @@
 #include "daemon/engine/model/run.h"
 
+#include <assert.h>
+
 #include "daemon/engine/graph/move.h"
 #include "daemon/registry/thread_pool.h"
 
@@ -48,8 +50,9 @@ void run_gather(struct run *run, size_t input, const opd_tensor *from, int64_t f
 opd_status run_steps(struct run *run, opd_error *error)
 {
     struct context *first = run->context;
-    opd_status status = executor_run(first, error);
 
+    assert(first); /* run_begin() has succeeded */
+    opd_status status = executor_run(first, error);
     if (!status && first->outcome == RUN_DONE && is_staged(run)) {
         status = executor_finish(first, error);
         status =

@@ -246,7 +246,7 @@ static const struct node *pad_bytes(struct rewriter *rewriter, const struct node
 /* The DequantizeLinear or flip that made each of the first `count` inputs, or NULL. */
 static const struct node *common_conversion(const struct node *node, size_t count)
 {
-    const struct node *first = count ? producer_of(node_in(node, 0)) : NULL;
+    const struct node *first = producer_of(node_in(node, 0));
     bool flips = flips_sign(first);
     bool same = flips || dequantizes_bytes(first);
 
@@ -263,7 +263,7 @@ static void sink(struct rewriter *rewriter, const struct node *node, int levels)
 {
     bool pads = pads_with_constant(node);
     size_t count = pads ? 1 : moved_inputs(node);
-    const struct node *conversion = levels > 0 ? common_conversion(node, count) : NULL;
+    const struct node *conversion = levels > 0 && count > 0 ? common_conversion(node, count) : NULL;
     struct value **inputs =
         conversion ? rewrite_allocate(rewriter, &rewriter->graph->pool, count, sizeof *inputs)
                    : NULL;

@@ -170,13 +170,13 @@ static const char *explain_device(const struct plan *plan, bool on_device)
     return on_device ? plan->problem.policy.device->name : "cpu";
 }
 
-static void pack_info(const struct plan *plan, const struct tensor_info *info, struct pack *pack)
+static void pack_info(const struct tensor_info *info, const char *device, struct pack *pack)
 {
     pack_map(pack, NULL);
     pack_int(pack, "id", (int64_t)info->id);
     pack_string(pack, "name", info->value->name);
     pack_string(pack, "dtype", opd_dtype_name(info->dtype));
-    pack_string(pack, "device", explain_device(plan, info->on_device));
+    pack_string(pack, "device", device);
     pack_ints(pack, "shape", (size_t)info->value->rank, info->value->shape);
     pack_ints(pack, "strides", (size_t)info->value->rank, info->strides);
     pack_string(pack, "format", info->format);
@@ -199,7 +199,7 @@ static void pack_operands(const struct plan *plan, const struct step *step, bool
     pack_array(pack, outputs ? "outputs" : "inputs");
     for (size_t i = 0; describe(plan, step, outputs, i, &info); i++) {
         if (info.value) {
-            pack_info(plan, &info, pack);
+            pack_info(&info, explain_device(plan, info.on_device), pack);
         }
     }
     pack_end(pack);
@@ -402,7 +402,7 @@ void explain_plan(const struct plan *plan, struct pack *pack)
              i++) {
             struct tensor_info info = outputs ? describe_output(plan, i) : describe_input(plan, i);
 
-            pack_info(plan, &info, pack);
+            pack_info(&info, explain_device(plan, info.on_device), pack);
         }
         pack_end(pack);
     }
@@ -446,7 +446,7 @@ static void pack_eager_operands(const struct eager_step *step, bool outputs, str
             }
             struct tensor_info info = describe_eager(step, i);
             if (in_full) {
-                pack_info(NULL, &info, pack);
+                pack_info(&info, "cpu", pack);
             } else {
                 pack_string(pack, NULL, info.format);
             }

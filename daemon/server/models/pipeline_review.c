@@ -1,5 +1,6 @@
 #include "daemon/server/models/pipeline_review.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "daemon/base/memory.h"
@@ -59,7 +60,10 @@ static opd_status add_member(const struct models *models, struct served_model *m
     if (!member || (member->state == MODEL_FAILED && !member->placement.cool_until_ns)) {
         /* Readiness is then for the member to decide, unless its name was wrong from the start. */
         model->at_start &= !member && !unloaded_has(&models->unloaded, step->model, step->version);
-        return models_find(models, step->model, step->version, &(struct served_model *){0}, error);
+        opd_status refusal =
+            models_find(models, step->model, step->version, &(struct served_model *){0}, error);
+        assert(refusal); /* no version is ready */
+        return refusal;
     }
     const struct pipeline *inner = member->settings.pipeline;
     if (inner && !(inner->is_ensemble && model->settings.pipeline->is_ensemble)) {
@@ -82,15 +86,14 @@ static opd_status find_members(const struct models *models, struct served_model 
     const struct pipeline *pipeline = model->settings.pipeline;
 
     *members = (struct members){.resident = true};
-    if (check_nesting(models, model, error)) {
-        return error->status;
-    }
-    for (size_t i = 0; i < pipeline->step_count; i++) {
-        if (add_member(models, model, i, members, error)) {
-            return pipeline_blame(pipeline, &pipeline->steps[i], error);
+    opd_status status = check_nesting(models, model, error);
+    for (size_t i = 0; !status && i < pipeline->step_count; i++) {
+        status = add_member(models, model, i, members, error);
+        if (status) {
+            (void)pipeline_blame(pipeline, &pipeline->steps[i], error);
         }
     }
-    return OPD_OK;
+    return status;
 }
 
 /* An ensemble sees its members as their config.pbtxt reshapes them. */

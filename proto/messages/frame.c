@@ -61,7 +61,7 @@ opd_status frame_layout_read(struct frame_layout *layout, const char *text, opd_
 {
     char copy[FRAME_MAX_TEXT + 1] = "";
     size_t length = text ? strlen(text) : SIZE_MAX;
-    char *rest = length <= FRAME_MAX_TEXT ? memcpy(copy, text, length) : copy;
+    char *rest = length <= FRAME_MAX_TEXT ? memcpy(copy, text, length + 1) : copy;
     const char *name = strsep(&rest, ",");
     const char *size = strsep(&rest, ",");
     const struct frame_format *format = formats;

@@ -187,7 +187,7 @@ static void advance(const struct sequence *sequence, struct row input)
 
 /* The last axis of X, Y or a state. */
 static struct row row_at(const struct recurrent *layer, const opd_tensor *tensor,
-                         const int64_t *index)
+                         const int64_t index[OPD_MAX_RANK])
 {
     opd_tensor view = recurrent_view(layer, tensor);
     struct row row = tensor_row(&view, view.rank - 1);
@@ -201,26 +201,27 @@ static void run_sequence(const struct sequence *sequence, int64_t sample)
     const opd_call *call = sequence->call;
     const struct recurrent *layer = sequence->layer;
     int64_t length = recurrent_length(layer, call, sample);
-    int64_t index[] = {0, sequence->direction, sample, 0};
+    const int64_t state[OPD_MAX_RANK] = {sequence->direction, sample};
 
     memset(sequence->states[0], 0, 2 * (size_t)layer->hidden * sizeof(double));
     for (size_t i = 0; i < 2; i++) {
         if (length > 0 && call_input(call, RECURRENT_HIDDEN + i)) {
-            struct row initial = row_at(layer, call->inputs[RECURRENT_HIDDEN + i], index + 1);
+            struct row initial = row_at(layer, call->inputs[RECURRENT_HIDDEN + i], state);
 
             row_load(&initial, sequence->states[i]);
         }
     }
     for (int64_t step = 0; step < length && call->host->checkpoint(call->host); step++) {
-        index[0] = recurrent_place(layer, sequence->direction, step, length);
-        struct row output = row_at(layer, call->outputs[0], index);
+        int64_t place = recurrent_place(layer, sequence->direction, step, length);
+        const int64_t x[OPD_MAX_RANK] = {place, sample};
+        const int64_t y[OPD_MAX_RANK] = {place, sequence->direction, sample};
+        struct row output = row_at(layer, call->outputs[0], y);
 
-        advance(sequence,
-                row_at(layer, call->inputs[RECURRENT_X], (int64_t[]){index[0], sample, 0}));
+        advance(sequence, row_at(layer, call->inputs[RECURRENT_X], x));
         row_store(&output, sequence->states[0]);
     }
     for (size_t i = 1; i < call->output_count; i++) {
-        struct row last = row_at(layer, call->outputs[i], index + 1);
+        struct row last = row_at(layer, call->outputs[i], state);
 
         row_store(&last, sequence->states[i - 1]);
     }

@@ -26,7 +26,9 @@ static opd_status infer_roi_pool(const opd_node *node, opd_value *const *outputs
 
 static double box_entry(const opd_call *call, int64_t box, int64_t entry)
 {
-    return tensor_get(call->inputs[1], tensor_offset(call->inputs[1], (int64_t[]){box, entry}));
+    const opd_tensor *boxes = call->inputs[1];
+
+    return tensor_get(boxes, box * boxes->strides[0] + entry * boxes->strides[1]);
 }
 
 static void keep_largest(void *context, const struct row *rows)

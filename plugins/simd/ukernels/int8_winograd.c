@@ -214,9 +214,9 @@ INLINE void restore_line(int size, uvec to[4], const uvec m[MOST_SPAN])
 
 /* One vector of columns. */
 struct restoring {
-    const struct int8_winograd_patch *patch;
     struct int8_scaling scaling;
     struct int8_rounding rounding;
+    const struct int8_winograd_patch *patch;
     int64_t step;
 };
 

@@ -4,7 +4,9 @@ import asyncio
 import os
 import signal
 import struct
+import sys
 import threading
+import time
 from contextlib import suppress
 
 import msgpack
@@ -154,8 +156,12 @@ def test_a_cancelled_asyncio_call_stops_although_its_connection_stays(daemon, fa
 
 def test_an_interrupted_blocking_call_stops_although_its_socket_is_shared(daemon, faults):
     def interrupt():
+        main = threading.main_thread().ident
         faults.wait_for_entry()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        # On a busy machine the request can start to run before its sender is back from sending.
+        wait_until(lambda: sys._current_frames()[main].f_code.co_name == "_receive")
+        time.sleep(0.05)
+        signal.pthread_kill(main, signal.SIGUSR1)
 
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     before = counters(daemon, "long")["outcomes"].get("cancelled", 0)

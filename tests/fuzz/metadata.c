@@ -44,7 +44,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     REQUIRE(ultralytics_read(&result, &interface, &pool, &error) == OPD_OK);
     for (int64_t i = 0; i < result.task.classes; i++) {
-        REQUIRE(!result.names[i] || strlen(result.names[i]) <= 2 * size);
+        /* A byte that is not UTF-8 becomes U+FFFD, which has three. */
+        REQUIRE(!result.names[i] || strlen(result.names[i]) <= 3 * size);
     }
     REQUIRE(!result.task.type || result.preprocess.multiple > 0);
     pool_fini(&pool);

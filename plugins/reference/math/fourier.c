@@ -150,15 +150,14 @@ static void fill_tables(const struct transform *transform)
     int64_t padded = transform->padded;
 
     for (int64_t i = 0; i < padded / 2; i++) {
-        transform->twiddles[i] = cexp(CMPLX(0, -2 * M_PI * (double)i / (double)padded));
+        transform->twiddles[i] = cexp(I * (-2 * M_PI * (double)i / (double)padded));
     }
     if (padded == length) {
         return;
     }
     memset(transform->filter, 0, (size_t)padded * sizeof *transform->filter);
     for (int64_t i = 0; i < length; i++) {
-        transform->chirp[i] =
-            cexp(CMPLX(0, -M_PI * (double)(i * i % (2 * length)) / (double)length));
+        transform->chirp[i] = cexp(I * (-M_PI * (double)(i * i % (2 * length)) / (double)length));
         transform->filter[i] = transform->filter[(padded - i) % padded] = conj(transform->chirp[i]);
     }
     fft(transform, transform->filter);

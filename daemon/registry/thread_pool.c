@@ -36,10 +36,10 @@ struct thread_pool {
     size_t range_count;
 
     pthread_mutex_t lock;
-    _Atomic(const struct pool_job *) job; /* see serve() */
-    opd_host host;                        /* of one that is for lease */
-    struct thread_pool *next;             /* idle one */
-    struct range ranges[MOST_RANGES];     /* of the current loop */
+    _Atomic(struct pool_job *) job;   /* see serve() */
+    opd_host host;                    /* of one that is for lease */
+    struct thread_pool *next;         /* idle one */
+    struct range ranges[MOST_RANGES]; /* of the current loop */
 };
 
 struct pool_job {
@@ -47,6 +47,7 @@ struct pool_job {
     void *context;
     size_t count;
     struct run_control *control;
+    atomic_size_t helpers; /* that have yet to come and go */
 };
 
 static struct thread_pool host_pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -64,11 +65,8 @@ static _Thread_local struct {
 
 /* ---- Loops ---- */
 
-static void relax(unsigned *spins)
+static void spin(unsigned *spins)
 {
-    if (self.control && self.control->paused && !self.control->cancel) {
-        self.control->wait(self.control, false);
-    }
     if (++*spins % SPINS_PER_YIELD == 0) {
         (void)sched_yield();
     }
@@ -77,6 +75,14 @@ static void relax(unsigned *spins)
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+
+static void relax(unsigned *spins)
+{
+    if (self.control && self.control->paused && !self.control->cancel) {
+        self.control->wait(self.control, false);
+    }
+    spin(spins);
 }
 
 static void work(struct thread_pool *pool, size_t member)
@@ -138,23 +144,31 @@ static void post(struct thread_pool *pool, size_t count, opd_task *task, void *c
 }
 
 /* The pool gives index 0 to the caller, and no helper is free to steal it. The job is handed over
- * and back through atomics, since TSan cannot see how pthreadpool orders its threads. */
+ * and back through atomics, since TSan cannot see how pthreadpool orders its threads.
+ *
+ * The caller waits for its helpers here, because pthreadpool would spin for them without yielding.
+ * A helper that was woken on the caller's core would then wait for the kernel's next tick. */
 static void serve(void *context, size_t member)
 {
     struct thread_pool *pool = context;
-    const struct pool_job *job = pool->job;
+    struct pool_job *job = pool->job;
     struct run_control *own = self.control;
+    unsigned spins = 0;
 
     if (member > 0) {
         self.control = job->control;
         help(pool, member);
         self.control = own;
-    } else {
-        self.posting = pool;
-        post(pool, job->count, job->task, job->context);
-        self.posting = NULL;
+        atomic_fetch_sub(&job->helpers, 1);
+        return;
     }
+    self.posting = pool;
+    post(pool, job->count, job->task, job->context);
+    self.posting = NULL;
     atomic_fetch_or(&pool->state, FINISHED);
+    while (atomic_load(&job->helpers) > 0) {
+        spin(&spins);
+    }
 }
 
 static struct thread_pool *own_pool(void)
@@ -166,7 +180,8 @@ static void run_and_unlock(const opd_host *host, size_t count, opd_task *task, v
                            bool then_sleep)
 {
     struct thread_pool *pool = own_pool();
-    struct pool_job job = {task, context, count, self.control};
+    size_t helpers = pthreadpool_get_threads_count(host->pthreadpool) - 1;
+    struct pool_job job = {task, context, count, self.control, helpers};
 
     pool->range_count = host->threads < MOST_RANGES ? host->threads : MOST_RANGES;
     pool->job = &job;
@@ -231,14 +246,11 @@ static void do_nothing(void *context, size_t index)
 
 void thread_pool_sleep(const opd_host *host)
 {
-    /* A job of one item would run on the caller, and the flag would reach nobody. If another thread
-     * has the pool, that one puts it to sleep. */
+    /* If another thread has the pool, that one puts it to sleep. */
     struct thread_pool *pool = own_pool();
 
     if (self.woken && pthread_mutex_trylock(&pool->lock) == 0) {
-        pthreadpool_parallelize_1d((self.leased ? &pool->host : host)->pthreadpool, do_nothing,
-                                   NULL, 2, PTHREADPOOL_FLAG_YIELD_WORKERS);
-        (void)pthread_mutex_unlock(&pool->lock);
+        run_and_unlock(self.leased ? &pool->host : host, 1, do_nothing, NULL, true);
     }
     self.woken = false;
 }

@@ -176,8 +176,8 @@ static struct thread_pool *own_pool(void)
     return self.leased ? self.leased : &host_pool;
 }
 
-static void run_and_unlock(const opd_host *host, size_t count, opd_task *task, void *context,
-                           bool then_sleep)
+/* The helpers sleep afterwards, since pthreadpool's idle threads would spin without yielding. */
+static void run_and_unlock(const opd_host *host, size_t count, opd_task *task, void *context)
 {
     struct thread_pool *pool = own_pool();
     size_t helpers = pthreadpool_get_threads_count(host->pthreadpool) - 1;
@@ -186,11 +186,10 @@ static void run_and_unlock(const opd_host *host, size_t count, opd_task *task, v
     pool->range_count = host->threads < MOST_RANGES ? host->threads : MOST_RANGES;
     pool->job = &job;
     pthreadpool_parallelize_1d(host->pthreadpool, serve, pool, host->threads,
-                               PTHREADPOOL_FLAG_DISABLE_DENORMALS |
-                                   (then_sleep ? PTHREADPOOL_FLAG_YIELD_WORKERS : 0));
+                               PTHREADPOOL_FLAG_DISABLE_DENORMALS | PTHREADPOOL_FLAG_YIELD_WORKERS);
     (void)atomic_exchange(&pool->state, 0);
     pool->job = NULL;
-    self.woken = !then_sleep;
+    self.woken = false;
     (void)pthread_mutex_unlock(&pool->lock);
 }
 
@@ -208,17 +207,17 @@ void thread_pool_parallel(const opd_host *host, size_t count, opd_task *task, vo
     }
     host = count > 1 && host->threads > 1 ? thread_pool_host(host) : NULL;
     if (host && pthread_mutex_trylock(&own_pool()->lock) == 0) {
-        run_and_unlock(host, count, task, context, false);
+        run_and_unlock(host, count, task, context);
     } else {
         run_on_caller(host, count, task, context);
     }
 }
 
-void thread_pool_run(const opd_host *host, opd_task *task, void *context, bool then_sleep)
+void thread_pool_run(const opd_host *host, opd_task *task, void *context)
 {
     if (host->pthreadpool && host->threads > 1) {
         (void)pthread_mutex_lock(&own_pool()->lock);
-        run_and_unlock(host, 1, task, context, then_sleep);
+        run_and_unlock(host, 1, task, context);
     } else {
         run_on_caller(host, 1, task, context);
     }
@@ -250,7 +249,7 @@ void thread_pool_sleep(const opd_host *host)
     struct thread_pool *pool = own_pool();
 
     if (self.woken && pthread_mutex_trylock(&pool->lock) == 0) {
-        run_and_unlock(self.leased ? &pool->host : host, 1, do_nothing, NULL, true);
+        run_and_unlock(self.leased ? &pool->host : host, 1, do_nothing, NULL);
     }
     self.woken = false;
 }

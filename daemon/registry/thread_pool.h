@@ -46,8 +46,8 @@ void thread_pool_parallel(const opd_host *host, size_t count, opd_task *task, vo
 
 /* Waits for the pool of a host from thread_pool_host(), and calls `task` once, with denormals
  * flushed to zero and the other threads standing by for host->parallel. It must not use the pool by
- * any other way. With `then_sleep`, they go to sleep afterwards. */
-void thread_pool_run(const opd_host *host, opd_task *task, void *context, bool then_sleep);
+ * any other way. */
+void thread_pool_run(const opd_host *host, opd_task *task, void *context);
 
 /* A host like this one that does all its work on the calling thread. It still states the same
  * number of threads, so kernels divide their work alike, and give the same bits. */
@@ -56,8 +56,8 @@ opd_host host_without_pool(const opd_host *host);
 /* Tells that this thread has let a library use the pool. */
 void thread_pool_note_awake(void);
 
-/* Puts the pool's threads to sleep, if this thread woke them. They would otherwise spin for many
- * milliseconds, on the cores that the daemon and the client need next. */
+/* Puts the pool's threads to sleep, if this thread let a library wake them. They would otherwise
+ * spin for many milliseconds, on the cores that the daemon and the client need next. */
 void thread_pool_sleep(const opd_host *host);
 
 #endif

@@ -49,7 +49,7 @@ static void every_task_has_run_once_when_parallel_returns(void **state)
         struct tally tally = {.host = &host};
 
         assert_int_equal(host_init(&host, threads, 0, &error), OPD_OK);
-        thread_pool_run(&host, post_many, &tally, true);
+        thread_pool_run(&host, post_many, &tally);
         assert_int_equal(tally.mistakes, 0);
         host_fini(&host);
     }

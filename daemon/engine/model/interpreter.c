@@ -232,7 +232,7 @@ static opd_status run_eager(struct frame *frame, const struct stage *stage, opd_
     } else {
         const opd_host *threaded = thread_pool_host(eager->host);
 
-        thread_pool_run(threaded ? threaded : &eager->single, run_nodes, &task, stage->last);
+        thread_pool_run(threaded ? threaded : &eager->single, run_nodes, &task);
     }
     return task.status;
 }

@@ -167,7 +167,7 @@ static opd_status advance_on_host(struct context *context, opd_error *error)
 
     context->host = threaded ? threaded : &single;
     if (first->parallel) {
-        thread_pool_run(context->host, run_group, &group, group.end == context->plan->step_count);
+        thread_pool_run(context->host, run_group, &group);
     } else {
         run_group(&group, 0);
     }

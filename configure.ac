@@ -35,6 +35,7 @@ AS_IF([test "$enable_sanitizers" != no],
   [OPD_CFLAGS="$OPD_CFLAGS -fsanitize=$enable_sanitizers -fno-sanitize-recover=all"
    OPD_CFLAGS="$OPD_CFLAGS -fno-omit-frame-pointer"])
 AC_SUBST([OPD_CFLAGS])
+AM_CONDITIONAL([SANITIZED], [test "$enable_sanitizers" != no])
 
 OPD_MODULE([UV], [libuv], [libuv1-dev])
 OPD_MODULE([MSGPACK], [msgpack-c msgpack], [libmsgpack-dev])

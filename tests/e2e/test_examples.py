@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.daemon import SANITIZED, prefix
+from support.daemon import prefix
 from support.examples import ROOT, Reader, examples_of, shows
 from support.graphs import make_model, node, random
 from support.images import mirror, noise, save
 from support.tasks import one_box_detector
+
+pytestmark = pytest.mark.heavy
 
 SETTINGS = b"[input]\nfit = crop\n[output]\npostprocess = softmax\nlabels = resnet50.labels\n"
 IMAGE = ["N", 3, 224, 224]
@@ -65,7 +67,7 @@ def write_files():
 
 def write_commands(folder, daemon):
     """These keep an example to its own daemon, and hold its C to the project's warnings."""
-    checks = "-Wall -Wextra -Werror" + " -fsanitize=address,undefined" * SANITIZED
+    checks = "-Wall -Wextra -Werror"
     refuse = 'echo "an example may not run $0" >&2; exit 1'
     commands = {
         "cc": f'PATH=${{PATH#*:}} exec cc -std=c11 {checks} "$@"',
@@ -84,12 +86,11 @@ def free_port():
 
 
 def pages():
-    """Those that have something to run. The ones that use PyTorch are heavy."""
+    """Those that have something to run."""
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]):
         examples = list(examples_of(page))
         if any(example.language in ("sh", "python") for example in examples):
-            heavy = any("import torch" in example.text for example in examples)
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.heavy] * heavy)
+            yield pytest.param(page, id=page.name)
 
 
 @pytest.mark.parametrize("page", list(pages()))

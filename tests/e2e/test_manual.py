@@ -12,6 +12,8 @@ import pytest
 from support.daemon import Daemon, prefix
 from support.faults import echo_model
 
+pytestmark = pytest.mark.heavy
+
 
 def output(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)

@@ -162,6 +162,7 @@ def test_a_case_that_cannot_run_fails(example, tmp_path, x, y, description, word
     assert done.returncode == 1 and re.search(words, done.stdout + done.stderr)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("changes", "found", "words"),
     [

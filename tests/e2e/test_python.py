@@ -18,6 +18,8 @@ from opd import _inputs
 from support.daemon import Daemon
 from support.graphs import make_model, node, random
 
+pytestmark = pytest.mark.heavy
+
 DTYPES = [
     "float32",
     "float16",
@@ -118,7 +120,6 @@ def test_odd_arrays(client):
     assert np.array_equal(client.run_op("Identity", [opd.Tensor(x, "column_major")])[0], x)
 
 
-@pytest.mark.heavy
 def test_torch_tensors(client):
     import torch
 

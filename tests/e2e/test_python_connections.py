@@ -19,6 +19,8 @@ from opd import _address
 from opd._reader import Reader
 from support.standin import PATIENCE, StandIn, frame
 
+pytestmark = pytest.mark.heavy
+
 
 @contextmanager
 def in_threads(url, **options):

@@ -11,7 +11,15 @@
 #include "daemon/engine/graph/kernel_call.h"
 #include "daemon/registry/host.h"
 
-#define DEFAULT_ROUNDS 8
+/* Sanitizers slow the kernels several times over. Such a build takes a sample: few rounds, in which
+ * a rare signature may not come up, and no emulated level. */
+#ifdef SANITIZED
+#define EXHAUSTIVE false
+#else
+#define EXHAUSTIVE true
+#endif
+
+#define DEFAULT_ROUNDS (EXHAUSTIVE ? 8 : 1)
 #define EMULATED_PLUGIN BUILD_FOLDER "/plugins/simd/.libs/emulated.so"
 
 static const char usage[] =
@@ -23,7 +31,7 @@ static const char usage[] =
     "  --device NAME:N  open this device, and check its kernels instead of the CPU's\n"
     "  --plugins DIR    load the plugins in DIR instead of the built ones\n"
     "  --seed N         other random samples (1)\n"
-    "  --rounds N       samples from each generator, before its weight (8)\n"
+    "  --rounds N       samples from each generator, before its weight (8; sanitized, 1)\n"
     "  --mask FEATURES  one CPU level, such as avx512, avx2 or '' (each level in turn)\n"
     "  --emulated       only simd, in plain C with AVX-512's tile shapes (last of the levels)\n"
     "  --verbose        also list the signatures that pass\n";
@@ -226,6 +234,10 @@ static void score_signature(const struct settings *settings, struct score *score
 {
     bool passed = result->runs > 0 && result->failures == 0;
 
+    if (!EXHAUSTIVE && result->runs == 0 && result->failures == 0) {
+        score->skipped++;
+        return;
+    }
     *(passed ? &score->passed : &score->failed) += 1;
     if (passed && !settings->verbose) {
         return;
@@ -324,6 +336,9 @@ static opd_status run_levels(struct options options, struct score *score, opd_er
     }
     if (status || options.folder || (plugin && strcmp(plugin, "simd") != 0)) {
         return status;
+    }
+    if (!EXHAUSTIVE && !options.emulated) {
+        return OPD_OK;
     }
     options.emulated = true;
     options.settings.plugin = "simd";

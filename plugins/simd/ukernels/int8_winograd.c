@@ -8,7 +8,10 @@
 
 /* ---- The inputs' transform ---- */
 
-INLINE void transform_line(int size, wvec to[MOST_SPAN], const wvec d[MOST_SPAN])
+/* Unsigned, since lanes and places whose results go unused may hold anything, and so overflow. */
+typedef uint16_t uwvec __attribute__((vector_size(BYTES)));
+
+INLINE void transform_line(int size, uwvec to[MOST_SPAN], const uwvec d[MOST_SPAN])
 {
     if (size == 2) {
         to[0] = d[0] - d[2];
@@ -17,10 +20,10 @@ INLINE void transform_line(int size, wvec to[MOST_SPAN], const wvec d[MOST_SPAN]
         to[3] = d[1] - d[3];
         return;
     }
-    wvec even = d[4] - d[2];
-    wvec odd = d[3] - d[1];
-    wvec far_even = d[4] - d[2] * 4;
-    wvec far_odd = d[3] - d[1] * 4;
+    uwvec even = d[4] - d[2];
+    uwvec odd = d[3] - d[1];
+    uwvec far_even = d[4] - d[2] * 4;
+    uwvec far_odd = d[3] - d[1] * 4;
 
     to[0] = (d[0] - d[2]) * 4 + even;
     to[1] = far_even + far_odd;
@@ -34,16 +37,16 @@ INLINE void transform_tile(int size, int16_t *to, int64_t step, const char *from
                            int64_t line_step)
 {
     const int span = size + 2;
-    wvec across[MOST_SPAN][MOST_SPAN];
+    uwvec across[MOST_SPAN][MOST_SPAN];
 
     UNROLL
     for (int y = 0; y < span; y++) {
-        wvec line[MOST_SPAN];
-        wvec result[MOST_SPAN];
+        uwvec line[MOST_SPAN];
+        uwvec result[MOST_SPAN];
 
         UNROLL
         for (int x = 0; x < span; x++) {
-            line[x] = (wvec)ivec_load(from + x * pitch);
+            line[x] = (uwvec)ivec_load(from + x * pitch);
         }
         STEP_BY(from, line_step);
         transform_line(size, result, line);
@@ -54,12 +57,12 @@ INLINE void transform_tile(int size, int16_t *to, int64_t step, const char *from
     }
     UNROLL
     for (int x = 0; x < span; x++) {
-        wvec result[MOST_SPAN];
+        uwvec result[MOST_SPAN];
 
         transform_line(size, result, across[x]);
         if (x == 1) {
             result[1] -=
-                (int16_t)(128 * (size == 2 ? 4 : 36)); /* only this place sees a constant */
+                (uint16_t)(128 * (size == 2 ? 4 : 36)); /* only this place sees a constant */
         }
         UNROLL
         for (int y = 0; y < span; y++) {

@@ -21,7 +21,7 @@ INLINE vec from_float16(ivec bits)
 INLINE ivec to_float16(vec x)
 {
     ivec size = (ivec)vec_abs(x);
-    ivec normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    ivec normal = (ivec)(((uvec)size - (112 << 23) + 0xfff + ((uvec)size >> 13 & 1)) >> 13);
     ivec subnormal = (ivec)(vec_abs(x) + 0.5F) - (ivec)vec_splat(0.5F);
     ivec beyond = ((size > 0x7f800000) & 0x200) | 0x7c00;
     ivec result = choose(size < (113 << 23), subnormal, choose(size < (143 << 23), normal, beyond));

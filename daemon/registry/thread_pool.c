@@ -180,12 +180,12 @@ static struct thread_pool *own_pool(void)
 static void run_and_unlock(const opd_host *host, size_t count, opd_task *task, void *context)
 {
     struct thread_pool *pool = own_pool();
-    size_t helpers = pthreadpool_get_threads_count(host->pthreadpool) - 1;
-    struct pool_job job = {task, context, count, self.control, helpers};
+    size_t threads = pthreadpool_get_threads_count(host->pthreadpool);
+    struct pool_job job = {task, context, count, self.control, threads - 1};
 
     pool->range_count = host->threads < MOST_RANGES ? host->threads : MOST_RANGES;
     pool->job = &job;
-    pthreadpool_parallelize_1d(host->pthreadpool, serve, pool, host->threads,
+    pthreadpool_parallelize_1d(host->pthreadpool, serve, pool, threads,
                                PTHREADPOOL_FLAG_DISABLE_DENORMALS | PTHREADPOOL_FLAG_YIELD_WORKERS);
     (void)atomic_exchange(&pool->state, 0);
     pool->job = NULL;
